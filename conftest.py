@@ -1,0 +1,34 @@
+"""Settings shared by the tests and the docstring examples."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# A GPU otherwise multiplies float32 matrices with ten bits of mantissa.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+import sennit as sn  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start(doctest_namespace):
+    sn.seed(0)
+    doctest_namespace.update(sn=sn, jax=jax, jnp=jnp, optax=optax)
+
+
+@pytest.fixture(params=["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    """A device other than the first CPU."""
+    return jax.devices("cpu")[1] if request.param == "simulated" else jax.devices("gpu")[0]

@@ -1,0 +1,63 @@
+"""What Sennit needs to know about a single array."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+X64_SWITCH = 'call jax.config.update("jax_enable_x64", True) at start-up'
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.number | np.bool_ | jax.ShapeDtypeStruct)
+
+
+def is_inexact(value: Any) -> bool:
+    return bool(jnp.issubdtype(value.dtype, jnp.inexact))
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def concrete(value: Any) -> jax.Array | None:
+    """The JAX array behind `value`, which exists under `grad` but not under `jit`."""
+    if is_traced(value):
+        value = value.to_concrete_value()
+    return value if isinstance(value, jax.Array) else None
+
+
+def committed_device(value: Any) -> jax.Device | None:
+    """The one device that `value` was put on; None if JAX is free to move it, or it is sharded."""
+    array = concrete(value)
+    if array is None or not array.committed or len(array.devices()) != 1:
+        return None
+    return next(iter(array.devices()))
+
+
+def device_name(device: jax.Device) -> str:
+    return f"{device.platform}:{device.id}"
+
+
+def location(value: Any) -> str | None:
+    """Where an array lies, in words."""
+    array = concrete(value)
+    return None if array is None else "+".join(sorted(map(device_name, array.devices())))
+
+
+def signature(value: Any) -> str:
+    return f"{value.dtype}{list(value.shape)}" if is_array(value) else repr(value)
+
+
+def on_device(value: Any, path: str) -> jax.Array:
+    """`value` as a JAX array, refusing a NumPy array whose values JAX would change."""
+    if isinstance(value, jax.Array):
+        return value
+    array = jnp.asarray(value)
+    if array.dtype != value.dtype and not np.array_equal(array, value, equal_nan=True):
+        raise ValueError(
+            f"{path or 'The array'} is NumPy {value.dtype}, and JAX would round it to {array.dtype}. "
+            f"Convert it first (sn.f32(tree) or .astype), or {X64_SWITCH}."
+        )
+    return array

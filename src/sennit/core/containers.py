@@ -1,0 +1,135 @@
+"""How each kind of container opens into labelled children and closes again."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
+
+import jax
+from jax.tree_util import DictKey, GetAttrKey
+
+
+class Record:
+    """The side of `Module` that the traversal sees."""
+
+    __slots__ = ()
+    # A field of a mere wrapper that paths leave out.
+    _unlabelled: ClassVar[str | None] = None
+
+    def _fields(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        raise NotImplementedError
+
+    @classmethod
+    def _from_flat(cls, flat: Any) -> Self:
+        raise NotImplementedError
+
+    def _flat(self) -> Any:
+        raise NotImplementedError
+
+    def _holds_arrays(self) -> bool:
+        raise NotImplementedError
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError("A module's lists and dicts cannot change once it is built. Use sn.replace to get a changed model.")
+
+
+class FrozenList(list):
+    append = extend = insert = pop = remove = clear = sort = reverse = _refuse
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+class FrozenDict(dict):
+    pop = popitem = clear = update = setdefault = __setitem__ = __delitem__ = __ior__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+jax.tree_util.register_pytree_node(FrozenList, lambda items: (items, None), lambda _, items: FrozenList(items))
+jax.tree_util.register_pytree_node(
+    FrozenDict, lambda items: (items.values(), tuple(items)), lambda keys, items: FrozenDict(zip(keys, items))
+)
+
+_LISTS = (list, FrozenList)
+_DICTS = (dict, FrozenDict)
+_DICTS_IN_MODULES = (*_DICTS, OrderedDict, defaultdict)
+
+
+class Kind(NamedTuple):
+    """A container without its contents.
+
+    `keys` are in flat order. `detail` is a class, a dict's keys in order of insertion, or a JAX treedef.
+    """
+
+    tag: str
+    detail: Any = None
+    keys: tuple[Any, ...] = ()
+
+
+def open_container(value: Any, in_module: bool) -> tuple[Kind, tuple[str, ...], Sequence[Any]] | None:
+    """The kind, the path labels and the children of `value`, or None if it is no container."""
+    children: Sequence[Any]
+    cls = type(value)
+    if isinstance(value, Record):
+        fields = value._fields()
+        kind, children = Kind("module", cls, tuple(fields)), list(fields.values())
+    elif cls is tuple or cls in _LISTS:
+        kind, children = Kind("tuple" if cls is tuple else "list", None, tuple(range(len(value)))), value
+    elif isinstance(value, tuple) and hasattr(cls, "_fields"):
+        kind, children = Kind("namedtuple", cls, cls._fields), value
+    elif cls in (_DICTS_IN_MODULES if in_module else _DICTS):
+        keys = tuple(sorted(value, key=lambda key: (isinstance(key, str), key)))
+        kind, children = Kind("dict", tuple(value), keys), [value[key] for key in keys]
+    elif value is None or jax.tree_util.all_leaves([value]):
+        return None
+    else:
+        only_the_root = iter([False])
+        pairs, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda _: next(only_the_root, True))
+        kind = Kind("pytree", treedef, tuple(_plain_key(path[0], index) for index, (path, _) in enumerate(pairs)))
+        children = [child for _, child in pairs]
+    return kind, labels_of(kind), children
+
+
+def close_container(kind: Kind, children: list[Any], in_module: bool) -> Any:
+    match kind.tag:
+        case "module":
+            return kind.detail._from_fields(dict(zip(kind.keys, children)))
+        case "tuple":
+            return tuple(children)
+        case "list":
+            return FrozenList(children) if in_module else children
+        case "namedtuple":
+            return kind.detail._make(children)
+        case "dict":
+            by_key = dict(zip(kind.keys, children))
+            return (FrozenDict if in_module else dict)((key, by_key[key]) for key in kind.detail)
+    return kind.detail.unflatten(children)
+
+
+def labels_of(kind: Kind) -> tuple[str, ...]:
+    if kind.tag == "module" and kind.detail._unlabelled:
+        return tuple("" if key == kind.detail._unlabelled else f".{key}" for key in kind.keys)
+    return tuple(f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]" for key in kind.keys)
+
+
+def frozen(value: Any) -> Any:
+    """`value` with read-only copies in place of its lists and dicts."""
+    cls = type(value)
+    if cls in _LISTS:
+        return FrozenList(map(frozen, value))
+    if cls in _DICTS_IN_MODULES:
+        return FrozenDict((key, frozen(item)) for key, item in value.items())
+    if isinstance(value, tuple) and hasattr(cls, "_make"):
+        return cls._make(map(frozen, value))
+    return tuple(map(frozen, value)) if cls is tuple else value
+
+
+def _plain_key(key: Any, index: int) -> Any:
+    return key.name if isinstance(key, GetAttrKey) else key.key if isinstance(key, DictKey) else index

@@ -1,0 +1,130 @@
+"""The layout: everything about a model except its arrays, in a form that `jit` can hash."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from sennit.core.cell import Slot
+from sennit.core.constants import Constant
+from sennit.core.containers import Kind
+from sennit.core.paths import Where, join, select
+from sennit.core.views import View
+
+
+class Site(NamedTuple):
+    """One use of a parameter. A `bare` site holds a plain array, not a `Param`."""
+
+    slot: int
+    view: View = ()
+    bare: bool = False
+
+
+class Branch(NamedTuple):
+    kind: Kind
+    labels: tuple[str, ...]
+    children: tuple["Node", ...]
+
+
+Node = Site | Branch | Constant
+
+
+class Layout:
+    """A tree of nodes whose sites point into a list of slots, one per distinct array."""
+
+    def __init__(self, root: Node, slots: tuple[Slot, ...]) -> None:
+        self.root, self.slots = root, slots
+        self._hash = hash((root, slots))
+        self._equals = object()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Layout) or self._hash != other._hash:
+            return False
+        if self._equals is not other._equals:
+            if (self.root, self.slots) != (other.root, other.slots):
+                return False
+            # jit compares layouts on every call, so remember the answer.
+            self._equals = other._equals
+        return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.root, self.slots)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Layout":
+        return self
+
+    def __repr__(self) -> str:
+        return f"Layout({', '.join('='.join(path for path, _ in uses) for uses in self.uses)})"
+
+    @cached_property
+    def nodes(self) -> dict[str, Node]:
+        """Every node by its path, parents first."""
+        return dict(descend(self.root))
+
+    @cached_property
+    def uses(self) -> list[list[tuple[str, Site]]]:
+        """For each slot, the paths and sites that use it."""
+        uses: list[list[tuple[str, Site]]] = [[] for _ in self.slots]
+        for path, node in self.nodes.items():
+            if isinstance(node, Site):
+                uses[node.slot].append((path, node))
+        return uses
+
+    @cached_property
+    def homes(self) -> list[tuple[str, Site]]:
+        """For each slot, the use that names it: the first with no view, or else the first."""
+        return [min(uses, key=lambda use: bool(use[1].view)) for uses in self.uses]
+
+    @cached_property
+    def paths(self) -> list[str]:
+        return [path for path, _ in self.homes]
+
+    @cached_property
+    def is_module(self) -> bool:
+        return is_module(self.root)
+
+    @cached_property
+    def shadows_class(self) -> bool:
+        """Whether looking up one of the root module's fields could succeed before the fields are built."""
+        assert isinstance(self.root, Branch)
+        cls, names = self.root.kind.detail, self.root.kind.keys
+        overrides_lookup = sum("__getattr__" in vars(base) for base in cls.__mro__) > 1
+        return overrides_lookup or any(
+            hasattr(cls, name) and not isinstance(getattr(cls, name), property) for name in names
+        )
+
+    def view(self, index: int, site: Site | None = None) -> View:
+        """The view from a slot's stored array to a site, by default its home. Sparse values have none."""
+        return () if self.slots[index].pattern else (site or self.homes[index][1]).view
+
+    def selected(self, where: Where) -> list[int]:
+        """The slots with at least one use that `where` picks."""
+        chosen = select((path for uses in self.uses for path, _ in uses), where)
+        return [index for index, uses in enumerate(self.uses) if any(path in chosen for path, _ in uses)]
+
+    def trainable(self, where: Where = None) -> list[int]:
+        candidates = range(len(self.slots)) if where is None else self.selected(where)
+        return [index for index in candidates if self.slots[index].trainable]
+
+    def mapped(self, change: Callable[[Any], Node]) -> "Layout":
+        """This layout with `change` applied to every node, children first."""
+
+        def visit(node: Node) -> Node:
+            if isinstance(node, Branch):
+                node = node._replace(children=tuple(map(visit, node.children)))
+            return change(node)
+
+        return Layout(visit(self.root), self.slots)
+
+
+def is_module(node: Node) -> bool:
+    return isinstance(node, Branch) and node.kind.tag == "module"
+
+
+def descend(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
+    yield path, node
+    if isinstance(node, Branch):
+        for label, child in zip(node.labels, node.children):
+            yield from descend(child, join(path, label))

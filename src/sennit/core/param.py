@@ -1,0 +1,248 @@
+"""`Param` and `State`: the only ways in which a module holds an array."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.sparse import BCOO
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from sennit.core.arrays import is_array, is_inexact, is_traced, signature
+from sennit.core.cell import Cell, Slot
+from sennit.core.sparse import Pattern, split_sparse
+from sennit.core.views import Step, View, apply_view, compose, describe_view, invert, view_shape
+
+_ARRAY_METHODS = frozenset(
+    "all any argmax argmin astype at block_until_ready clip conj cumsum device devices dot flatten imag item "  # noqa: SIM905
+    "max mean min prod ravel real round sharding squeeze std sum take tolist var".split()
+)
+
+
+def _forward(operation: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *others: operation(self.value, *map(value_of, others))
+
+
+def _reflect(operation: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, other: operation(other, self.value)
+
+
+class Variable:
+    """What `Param` and `State` have in common: a cell, seen through a view."""
+
+    __slots__ = ("_cell", "_view")
+    __array_priority__ = 101
+    _cell: Cell
+    _view: View
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node(
+            cls,
+            lambda self: ((self._cell.array,), (self._cell.slot, self._view)),
+            lambda static, leaves: variable(Cell(leaves[0], static[0]), static[1]),
+        )
+
+    def _hold(self, array: Any, slot: Slot) -> None:
+        if isinstance(array, Variable):
+            raise TypeError(
+                f"{type(self).__name__}(p) of an existing parameter would be an untied copy. "
+                "Use p itself for a tie, or sn.clone(p) for a copy."
+            )
+        if isinstance(array, BCOO):
+            array, pattern = split_sparse(array)
+            slot = slot._replace(pattern=pattern)
+        array = array if isinstance(array, jax.Array) else jnp.array(array)
+        # A weak type would turn strong at the first update and force a second compilation.
+        self._cell = Cell(array.astype(array.dtype) if jax.typeof(array).weak_type else array, slot)
+        self._view = ()
+
+    @property
+    def value(self) -> Any:
+        """The array, or the `BCOO` matrix of a sparse parameter."""
+        pattern = self.pattern
+        return pattern.matrix(self.stored) if pattern else apply_view(self.stored, self._view)
+
+    @value.setter
+    def value(self, new: Any) -> None:
+        cell = self._cell
+        new = new.data if isinstance(new, BCOO) else jnp.asarray(value_of(new))
+        expected = cell.array.shape if cell.slot.pattern else self.shape
+        if new.shape != expected:
+            raise ValueError(f"Cannot write shape {new.shape} into a {type(self).__name__} of shape {expected}.")
+        if new.dtype != self.dtype:
+            if _kind(new.dtype) > _kind(self.dtype):
+                raise TypeError(f"Cannot write {new.dtype} into a {type(self).__name__} of {self.dtype}.")
+            new = new.astype(self.dtype)
+        cell.write(new if cell.slot.pattern else apply_view(new, invert(self._view)))
+
+    @property
+    def stored(self) -> Any:
+        """The array before any view; of a sparse parameter, the vector of its stored values."""
+        cell = self._cell
+        constant = is_traced(cell.array) and not (cell.slot.trainable or cell.written)
+        return jax.lax.stop_gradient(cell.array) if constant else cell.array
+
+    @property
+    def pattern(self) -> Pattern | None:
+        """Where the values of a sparse parameter lie; None for a dense one."""
+        pattern = self._cell.slot.pattern
+        return pattern and pattern.viewed(self._view)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        array, pattern = self._cell.array, self._cell.slot.pattern
+        return view_shape(array.shape[:-1] + pattern.shape if pattern else array.shape, self._view)
+
+    @property
+    def dtype(self) -> Any:
+        return self._cell.array.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+    @property
+    def T(self) -> Self:
+        """A tied view with the axes reversed."""
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Self:
+        """A tied view with the axes permuted."""
+        rank = self.ndim
+        order = normalize_axis_tuple(_unpack(axes) or range(rank)[::-1], rank)
+        if len(order) != rank:
+            raise ValueError(f"transpose needs {rank} axes for shape {self.shape}, got {order}.")
+        if order == tuple(range(rank)):
+            return self
+        return self._through(Step("transpose", tuple(axis - rank for axis in order)))
+
+    def reshape(self, *shape: Any) -> Self:
+        """A tied view with another shape."""
+        new_shape = np.broadcast_to(False, self.shape).reshape(_unpack(shape)).shape
+        return self if new_shape == self.shape else self._through(Step("reshape", new_shape, self.shape))
+
+    def flip(self, axis: int | Sequence[int] | None = None) -> Self:
+        """A tied view that runs backwards along some axes."""
+        axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
+        return self._through(Step("flip", tuple(sorted(index - self.ndim for index in axes))))
+
+    def _through(self, step: Step) -> Any:
+        return variable(self._cell, compose(self._view, (step,)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.value, name) if name in _ARRAY_METHODS else object.__getattribute__(self, name)
+
+    def __jax_array__(self) -> jax.Array:
+        if self._cell.slot.pattern:
+            raise TypeError("This parameter is sparse. Use its .value, a BCOO matrix, or .value.todense().")
+        return self.value
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.__jax_array__(), dtype, copy=copy)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return variable, (self._cell, self._view)
+
+    def __copy__(self) -> Any:
+        return variable(Cell(self._cell.array, self._cell.slot), self._view)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({signature(self._cell.array)}){describe_view(self._view)}"
+
+    __add__, __radd__ = _forward(operator.add), _reflect(operator.add)
+    __sub__, __rsub__ = _forward(operator.sub), _reflect(operator.sub)
+    __mul__, __rmul__ = _forward(operator.mul), _reflect(operator.mul)
+    __truediv__, __rtruediv__ = _forward(operator.truediv), _reflect(operator.truediv)
+    __floordiv__, __rfloordiv__ = _forward(operator.floordiv), _reflect(operator.floordiv)
+    __mod__, __rmod__ = _forward(operator.mod), _reflect(operator.mod)
+    __pow__, __rpow__ = _forward(operator.pow), _reflect(operator.pow)
+    __matmul__, __rmatmul__ = _forward(operator.matmul), _reflect(operator.matmul)
+    __neg__, __pos__, __abs__ = _forward(operator.neg), _forward(operator.pos), _forward(abs)
+    __lt__, __le__, __eq__ = _forward(operator.lt), _forward(operator.le), _forward(operator.eq)
+    __gt__, __ge__, __ne__ = _forward(operator.gt), _forward(operator.ge), _forward(operator.ne)
+    __bool__, __int__, __float__ = _forward(bool), _forward(int), _forward(float)
+    __getitem__, __len__ = _forward(operator.getitem), _forward(len)
+    __hash__ = object.__hash__
+
+
+class Param(Variable):
+    """A trained array. The same `Param`, or a view of it, in two places is a tie.
+
+    It works in arithmetic and in `jax.numpy` calls; `jax.lax` and `jax.nn` need `.value`.
+    Given a `BCOO` matrix, only the stored values are parameters.
+
+    >>> w = sn.Param(jnp.ones((2, 3)))
+    >>> sn.ties(sn.Group(up=w, down=w.T))
+    [['up', 'down']]
+    """
+
+    __slots__ = ()
+
+    def __init__(self, array: Any) -> None:
+        self._hold(array, Slot())
+        if not is_inexact(self):
+            raise TypeError(
+                f"A Param must be floating or complex, not {self.dtype}. "
+                "Convert it with .astype(float), or use sn.State for an array that is not trained."
+            )
+
+    @property
+    def frozen(self) -> bool:
+        """Whether training leaves this parameter alone."""
+        return self._cell.slot.frozen
+
+
+class State(Variable):
+    """An array that is moved and saved with its model, but never trained.
+
+    Assign to `.value` inside `sn.apply` or a `Trainer`. With `full_precision=True`, casts to half
+    precision leave it float32.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, array: Any, *, full_precision: bool = False) -> None:
+        self._hold(array, Slot(is_state=True, full_precision=full_precision))
+
+
+def variable(cell: Cell, view: View = ()) -> Any:
+    """The `Param` or `State` that shows `cell` through `view`."""
+    result = object.__new__(State if cell.slot.is_state else Param)
+    result._cell, result._view = cell, view
+    return result
+
+
+def value_of(value: Any) -> Any:
+    return value.value if isinstance(value, Variable) else value
+
+
+def is_bare(value: Any) -> bool:
+    return is_array(value) or isinstance(value, BCOO)
+
+
+def bare_array_error(path: str, array: Any) -> TypeError:
+    return TypeError(
+        f"{path} is a bare array of shape {array.shape}, which would be neither trained nor tied. Write "
+        "sn.Param(w) for a new parameter, other.weight.T for a tie, or sn.State(w) for an array that is not trained."
+    )
+
+
+def _unpack(arguments: tuple[Any, ...]) -> tuple[int, ...]:
+    """Accept both `f(1, 0)` and `f((1, 0))`, as arrays do."""
+    if len(arguments) == 1 and not isinstance(arguments[0], int | np.integer):
+        return tuple(arguments[0] or ())
+    return arguments
+
+
+def _kind(dtype: Any) -> int:
+    """0 for bool, 1 for integers, 2 for floats and 3 for complex: a cast downwards loses more than precision."""
+    return sum(jnp.issubdtype(dtype, kind) for kind in (jnp.number, jnp.inexact, jnp.complexfloating))

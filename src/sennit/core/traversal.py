@@ -1,0 +1,185 @@
+"""The one traversal, from any tree to its distinct arrays and a layout, and the way back."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.sparse import BCOO
+
+from sennit.core.arrays import is_array, is_inexact, location, on_device
+from sennit.core.cell import Cell, Slot
+from sennit.core.constants import Constant, concealed, is_hashable
+from sennit.core.containers import Record, close_container, open_container
+from sennit.core.errors import TieError
+from sennit.core.layout import Branch, Layout, Node, Site, is_module
+from sennit.core.param import Variable, bare_array_error, is_bare, variable
+from sennit.core.paths import join
+from sennit.core.sparse import split_sparse
+from sennit.core.views import apply_view, invert
+
+KEEP = object()
+# Given a path, its node and whether it lies in a module: the object to put there, or KEEP.
+Edit = Callable[[str, Node, bool], Any]
+
+
+class Flat(NamedTuple):
+    """A tree taken apart: one cell per slot of the layout."""
+
+    layout: Layout
+    cells: Sequence[Cell]
+
+    @classmethod
+    def of(cls, layout: Layout, arrays: Iterable[Any]) -> "Flat":
+        """New parameters that hold `arrays`."""
+        return cls(layout, [Cell(array, slot) for array, slot in zip(arrays, layout.slots, strict=True)])
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [cell.array for cell in self.cells]
+
+    def device_arrays(self) -> list[Any]:
+        return [on_device(cell.array, path) for cell, path in zip(self.cells, self.layout.paths)]
+
+    def shown(self, index: int) -> Any:
+        """A slot's array as it looks at the path that names it."""
+        return apply_view(self.cells[index].array, self.layout.view(index))
+
+    def with_shown(self, changes: dict[int, Any]) -> Any:
+        """A new tree in which some slots show other arrays."""
+        arrays = self.arrays
+        for index, array in changes.items():
+            arrays[index] = apply_view(array, invert(self.layout.view(index))) if is_array(array) else array
+        return unflatten(self.layout, arrays)
+
+    def build(self, edit: Edit | None = None) -> Any:
+        """The tree again, with these very cells."""
+        if edit is None and self.layout.is_module:
+            return self.layout.root.kind.detail._from_flat(self)  # type: ignore[union-attr]
+        return Builder(self.cells, edit).build(self.layout.root, "", False)
+
+
+def flatten(tree: Any) -> Flat:
+    return tree._flat() if isinstance(tree, Record) else walk(tree)
+
+
+def unflatten(layout: Layout, arrays: Iterable[Any]) -> Any:
+    return Flat.of(layout, arrays).build()
+
+
+def walk(tree: Any, name: str = "") -> Flat:
+    """Traverse `tree` afresh. `name` is what errors call its root."""
+    walker = _Walker()
+    root = walker.visit(tree, name, False)
+    return Flat(Layout(root, tuple(cell.slot for cell in walker.cells)), walker.cells)
+
+
+class _Walker:
+    def __init__(self) -> None:
+        self.cells: list[Cell] = []
+        self._first_use: dict[int, tuple[int, str]] = {}
+        self._ancestors: dict[int, str] = {}
+
+    def visit(self, value: Any, path: str, in_module: bool) -> Node:
+        if isinstance(value, Variable):
+            return Site(self._slot_of(value._cell, path), value._view)
+        if is_bare(value) and not (in_module and isinstance(value, np.generic)):
+            if in_module:
+                raise bare_array_error(path, value)
+            return Site(self._slot_of(_bare_cell(value), path), bare=True)
+        if id(value) in self._ancestors:
+            raise ValueError(
+                f"{path} refers back to {self._ancestors[id(value)] or 'the root'}, which holds it. "
+                "A model cannot contain itself: remove that reference."
+            )
+        opened = open_container(value, in_module)
+        if opened is None:
+            return _constant(value, path, in_module)
+        kind, labels, children = opened
+        in_module = in_module or kind.tag == "module"
+        self._ancestors[id(value)] = path
+        nodes = [self.visit(child, join(path, label), in_module) for label, child in zip(labels, children)]
+        del self._ancestors[id(value)]
+        return Branch(kind, labels, tuple(nodes))
+
+    def _slot_of(self, cell: Cell, path: str) -> int:
+        index, first_path = self._first_use.setdefault(id(cell.identity), (len(self.cells), path))
+        if index == len(self.cells):
+            self.cells.append(cell)
+        elif cell is not self.cells[index]:
+            for first, second in zip(_form(self.cells[index]), _form(cell)):
+                if first and second and first != second:
+                    raise TieError(
+                        f"{first_path} and {path} are one parameter in two forms: {first} and {second}. "
+                        "Move, cast or freeze the whole model to keep the tie, or sn.clone one part to untie it."
+                    )
+        return index
+
+
+def _form(cell: Cell) -> tuple[str | None, ...]:
+    roundings = ", then ".join(map(str, cell.precisions[1:]))
+    return (
+        location(cell.array),
+        str(getattr(cell.array, "dtype", "")),
+        f"rounded to {roundings}" if roundings else "not rounded",
+        "frozen" if cell.slot.frozen else "not frozen",
+    )
+
+
+def _bare_cell(value: Any) -> Cell:
+    array, pattern = split_sparse(value) if isinstance(value, BCOO) else (value, None)
+    return Cell(array, Slot(is_state=not is_inexact(array), pattern=pattern), identity=value)
+
+
+def _constant(value: Any, path: str, in_module: bool) -> Constant:
+    hidden = concealed(value)
+    if hidden is not None:
+        what = "an array" if is_bare(hidden) else f"a {type(hidden).__name__}"
+        raise TypeError(
+            f"{path or 'The model'} is a {type(value).__name__} that conceals {what}, which would never be "
+            "trained, moved or saved. Hold it in a field of an sn.Module and use it in __call__ "
+            "(for jax.checkpoint(layer), write sn.Remat(layer))."
+        )
+    if in_module and not is_hashable(value):
+        raise TypeError(
+            f"{path} is a {type(value).__name__}, which is not hashable. A field must be a Param, a State, "
+            "a module, a tuple, list or dict of those, or a hashable constant."
+        )
+    return Constant(value)
+
+
+class Builder:
+    """Makes objects from nodes, one object for all equal uses of a parameter or a module."""
+
+    def __init__(self, cells: Sequence[Cell], edit: Edit | None = None) -> None:
+        self._cells, self._edit = cells, edit
+        self._made: dict[Node, Any] = {}
+        self._bare_ids: set[int] = set()
+
+    def build(self, node: Node, path: str, in_module: bool) -> Any:
+        if self._edit and (edited := self._edit(path, node, in_module)) is not KEEP:
+            return edited
+        if isinstance(node, Constant):
+            return node.value
+        if isinstance(node, Site):
+            if node not in self._made:
+                cell = self._cells[node.slot]
+                self._made[node] = self._bare(cell) if node.bare else variable(cell, node.view)
+            return self._made[node]
+        made = close_container(node.kind, self.children(node, path, in_module), in_module)
+        return self._made.setdefault(node, made) if is_module(node) and not self._edit else made
+
+    def children(self, node: Branch, path: str = "", in_module: bool = False) -> list[Any]:
+        in_module = in_module or is_module(node)
+        paths = [join(path, label) for label in node.labels] if self._edit else node.labels
+        return [self.build(child, where, in_module) for where, child in zip(paths, node.children)]
+
+    def _bare(self, cell: Cell) -> Any:
+        array = cell.array
+        if is_array(array) and cell.slot.pattern:
+            return cell.slot.pattern.matrix(array)
+        # One object in two slots would read as a tie the next time the tree is traversed.
+        if id(array) in self._bare_ids and isinstance(array, jnp.ndarray | np.ndarray):
+            array = array.copy()
+        self._bare_ids.add(id(array))
+        return array

@@ -1,0 +1,63 @@
+"""Views: invertible rearrangements through which one parameter is used in several shapes.
+
+Axes count from the end, so a view still means the same when an ensemble stacks the parameter.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+
+class Step(NamedTuple):
+    """One rearrangement. `argument` is negative axes or a new shape; `source` is the shape before a reshape."""
+
+    name: str
+    argument: tuple[int, ...]
+    source: tuple[int, ...] = ()
+
+
+View = tuple[Step, ...]
+
+
+def view_shape(shape: tuple[int, ...], view: View) -> tuple[int, ...]:
+    for name, argument, source in view:
+        if name == "transpose":
+            shape = (*shape[: len(shape) - len(argument)], *(shape[axis] for axis in argument))
+        elif name == "reshape":
+            shape = (*shape[: len(shape) - len(source)], *argument)
+    return tuple(shape)
+
+
+def apply_view(array: Any, view: View) -> Any:
+    for step in view:
+        if step.name == "transpose":
+            stacked = range(array.ndim - len(step.argument))
+            array = array.transpose((*stacked, *(array.ndim + axis for axis in step.argument)))
+        elif step.name == "reshape":
+            array = array.reshape(view_shape(array.shape, (step,)))
+        else:
+            array = (np if isinstance(array, np.ndarray) else jnp).flip(array, step.argument)
+    return array
+
+
+def invert(view: View) -> View:
+    return tuple(_invert_step(step) for step in reversed(view))
+
+
+def compose(first: View, second: View) -> View:
+    """`first`, then `second`, less the steps that undo each other, so that `w.T.T` is `w` again."""
+    for step in second:
+        first = first[:-1] if first and first[-1] == _invert_step(step) else (*first, step)
+    return first
+
+
+def describe_view(view: View) -> str:
+    return "".join(".T" if step[:2] == ("transpose", (-1, -2)) else f".{step.name}{step.argument}" for step in view)
+
+
+def _invert_step(step: Step) -> Step:
+    if step.name == "transpose":
+        rank = len(step.argument)
+        return Step("transpose", tuple(step.argument.index(axis) - rank for axis in range(-rank, 0)))
+    return Step("reshape", step.source, step.argument) if step.name == "reshape" else step

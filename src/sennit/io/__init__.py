@@ -1,0 +1,1 @@
+"""Model files, users' data and pictures."""

@@ -1,0 +1,1 @@
+"""Gradients, the trainer, curvature, the SciPy bridge, several devices and batching."""

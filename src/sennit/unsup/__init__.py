@@ -1,0 +1,1 @@
+"""Sparse coding, autoencoders, predictive sparse decomposition, k-means and whitening."""

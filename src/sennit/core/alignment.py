@@ -7,19 +7,19 @@ from sennit.core.arrays import is_array
 from sennit.core.constants import Constant
 from sennit.core.layout import Layout, Node, Site
 from sennit.core.paths import is_under
-from sennit.core.traversal import Flat, flatten
+from sennit.core.traversal import flatten
 from sennit.core.views import apply_view, compose, invert
 
 _NONE = Constant(None)
 
 
-def values_at_sites(flat: Flat, other: Any, indices: list[int]) -> Iterator[tuple[list[Any], bool]]:
+def values_at_sites(layout: Layout, other: Any, indices: list[int]) -> Iterator[tuple[list[Any], bool]]:
     """For each slot: the values of `other` at its sites, and whether they are all one object.
 
     Each value is turned to lie as the slot does at its home. Sites that `other` ties with one `Param`
     give one value between them.
     """
-    layout, theirs = flat.layout, flatten(other)
+    theirs = flatten(other)
     if theirs.layout.root != layout.root:
         _refuse_extra_sites(layout, theirs.layout)
     for index in indices:

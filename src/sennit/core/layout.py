@@ -75,11 +75,17 @@ class Layout:
     @cached_property
     def homes(self) -> list[tuple[str, Site]]:
         """For each slot, the use that names it: the first with no view, or else the first."""
-        return [min(uses, key=lambda use: bool(use[1].view)) for uses in self.uses]
+        return [min(uses, key=lambda use: bool(use[1].view), default=("", Site(-1))) for uses in self.uses]
 
     @cached_property
     def paths(self) -> list[str]:
         return [path for path, _ in self.homes]
+
+    @cached_property
+    def shown_through_views(self) -> frozenset[int]:
+        """The slots that have a view at every use."""
+        sites = [node for node in _leaves(self.root) if isinstance(node, Site)]
+        return frozenset(site.slot for site in sites) - {site.slot for site in sites if not site.view}
 
     @cached_property
     def is_module(self) -> bool:
@@ -121,6 +127,10 @@ class Layout:
 
 def is_module(node: Node) -> bool:
     return isinstance(node, Branch) and node.kind.tag == "module"
+
+
+def _leaves(node: Node) -> list[Node]:
+    return [leaf for child in node.children for leaf in _leaves(child)] if isinstance(node, Branch) else [node]
 
 
 def descend(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:

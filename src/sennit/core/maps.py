@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from sennit.core.alignment import values_at_sites
 from sennit.core.errors import TieError
+from sennit.core.layout import Layout
 from sennit.core.paths import Where
 from sennit.core.traversal import flatten, unflatten
 
@@ -56,22 +57,22 @@ def fmap_with_path(f: Callable[..., Any], tree: T, *others: Any, merge: Merge = 
     flat = flatten(tree)
     layout = flat.layout
     indices = [index for index in layout.selected(where) if not layout.slots[index].is_state]
-    columns = [merged_values(flat, other, indices, merge) for other in others]
+    columns = [merged_values(layout, other, indices, merge) for other in others]
     return flat.with_shown(
         {index: f(layout.paths[index], flat.shown(index), *values) for index, *values in zip(indices, *columns)}
     )
 
 
-def merged_values(flat: Any, other: Any, indices: list[int], merge: Merge) -> list[Any]:
-    """For each of some slots of `flat`, the one value that `other` has for it."""
+def merged_values(layout: Layout, other: Any, indices: list[int], merge: Merge) -> list[Any]:
+    """For each of some slots of `layout`, the one value that `other` has for it."""
     values = []
-    for index, (found, identical) in zip(indices, values_at_sites(flat, other, indices)):
+    for index, (found, identical) in zip(indices, values_at_sites(layout, other, indices)):
         present = [value for value in found if value is not None]
         if len(found) == 1 or not present or (identical and merge is None):
             values.append(found[0])
         elif merge is None:
             raise TieError(
-                f"{' and '.join(path for path, _ in flat.layout.uses[index])} are tied, but the other tree holds "
+                f"{' and '.join(path for path, _ in layout.uses[index])} are tied, but the other tree holds "
                 "different values there. Pass merge='sum' to add them, as gradients need, or tie that tree too."
             )
         else:

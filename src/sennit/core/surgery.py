@@ -58,7 +58,7 @@ def replace(tree: T, path: str, value: Any) -> T:
     True
     """
     flat = flatten(tree)
-    path, node = _find(flat, path)
+    path, node = find(flat.layout, path)
     changes = {path: value}
     if isinstance(node, Site) and (isinstance(value, Variable) or is_bare(value)):
         old_shape = variable(flat.cells[node.slot], node.view).shape
@@ -126,15 +126,15 @@ def untie(tree: T, where: Where = None) -> T:
     return _renewed(flat.build(separate))
 
 
-def _find(flat: Flat, path: str) -> tuple[str, Node]:
+def find(layout: Layout, path: str) -> tuple[str, Node]:
     path = normalise(path)
-    if path not in flat.layout.nodes:
-        raise unknown_path(path, flat.layout.nodes)
-    return path, flat.layout.nodes[path]
+    if path not in layout.nodes:
+        raise unknown_path(path, layout.nodes)
+    return path, layout.nodes[path]
 
 
 def _sites_below(flat: Flat, path: str) -> dict[str, Site]:
-    path, node = _find(flat, path)
+    path, node = find(flat.layout, path)
     below = descend(node, path)
     return {at.removeprefix(path): site for at, site in below if isinstance(site, Site)}
 

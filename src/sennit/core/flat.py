@@ -1,0 +1,217 @@
+"""A model's trainable values as one vector, and the way back."""
+
+import bisect
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sennit.core.arrays import concrete, is_array, is_traced, on_device
+from sennit.core.cell import Cell
+from sennit.core.layout import Layout, Site, descend
+from sennit.core.maps import Merge, merged_values
+from sennit.core.packing import join_arrays, real_if, split_vector
+from sennit.core.param import Variable
+from sennit.core.paths import Where
+from sennit.core.surgery import find
+from sennit.core.traversal import Builder, flatten, unflatten
+from sennit.core.views import apply_view, invert, view_shape
+
+
+def destructure(tree: Any, where: Where = None) -> tuple[jax.Array, "Rebuild"]:
+    """The trainable values of any model as one vector, each once, and the function that rebuilds the model.
+
+    The vector has the promoted dtype and lies on the first parameter's device. Both directions can be
+    differentiated to any order.
+
+    >>> s = jnp.array([7.0, 7.0])
+    >>> vector, rebuild = sn.destructure({"x": s, "y": jnp.array([3.0, 4.0]), "z": s})
+    >>> vector.tolist(), rebuild.slices["y"]
+    ([7.0, 7.0, 3.0, 4.0], slice(2, 4, None))
+    """
+    flat = flatten(tree)
+    indices = flat.layout.trainable(where)
+    arrays = flat.arrays
+    for index in indices:
+        if not isinstance(arrays[index], jax.Array):
+            arrays[index] = on_device(arrays[index], flat.layout.paths[index])
+    rebuild = Rebuild(flat.layout, arrays, indices)
+    return rebuild._join([arrays[index] for index in indices]), rebuild
+
+
+class Rebuild:
+    """Turns a vector back into a model, and names the parts of the vector. `destructure` makes one."""
+
+    def __init__(self, layout: Layout, arrays: list[Any], indices: list[int]) -> None:
+        self._layout, self._indices = layout, indices
+        chosen = [arrays[index] for index in indices]
+        self._shapes = tuple([array.shape for array in chosen])
+        self._dtypes = tuple([array.dtype for array in chosen])
+        self._homes = [getattr(concrete(a) if is_traced(a) else a, "sharding", None) for a in chosen]
+        self._is_placed = bool(chosen) and getattr(concrete(chosen[0]), "committed", False)
+        self._is_spread = any(home is not self._homes[0] and home != self._homes[0] for home in self._homes)
+        self._viewed = [(n, layout.view(i)) for n, i in enumerate(indices) if i in layout.shown_through_views]
+        self._rest = list(arrays)
+        for index in indices:
+            self._rest[index] = None
+        self.dtype = jnp.result_type(*set(self._dtypes) or [float])
+        """The dtype of the vector."""
+        self._starts = [0, *itertools.accumulate(map(math.prod, self._shapes))]
+        self.size = self._starts[-1]
+        """The length of the vector."""
+
+    @functools.cached_property
+    def slices(self) -> Mapping[str, slice]:
+        """Where each parameter lies in the vector, by the paths of `params`."""
+        paths = (self._layout.paths[index] for index in self._indices)
+        return MappingProxyType(dict(zip(paths, map(slice, self._starts, self._starts[1:]))))
+
+    def __call__(self, vector: Any) -> Any:
+        """The model with these values, each parameter in its own dtype and on its own device."""
+        vector = self._checked(vector)
+        shapes = list(self._shapes)
+        for number, view in self._viewed:
+            shapes[number] = view_shape(shapes[number], view)
+        if self._homes and self._homes[0] is not None and self._is_away(vector):
+            vector = jax.device_put(vector, self._first_device())
+        pieces = split_vector(vector, tuple(shapes), self._dtypes)
+        for number, view in self._viewed:
+            pieces[number] = apply_view(pieces[number], invert(view))
+        if self._is_spread or (self._homes and self._is_sharded()):
+            pieces = [jax.device_put(piece, home) for piece, home in zip(pieces, self._homes)]
+        arrays = list(self._rest)
+        for index, piece in zip(self._indices, pieces):
+            arrays[index] = piece
+        return unflatten(self._layout, arrays)
+
+    def flatten(self, other: Any, *, merge: Merge = None) -> jax.Array:
+        """Another tree of the same shape, such as a gradient, laid out as the vector is.
+
+        None counts as zeros. `merge` is as in `fmap`.
+        """
+        values = merged_values(self._layout, other, self._indices, merge)
+        arrays = []
+        for number, (index, value) in enumerate(zip(self._indices, values)):
+            view = self._layout.view(index)
+            shape = view_shape(self._shapes[number], view)
+            value = jnp.zeros(shape, self._dtypes[number]) if value is None else jnp.asarray(value)
+            if value.shape != shape:
+                raise ValueError(f"{self._layout.paths[index]} should have shape {shape}, but has {value.shape}.")
+            arrays.append(apply_view(value, invert(view)))
+        return self._join(arrays)
+
+    def get(self, vector: Any, path: str) -> Any:
+        """The part of `vector` at `path`: an array in the parameter's shape, or a sub-tree of the model.
+
+        Nothing else is rebuilt. Values keep the vector's precision, and a NumPy vector gives NumPy arrays.
+
+        >>> vector, rebuild = sn.destructure(sn.Chain(sn.Dense(2, 3), sn.Dense(3, 1)))
+        >>> rebuild.get(rebuild.set(vector, "layers[0].bias", 5.0), "layers[0].bias").tolist()
+        [5.0, 5.0, 5.0]
+        """
+        vector = self._checked(vector)
+        path, node = find(self._layout, path)
+        if isinstance(node, Site):
+            return apply_view(self._stored(vector, self._number(node, path)), self._layout.view(node.slot, node))
+        cells = {}
+        for _, site in descend(node):
+            if isinstance(site, Site):
+                number = self._numbers.get(site.slot)
+                array = self._rest[site.slot] if number is None else self._stored(vector, number)
+                cells[site.slot] = Cell(array, self._layout.slots[site.slot])
+        return Builder(cells).build(node, path, False)  # type: ignore[arg-type]
+
+    def set(self, vector: Any, path: str, value: Any) -> Any:
+        """A copy of `vector` with the part at `path` replaced by an array, a sub-tree or one number."""
+        vector = self._checked(vector)
+        vector = vector.astype(vector.dtype if jnp.issubdtype(vector.dtype, jnp.inexact) else self.dtype)
+        path, node = find(self._layout, path)
+        if isinstance(node, Site):
+            self._number(node, path)
+            value = np.asarray(value) if isinstance(value, list | tuple) else value
+        part = Layout(node, self._layout.slots)
+        indices = [index for index in self._indices if part.uses[index]]
+        is_number = isinstance(value, int | float | complex) or (is_array(value) and value.ndim == 0)
+        values = [value] * len(indices) if is_number else merged_values(part, value, indices, None)
+        for index, new in zip(indices, values):
+            if new is not None:
+                vector = self._write(vector, index, new.value if isinstance(new, Variable) else new, part)
+        return vector
+
+    def locate(self, index: int) -> tuple[str, tuple[int, ...]]:
+        """The path of the parameter that an entry of the vector belongs to, and the position within it."""
+        if not -self.size <= operator.index(index) < self.size:
+            raise IndexError(f"Index {index} is outside a vector of length {self.size}.")
+        index = operator.index(index) % self.size
+        number = bisect.bisect_right(self._starts, index) - 1
+        slot = self._indices[number]
+        shape = view_shape(self._shapes[number], self._layout.view(slot))
+        return self._layout.paths[slot], tuple(map(int, np.unravel_index(index - self._starts[number], shape)))
+
+    @functools.cached_property
+    def _numbers(self) -> dict[int, int]:
+        return {index: number for number, index in enumerate(self._indices)}
+
+    def _number(self, site: Site, path: str) -> int:
+        if site.slot not in self._numbers:
+            raise ValueError(f"{path} is not trainable, so it is not in the vector.")
+        return self._numbers[site.slot]
+
+    def _stored(self, vector: Any, number: int) -> Any:
+        view = self._layout.view(self._indices[number])
+        piece = real_if(vector[self._starts[number] : self._starts[number + 1]], self._dtypes[number])
+        return apply_view(piece.reshape(view_shape(self._shapes[number], view)), invert(view))
+
+    def _write(self, vector: Any, index: int, value: Any, part: Layout) -> Any:
+        number, path = self._numbers[index], self._layout.paths[index]
+        shape = view_shape(self._shapes[number], part.view(index))
+        if np.shape(value) not in (shape, ()):
+            raise ValueError(f"{path} needs a value of shape {shape}, got {np.shape(value)}.")
+        if jnp.iscomplexobj(value) and not jnp.issubdtype(self._dtypes[number], jnp.complexfloating):
+            raise TypeError(f"{path} is real, but the new value is complex.")
+        on_host = isinstance(vector, np.ndarray) and not is_traced(value)
+        stored = apply_view((np if on_host else jnp).broadcast_to(value, shape), invert(part.view(index)))
+        entries = apply_view(stored, self._layout.view(index)).ravel().astype(vector.dtype)
+        if on_host:
+            vector[self.slices[path]] = entries  # `set` has made a copy.
+            return vector
+        return jnp.asarray(vector).at[self.slices[path]].set(entries)
+
+    def _checked(self, vector: Any) -> Any:
+        vector = vector if isinstance(vector, jax.Array | np.ndarray) else jnp.asarray(vector)
+        if vector.shape != (self.size,):
+            found = f"length {len(vector)}" if vector.ndim == 1 else f"shape {vector.shape}"
+            raise ValueError(f"The model needs a vector of length {self.size}, got {found}.")
+        if vector.dtype.kind == "c" and self.dtype.kind != "c":
+            raise TypeError("The vector is complex, but every parameter is real.")
+        return vector
+
+    def _join(self, arrays: list[Any]) -> jax.Array:
+        for number, view in self._viewed:
+            arrays[number] = apply_view(arrays[number], view)
+        if not arrays:
+            return jnp.zeros(0, self.dtype)
+        shardings = {getattr(concrete(array), "sharding", None) for array in arrays}
+        if self._homes[0] is not None and (self._is_spread or shardings - {None, self._homes[0]}):
+            arrays = jax.device_put(arrays, self._first_device())
+        return join_arrays(arrays)
+
+    def _first_device(self) -> Any:
+        return min(self._homes[0].addressable_devices, key=lambda device: device.id)  # type: ignore[union-attr]
+
+    def _is_sharded(self) -> bool:
+        return self._homes[0] is not None and len(self._homes[0].device_set) > 1
+
+    def _is_away(self, vector: Any) -> bool:
+        """Whether the vector must go to the parameters first. Under `jit` it is wherever `jit` runs."""
+        array = concrete(vector)
+        if array is None:
+            return self._is_placed and not is_traced(vector)
+        return array.sharding != self._homes[0] or self._is_placed > array.committed

@@ -1,0 +1,114 @@
+"""One training step as a pure function of a flat list of arrays."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sennit.core.layout import Branch, Layout, is_module
+from sennit.core.module import Module
+from sennit.core.param import value_of
+from sennit.core.paths import Where
+from sennit.core.stateful import in_mode, private_copy, written
+from sennit.core.traversal import Builder, unflatten
+from sennit.training.curvature import Curvature
+from sennit.training.gradients import substituted
+from sennit.training.optimizers import Trainables
+
+FAULTS = {1: "The loss is not finite", 2: "The loss is finite, but its gradient or the update is not,"}
+
+
+class Step:
+    """Maps a carry and a batch to the next carry and the loss.
+
+    The carry is the model's arrays, the leaves of the optimiser's state, and a fault code. Once a step meets a
+    value that is not finite, the code stays set and the model's arrays no longer change.
+    """
+
+    def __init__(
+        self, loss: Callable[..., Any], layout: Layout, optimizer: Any, where: Where, curvature: Curvature | None
+    ) -> None:
+        self._loss, self._curvature = loss, curvature
+        self._layout, self._test_layout = in_mode(layout, training=True), in_mode(layout, training=False)
+        self._part = Trainables(layout, where)
+        if not self._part.indices:
+            raise ValueError(
+                "The model has no trainable parameters: they are all frozen, or it holds no floating arrays."
+            )
+        self._optimizer = optax.with_extra_args_support(optimizer)
+        if curvature is not None:
+            self._optimizer = optax.chain(self._optimizer, curvature._rates())
+        self._constrained = [
+            node
+            for node in dict.fromkeys(self._layout.nodes.values())
+            if isinstance(node, Branch) and is_module(node) and node.kind.detail.after_step is not Module.after_step
+        ]
+
+    def start(self, arrays: Sequence[Any]) -> list[Any]:
+        """The rest of the first carry, after the model's arrays."""
+        state = self._optimizer.init(self._part.tree(self._widened(arrays)))
+        leaves, self.state_treedef = jax.tree.flatten(state)
+        # An explicit dtype drops weak typing, which would force a second compilation.
+        return [jnp.asarray(leaf, jnp.asarray(leaf).dtype) for leaf in leaves] + [jnp.zeros((), jnp.int32)]
+
+    def __call__(self, carry: list[Any], *batch: Any) -> tuple[list[Any], jax.Array]:
+        part, count = self._part, len(self._layout.slots)
+        arrays, state, fault = carry[:count], carry[count:-1], carry[-1]
+
+        def objective(values: list[Any]) -> tuple[Any, dict[int, Any]]:
+            with private_copy(self._layout, self._with(arrays, values)) as model:
+                loss = value_of(self._loss(model.build(), *batch))
+            if not (hasattr(loss, "shape") or isinstance(loss, float)) or jnp.shape(loss) != ():
+                found = f"shape {loss.shape}" if hasattr(loss, "shape") else f"a {type(loss).__name__}"
+                raise TypeError(f"The loss must return one number, but it returned {found}. Take its mean.")
+            return loss, written(model)
+
+        values = self._widened(arrays)
+        (loss, writes), gradients = jax.value_and_grad(objective, has_aux=True)(values)
+        # JAX's gradient of a complex parameter is the conjugate of the uphill direction.
+        uphill = part.tree([gradient.conj() for gradient in gradients])
+        extra = {"value": loss, "grad": uphill, "value_fn": lambda tree: objective(part.values(tree))[0]}
+        if self._curvature is not None:
+            estimate = functools.partial(self._curvature._estimate, unflatten(self._test_layout, arrays), batch)
+            extra["diagonal_fn"] = lambda key: part.tree(estimate(part.indices, key))
+        updates, new_state = self._optimizer.update(
+            uphill, self.state_treedef.unflatten(state), part.tree(values), **extra
+        )
+        stepped = self._with(arrays, list(map(operator.add, values, part.values(updates))))
+        stepped = self._constrain(substituted(stepped, list(writes), list(writes.values())))
+
+        new_fault = jnp.where(jnp.isfinite(loss), 2 * ~_all_finite([stepped[i] for i in part.indices]), 1)
+        fault = jnp.where(fault == 0, new_fault, fault).astype(jnp.int32)
+        arrays = [old if new is old else jax.lax.select(fault == 0, new, old) for new, old in zip(stepped, arrays)]
+        state = [jnp.asarray(new, old.dtype) for new, old in zip(jax.tree.leaves(new_state), state, strict=True)]
+        return [*arrays, *state, fault], jnp.where(fault == 0, loss, jnp.nan)
+
+    def _widened(self, arrays: Sequence[Any]) -> list[Any]:
+        """The trainable arrays in at least float32: in half precision, Adam's epsilon is zero."""
+        return [arrays[i].astype(jnp.promote_types(arrays[i].dtype, jnp.float32)) for i in self._part.indices]
+
+    def _with(self, arrays: Sequence[Any], values: list[Any]) -> list[Any]:
+        indices = self._part.indices
+        return substituted(arrays, indices, [value.astype(arrays[i].dtype) for i, value in zip(indices, values)])
+
+    def _constrain(self, arrays: list[Any]) -> list[Any]:
+        with private_copy(self._layout, arrays, parameters=True) as model:
+            builder = Builder(model.cells)
+            for node in self._constrained:
+                builder.build(node, "", False).after_step()
+        trained, slots = set(self._part.indices), self._layout.slots
+        writes = {i: array for i, array in written(model).items() if i in trained or slots[i].is_state}
+        return substituted(arrays, list(writes), list(writes.values()))
+
+
+def _all_finite(arrays: list[jax.Array]) -> jax.Array:
+    """Arrays of one shape share a reduction, which in a deep model costs more than the test itself."""
+    by_shape: dict[tuple[int, ...], jax.Array] = {}
+    for array in arrays:
+        finite = jnp.isfinite(array)
+        by_shape[array.shape] = by_shape[array.shape] & finite if array.shape in by_shape else finite
+    return functools.reduce(operator.and_, (finite.all() for finite in by_shape.values()))

@@ -1,0 +1,171 @@
+"""Checkpoints: a model file that also holds all that `train` needs to go on."""
+
+import contextlib
+import glob
+import json
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from sennit.core.random import resume_stream, stream_position
+from sennit.core.traversal import flatten, unflatten
+from sennit.io.container import FormatError, PathLike, read_file, reading, write_file
+from sennit.io.encoding import decode_array, encode, encode_array
+from sennit.io.models import model_from
+from sennit.training.callbacks import Callback, Interval, Progress
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Checkpoint(Callback):
+    """A callback that saves the run to one file, from which it resumes as if it had never stopped.
+
+    It saves at the start, at intervals, at the end, and on Ctrl-C or SIGTERM before it lets them through. `sn.load`
+    reads the model out of the file. With several processes, only the first touches the file.
+
+    Args:
+        every: Save after each multiple of this many steps, or after each `"epoch"`.
+        seconds: Save when this long has passed since the last save.
+        resume: Go on from the file if it exists. Without this, an existing file is an error.
+        settings: Anything JSON can hold that must be the same when the run resumes.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        every: Interval = None,
+        *,
+        seconds: float = 60.0,
+        resume: bool = False,
+        settings: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(self._save, every)
+        self.path, self._seconds, self._resume, self._settings = Path(path), seconds, resume, settings or {}
+        self._signal = 0
+
+    @contextlib.contextmanager
+    def _during(self, progress: Progress) -> Iterator[None]:
+        exists = bool(_from_first(np.array(self.path.exists())))
+        if exists and not self._resume:
+            raise FileExistsError(f"{self.path} exists. Pass resume=True to go on from it, or remove it.")
+        with self._catching_signals():
+            if exists:
+                self._restore(progress)
+            self._saved_step = progress.step if exists else None
+            self._remove_leftovers()
+            self._save(progress)
+            yield
+            self._save(progress)
+
+    def _at_pause(self, progress: Progress, stepped: bool, ended_epoch: bool) -> None:
+        news = np.array([self._signal, time.monotonic() - self._saved_at >= self._seconds])
+        # Saving is collective, so all processes must decide alike.
+        number, is_due = multihost_utils.process_allgather(news).max(axis=0) if jax.process_count() > 1 else news
+        if number or is_due:
+            self._save(progress)
+        elif self.every is not None:
+            super()._at_pause(progress, stepped, ended_epoch)
+        if number:
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + int(number))
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        """Hold a signal back until the next pause, when the run is in a state that can be saved."""
+
+        def note(number: int, _: Any) -> None:
+            if self._signal == number == signal.SIGINT:  # A second Ctrl-C does not wait.
+                raise KeyboardInterrupt
+            self._signal = number
+
+        self._signal = 0
+        is_main = threading.current_thread() is threading.main_thread()
+        previous = {number: signal.signal(number, note) for number in _SIGNALS if is_main}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _save(self, progress: Progress) -> None:
+        if self._saved_step != progress.step:
+            model, state = progress.model, progress.trainer.optimizer_state
+            if jax.process_index() == 0:
+                self._write(progress, model, state)
+        self._saved_step, self._saved_at = progress.step, time.monotonic()
+
+    def _write(self, progress: Progress, model: Any, state: Any) -> None:
+        tensors, document = encode(flatten(model))
+        names, leaves = _named_leaves(state)
+        document["training"] = {
+            "position": [int(progress.step), progress._feed.epoch, progress._feed.index, *stream_position()],
+            "settings": self._all_settings(progress),
+            "losses": encode_array(progress.losses, "training:losses", tensors),
+            "optimizer": {name: encode_array(leaf, name, tensors) for name, leaf in zip(names, leaves)},
+        }
+        write_file(self.path, tensors, document)
+
+    def _restore(self, progress: Progress) -> None:
+        model, state = progress.model, progress.trainer.optimizer_state
+        leaves, losses, position = jax.tree.leaves(state), progress.losses, [0] * 5
+        if jax.process_index() == 0:
+            model, leaves, losses, position = self._read(progress, model, _named_leaves(state)[0])
+        # Halves, because JAX carries 32 bits between processes and a seed may have more.
+        step, epoch, index, *stream = _from_first(np.array(position, np.int64).view(np.int32)).view(np.int64).tolist()
+        flat = flatten(model)
+        arrays, leaves, losses = _from_first((flat.arrays, leaves, np.resize(losses, step)))
+        progress.trainer.restore(unflatten(flat.layout, arrays), leaves, step)
+        progress._feed.epoch, progress._feed.index = epoch, index
+        progress._record(losses)
+        resume_stream(*stream)
+
+    def _read(self, progress: Progress, like: Any, names: list[str]) -> tuple[Any, list[Any], Any, list[int]]:
+        tensors, document = contents = read_file(self.path)
+        if document is None or "training" not in document:
+            raise FormatError(f"{self.path} holds a model but no training state, so there is nothing to resume.")
+        with reading(self.path):
+            training = document["training"]
+            saved_settings, position = dict(training["settings"]), list(map(int, training["position"]))
+            state = {name: decode_array(entry, tensors) for name, entry in training["optimizer"].items()}
+            losses = decode_array(training["losses"], tensors)
+        for name, value in self._all_settings(progress).items():
+            if saved_settings.get(name) != value:
+                raise ValueError(f"Cannot resume from {self.path}: {name} was {saved_settings.get(name)}, not {value}.")
+        if list(state) != names:
+            raise ValueError(f"Cannot resume from {self.path}: it was written with another optimiser or model.")
+        return model_from(self.path, contents, like), list(state.values()), losses, position
+
+    def _all_settings(self, progress: Progress) -> dict[str, Any]:
+        return json.loads(json.dumps({**self._settings, **progress._feed.identity()}))
+
+    def _remove_leftovers(self) -> None:
+        """A process that is killed while it writes leaves its temporary file behind."""
+        if jax.process_index() == 0:
+            for leftover in self.path.parent.glob(f".{glob.escape(self.path.stem)}.????????.partial*"):
+                leftover.unlink(missing_ok=True)
+
+
+def _named_leaves(state: Any) -> tuple[list[str], list[Any]]:
+    pairs = jax.tree.leaves_with_path(state)
+    names = [
+        f"training:{n}:{jax.tree_util.keystr(path, simple=True, separator='.')}" for n, (path, _) in enumerate(pairs)
+    ]
+    return names, [leaf for _, leaf in pairs]
+
+
+def _from_first(tree: Any) -> Any:
+    """The first process's values, in every process."""
+    if jax.process_count() == 1:
+        return tree
+    # As bytes, since the broadcast is a sum, which would turn -0.0 into 0.0 and widen small integers.
+    arrays = jax.tree.map(np.asarray, tree)
+    received = multihost_utils.broadcast_one_to_all(
+        jax.tree.map(lambda a: np.frombuffer(a.tobytes(), np.uint8), arrays)
+    )
+    return jax.tree.map(lambda raw, a: raw.astype(np.uint8).view(a.dtype).reshape(a.shape), received, arrays)

@@ -1,0 +1,158 @@
+"""Max and mean pooling: plain, adaptive and global."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sennit.core.module import Module
+from sennit.core.param import value_of
+from sennit.layers.windows import Margins, Padding, Sizes, checked_padding, margins, per_axis, positions
+
+
+class _Pool(Module):
+    def __init__(self, size: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid") -> None:
+        self.size, self.stride, self.padding = map(_constant, (size, size if stride is None else stride, padding))
+        listed = [value for value in (self.size, self.stride, self.padding) if isinstance(value, tuple)]
+        self._windows((1,) * (len(listed[0]) if listed else 1))
+
+    def _windows(self, lengths: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...], Margins]:
+        name, rank = type(self).__name__, len(lengths)
+        size, stride = per_axis(name, "size", self.size, rank), per_axis(name, "stride", self.stride, rank)
+        pads = margins(checked_padding(name, self.padding, rank), lengths, size, stride)
+        if any(max(pad) >= span for pad, span in zip(pads, size)):
+            raise ValueError(f"{name}: with padding {pads}, some windows of size {size} would hold only padding.")
+        return size, stride, pads
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = _images(self, x)
+        size, stride, pads = self._windows(x.shape[1:-1])
+        counts = positions(x.shape[1:-1], size, stride, pads)
+        if min(counts) < 1:
+            raise ValueError(f"{type(self).__name__}({size}) covers more than an input of shape {x.shape}.")
+        if size == stride and not any(map(any, pads)):
+            return self._of_tiles(_tiles(x, counts, size))
+        return self._of_windows(x, ((1, *size, 1), (1, *stride, 1), ((0, 0), *pads, (0, 0))))
+
+
+class MaxPool(_Pool):
+    """The maximum of each window. `stride` is `size` by default, and one number serves every spatial axis.
+
+    Where several entries share the maximum, the gradient goes to the first.
+
+    >>> sn.MaxPool(2)(jnp.arange(4.0).reshape(1, 4, 1)).ravel().tolist()
+    [1.0, 3.0]
+    """
+
+    def _of_tiles(self, tiles: jax.Array) -> jax.Array:
+        return _tile_max(tiles)
+
+    def _of_windows(self, x: jax.Array, windows: tuple[Any, ...]) -> jax.Array:
+        return jax.lax.reduce_window(x, -np.inf, jax.lax.max, *windows)
+
+
+class MeanPool(_Pool):
+    """The mean of each window, with options as for `MaxPool`. Padding counts as zeros, as in Flux and PyTorch."""
+
+    def _of_tiles(self, tiles: jax.Array) -> jax.Array:
+        return tiles.mean(_within_tiles(tiles))
+
+    def _of_windows(self, x: jax.Array, windows: tuple[Any, ...]) -> jax.Array:
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        return (jax.lax.reduce_window(wide, 0.0, jax.lax.add, *windows) / math.prod(windows[0])).astype(x.dtype)
+
+
+class _AdaptivePool(Module):
+    def __init__(self, size: Sizes) -> None:
+        self.size = _constant(size)
+        per_axis(type(self).__name__, "size", size, len(size) if isinstance(size, Sequence) else 1)
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = _images(self, x)
+        counts = per_axis(type(self).__name__, "size", self.size, x.ndim - 2)
+        # Both reductions can be taken one axis at a time. Last first, so that the first maximum is found.
+        for axis, count in reversed(list(enumerate(counts, 1))):
+            length = x.shape[axis]
+            bounds = [(i * length // count, -(-(i + 1) * length // count)) for i in range(count)]
+            x = jnp.concatenate([self._reduce(jax.lax.slice_in_dim(x, *b, axis=axis), axis) for b in bounds], axis)
+        return x
+
+
+class AdaptiveMaxPool(_AdaptivePool):
+    """Maxima over windows chosen, as PyTorch chooses them, so that the output has the spatial shape `size`."""
+
+    def _reduce(self, x: jax.Array, axis: int) -> jax.Array:
+        return _max_along(x, axis)
+
+
+class AdaptiveMeanPool(_AdaptivePool):
+    """Means over windows chosen, as PyTorch chooses them, so that the output has the spatial shape `size`."""
+
+    def _reduce(self, x: jax.Array, axis: int) -> jax.Array:
+        return x.mean(axis, keepdims=True)
+
+
+class GlobalMaxPool(Module):
+    """The maximum of each channel. The spatial axes stay, with length 1; `flatten` drops them."""
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = _images(self, x)
+        peaks = _max_along(x.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1]), 1)
+        return peaks.reshape(len(x), *[1] * (x.ndim - 2), x.shape[-1])
+
+
+class GlobalMeanPool(Module):
+    """The mean of each channel. The spatial axes stay, with length 1; `flatten` drops them."""
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = _images(self, x)
+        return x.mean(tuple(range(1, x.ndim - 1)), keepdims=True)
+
+
+def _constant(value: Any) -> Any:
+    return tuple(map(_constant, value)) if isinstance(value, list | tuple) else value
+
+
+def _images(layer: Module, x: Any) -> jax.Array:
+    x = jnp.asarray(value_of(x))
+    if not 3 <= x.ndim <= 5:
+        raise ValueError(f"{type(layer).__name__} needs a batch, 1 to 3 spatial axes and channels, got {x.shape}.")
+    return x.astype(jnp.result_type(x, 1.0))
+
+
+def _tiles(x: jax.Array, counts: Sequence[int], size: Sequence[int]) -> jax.Array:
+    """Windows that do not overlap, as `(batch, count, size, count, size, ..., channels)`."""
+    x = x[(slice(None), *(slice(count * span) for count, span in zip(counts, size)))]
+    return x.reshape(len(x), *(length for pair in zip(counts, size) for length in pair), x.shape[-1])
+
+
+def _within_tiles(tiles: jax.Array) -> tuple[int, ...]:
+    return tuple(range(2, tiles.ndim - 1, 2))
+
+
+def _tile_max(tiles: jax.Array) -> jax.Array:
+    return _first_max(tiles, _within_tiles(tiles))
+
+
+def _max_along(x: jax.Array, axis: int) -> jax.Array:
+    return jnp.expand_dims(_first_max(x, (axis,)), axis)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _first_max(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """A maximum that saves where it was found. A `custom_vjp` would forbid forward mode."""
+    return x.max(axes)
+
+
+@_first_max.defjvp
+def _first_max_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x,), (tangent,) = primals, tangents
+    peak = _first_max(x, axes)
+    window = [length if axis in axes else 1 for axis, length in enumerate(x.shape)]
+    places = jnp.arange(math.prod(window), dtype=jnp.float32).reshape(window)
+    first = jnp.where(x == jnp.expand_dims(peak, axes), places, np.inf).min(axes, keepdims=True)
+    return peak, jnp.where(places == first, tangent, 0).sum(axes)

@@ -1,0 +1,68 @@
+import signal
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import sennit as sn
+from tests.models import assert_same, normal, reconstruction, tied_autoencoder
+
+
+class Batches:
+    """An iterable that has no length and no index."""
+
+    def __iter__(self):
+        return (normal(4, 10, seed=seed) for seed in range(6))
+
+
+def loader(batch_size=4):
+    return sn.DataLoader(normal(22, 10), batch_size=batch_size, shuffle=True)
+
+
+def run(data, *callbacks, optimizer=None, **options):
+    sn.seed(0)
+    model = sn.Chain(tied_autoencoder(), sn.BatchNorm(10), sn.Dropout(0.3))
+    return sn.train(
+        reconstruction, model, data, optimizer or optax.adam(0.01), epochs=4, callbacks=callbacks, **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "number", "error"), [(loader, signal.SIGINT, KeyboardInterrupt), (Batches, signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_saves_and_the_resumed_run_equals_an_unbroken_one(tmp_path, source, number, error):
+    path, handler = tmp_path / "run.safetensors", signal.getsignal(number)
+    with pytest.raises(error):
+        run(source(), sn.Callback(lambda _: signal.raise_signal(number), every=9), sn.Checkpoint(path))
+    steps = []
+    resumed = run(source(), sn.Checkpoint(path, resume=True), sn.Callback(lambda p: steps.append(p.step), every=5))
+    unbroken = run(source())
+    assert (steps, signal.getsignal(number)) == ([10, 15, 20], handler)
+    np.testing.assert_array_equal(resumed.losses, unbroken.losses)
+    assert_same(resumed.model, unbroken.model)
+    assert_same(sn.load(path), unbroken.model)
+
+
+def test_a_periodic_checkpoint_from_a_mesh_resumes_on_one_device(tmp_path):
+    path, optimizer = tmp_path / "run.safetensors", optax.sgd(0.05, 0.9)
+    crash = sn.Callback(lambda _: 1 / 0, every=11)
+    with pytest.raises(ZeroDivisionError):
+        run(loader(), sn.Checkpoint(path, every=4), crash, optimizer=optimizer, devices=jax.devices("cpu"), shard=True)
+    steps = []
+    resumed = run(loader(), sn.Checkpoint(path, resume=True), lambda p: steps.append(p.step), optimizer=optimizer)
+    assert steps[0] == 9
+    assert_same(resumed.model, run(loader(), optimizer=optimizer).model, atol=1e-4)
+
+
+def test_a_checkpoint_is_neither_overwritten_nor_resumed_by_another_run(tmp_path):
+    path = tmp_path / "run.safetensors"
+    run(loader(), sn.Checkpoint(path), steps=0)
+    saved = path.read_bytes()
+    with pytest.raises(FileExistsError, match="resume=True"):
+        run(loader(), sn.Checkpoint(path))
+    with pytest.raises(ValueError, match="batch size was 4, not 5"):
+        run(loader(5), sn.Checkpoint(path, resume=True))
+    with pytest.raises(ValueError, match="another optimiser"):
+        run(loader(), sn.Checkpoint(path, resume=True), optimizer=optax.sgd(0.1))
+    assert path.read_bytes() == saved

@@ -1,0 +1,170 @@
+import contextlib
+import functools
+import json
+import resource
+import signal
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+from jax.experimental.sparse import BCOO
+
+import sennit as sn
+from tests.models import Counter, assert_same, normal, param, tied_autoencoder
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def rewrite(path, change):
+    """Edit a file's metadata and make its checksum fit."""
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    change(metadata)
+    metadata["checksum"] = str(zlib.crc32(metadata["sennit"].encode()))
+    safetensors.numpy.save_file(safetensors.numpy.load_file(path), path, metadata)
+
+
+def test_a_model_comes_back_whole_with_each_parameter_stored_once(path):
+    sparse = sn.Dense.from_weights(sn.Param(BCOO.fromdense(jnp.eye(10)[::-1])).T, bias=False)
+    model = sn.Chain(
+        tied=sn.bf16(sn.freeze(tied_autoencoder(), "layers[0].bias")),
+        move=sn.MoveTo("cpu"),
+        sparse=sparse,
+        leaky=functools.partial(jax.nn.leaky_relu, negative_slope=0.3),
+    )
+    sn.save(path, model)
+    assert_same(sn.load(path), model)
+    assert_same(sn.load(path, like=sn.thaw(sn.f32(model))), model)
+    assert sum(a.size for name, a in safetensors.numpy.load_file(path).items() if "indices" not in name) == 75
+
+
+def test_plain_trees_keep_every_kind_of_array(path):
+    shared = np.arange(6.0).reshape(2, 3).T
+    tree = {
+        "z": shared,
+        "a": [shared, None, ("text", 1.5, True)],
+        "key": jax.random.key(1),
+        "wide": np.array([1 + 2j]),
+        "swapped": np.arange(3, dtype=">i2"),
+        "tiny": jnp.ones(2, jnp.float8_e4m3fn),
+        "scalar": jnp.array(2.0),
+        "empty": jnp.zeros((0, 3)),
+    }
+    sn.save(path, tree)
+    for loaded in (sn.load(path), sn.load(path, like=tree)):
+        assert list(loaded) == list(tree)
+        assert loaded["z"] is loaded["a"][0]
+        assert (loaded["z"].tolist(), loaded["a"][1:]) == ([[0, 3], [1, 4], [2, 5]], [None, ("text", 1.5, True)])
+        assert (loaded["key"], loaded["wide"], loaded["swapped"].tolist()) == (tree["key"], 1 + 2j, [0, 1, 2])
+        assert (loaded["tiny"].dtype, loaded["scalar"].shape, loaded["empty"].shape) == (tree["tiny"].dtype, (), (0, 3))
+
+
+@pytest.mark.parametrize("build", [Counter, lambda: sn.Chain(sn.Dense(1, 1), lambda x: x)])
+def test_a_users_own_code_needs_a_template_which_also_gives_the_device(path, build, device):
+    model = sn.fmap(lambda a: a + 1, build())
+    sn.save(path, model)
+    with pytest.raises(sn.FormatError, match="like="):
+        sn.load(path)
+    loaded = sn.load(path, like=sn.to(build(), device))
+    assert_same(loaded, model)
+    assert jax.tree.leaves(loaded)[0].devices() == {device}
+    assert_same(sn.load(path, like=jax.eval_shape(build)), model)
+
+
+def test_a_template_cannot_lose_or_invent_a_tie(path):
+    tied = tied_autoencoder()
+    sn.save(path, sn.Chain(sn.Dense(10, 5), sn.Dense(5, 10)))
+    with pytest.raises(sn.TieError, match="different values"):
+        sn.load(path, like=tied)
+    sn.save(path, sn.untie(tied))
+    assert_same(sn.load(path, like=tied), tied)
+    sn.save(path, tied)
+    with pytest.raises(sn.TieError, match="not in the template"):
+        sn.load(path, like=sn.untie(tied))
+
+
+def test_a_template_must_have_room_for_every_value(path):
+    sn.save(path, sn.Dense(2, 1, bias=param(3)))
+    with pytest.raises(ValueError, match="array at bias"):
+        sn.load(path, like=sn.Dense(2, 1, bias=False))
+    with pytest.raises(ValueError, match=r"weight has shape \(2, 1\).*\(3, 1\)"):
+        sn.load(path, like=sn.Dense(3, 1))
+    sn.save(path, sn.Dense(2, 1, bias=False))
+    with pytest.raises(ValueError, match="template has an array at bias"):
+        sn.load(path, like=sn.Dense(2, 1))
+
+
+def test_float64_is_not_narrowed(path):
+    with jax.enable_x64():
+        sn.save(path, sn.f64(sn.Dense(1, 1)))
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        sn.load(path)
+
+
+def test_another_programs_file_loads_by_path(path):
+    weight = np.asarray(normal(2, 3))
+    safetensors.numpy.save_file({"weight": weight}, path)
+    np.testing.assert_array_equal(sn.load(path, like=sn.Dense(2, 3, bias=False)).weight, weight)
+    with pytest.raises(sn.FormatError, match="not written by Sennit"):
+        sn.load(path)
+
+
+def test_no_damage_to_one_byte_and_no_truncation_loads_as_other_numbers(path):
+    model = sn.Dense(2, 2, jax.nn.relu)
+    sn.save(path, model)
+    whole = path.read_bytes()
+    for position in range(len(whole)):
+        path.write_bytes(whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :])
+        with contextlib.suppress(sn.FormatError):
+            assert_same(sn.load(path), model)
+            assert position < len(whole) - 24
+    for length in (0, 5, 100, len(whole) - 1):
+        path.write_bytes(whole[:length])
+        with pytest.raises(sn.FormatError, match="truncated"):
+            sn.load(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda m: m.update(format_version="2"), "newer"),
+        (lambda m: m.update(sennit="[" * 100_000), "nested too deeply"),
+        (lambda m: m.update(sennit=m["sennit"].replace("jax.nn.relu", "this.s")), "'this.s', which this Sennit"),
+        (lambda m: m.update(sennit=m["sennit"].replace('"slot": 1', '"slot": 99')), "not valid"),
+    ],
+)
+def test_a_header_that_sennit_did_not_write_is_refused(path, change, words):
+    sn.save(path, sn.Dense(2, 2, jax.nn.relu))
+    rewrite(path, change)
+    with pytest.raises(sn.FormatError, match=words):
+        sn.load(path)
+
+
+def test_huge_sizes_are_refused(path):
+    header = json.dumps({"w": {"dtype": "F32", "shape": [10**6] * 2, "data_offsets": [0, 4 * 10**12]}}).encode()
+    for data in ((2**60).to_bytes(8, "little") + b"{}", len(header).to_bytes(8, "little") + header):
+        path.write_bytes(data)
+        with pytest.raises(sn.FormatError, match="truncated"):
+            sn.load(path)
+
+
+def test_a_write_that_runs_out_of_room_leaves_the_old_file_whole(path):
+    model = sn.Dense(2, 2)
+    sn.save(path, model)
+    large, limits = sn.Dense(1000, 1000), resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            sn.save(path, large)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert list(path.parent.iterdir()) == [path]
+    assert_same(sn.load(path), model)

@@ -1,0 +1,102 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import sennit as sn
+from tests.models import normal, reconstruction, tied_autoencoder
+
+METHODS = (
+    "L-BFGS-B BFGS CG Newton-CG TNC SLSQP trust-ncg trust-krylov trust-exact dogleg trust-constr Powell Nelder-Mead"
+)
+
+
+def rosenbrock(m):
+    return 100 * (m["y"] - m["x"] ** 2) ** 2 + (1 - m["x"]) ** 2
+
+
+def start():
+    return {"x": jnp.array(-1.2), "y": jnp.array(1.0)}
+
+
+@pytest.mark.parametrize("method", METHODS.split())
+def test_a_float32_fit_converges_with_every_method(method):
+    x, y = normal(30, 2), normal(30, 1, seed=1)
+    result = sn.minimize(lambda m, x, y: sn.losses.mse(m(x), y), sn.Dense(2, 1), x, y, method=method)
+    expected = np.linalg.lstsq(np.hstack([x, np.ones((30, 1))]), y)[0].ravel()
+    assert result.success, result.message
+    np.testing.assert_allclose(sn.destructure(result.model)[0], expected, atol=5e-3)
+
+
+@pytest.mark.parametrize("method", ["L-BFGS-B", "BFGS", "trust-ncg"])
+@pytest.mark.parametrize("scale", [1.0, 1e4])
+def test_rosenbrock(method, scale):
+    result = sn.minimize(lambda m: scale * rosenbrock(m), start(), method=method)
+    assert result.success, result.message
+    np.testing.assert_allclose([result.model["x"], result.model["y"]], 1, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [
+        (rosenbrock, {"options": {"maxiter": 2}}),
+        (lambda m: jnp.sqrt(m["x"]), {}),
+        (lambda m: m["x"] + m["y"], {"options": {"maxfun": 300}}),
+        (lambda m: jnp.log(m["y"]), {}),
+        (lambda m: jnp.where(m["y"] < 0.5, jnp.nan, m["y"]), {}),
+        (lambda m: 1e-8 * rosenbrock(m), {}),
+    ],
+)
+def test_failure_is_not_reported_as_success(loss, options):
+    assert not sn.minimize(loss, start(), **options).success
+
+
+def test_minimize_handles_complex_parameters_bounds_and_two_devices(device):
+    result = sn.minimize(
+        lambda m: jnp.abs(m["z"] - (1 + 2j)) ** 2 + (m["r"] - 3) ** 2, {"z": jnp.array(0j), "r": jnp.array(0.0)}
+    )
+    np.testing.assert_allclose([result.model["z"], result.model["r"]], [1 + 2j, 3], atol=1e-3)
+    assert sn.minimize(rosenbrock, start(), bounds=[(-2, 0.5), (-2, 2)]).model["x"] == 0.5
+    model = sn.Chain(sn.to(sn.Dense(1, 1), device), sn.cpu, sn.cpu(sn.Dense(1, 1)))
+    result = sn.minimize(reconstruction, model, normal(8, 1))
+    assert (result.success, result.loss < 1e-6, result.model[0].weight.devices()) == (True, True, {device})
+
+
+def test_hessian_and_its_products_with_a_tie():
+    s = jnp.array([1.0, 2.0])
+    tree = {"x": s, "z": s}
+
+    def loss(m, scale):
+        return scale * m["x"][0] * m["z"][1] ** 2
+
+    assert sn.hessian(loss, tree, 3).tolist() == [[0, 12], [12, 6]]
+    assert sn.hvp(loss, tree, [1, -1], 3).tolist() == [-12, 6]
+
+
+def jacobian_diagonal(model, x):
+    vector, rebuild = sn.destructure(model)
+    return (jax.jacobian(lambda v: rebuild(v)(x).ravel())(vector) ** 2).sum(0) / len(x)
+
+
+def test_diag_hessian_agrees_with_a_full_jacobian_ties_included(device):
+    model, x = tied_autoencoder(), normal(7, 10)
+    result = sn.diag_hessian(sn.to(model, device), x)
+    assert (sn.ties(result), result[0].weight.devices()) == (sn.ties(model), {device})
+    np.testing.assert_allclose(sn.destructure(result)[0], jacobian_diagonal(model, x), rtol=1e-4, atol=1e-6)
+
+
+def test_the_estimate_is_unbiased_and_never_negative():
+    model, x = tied_autoencoder(), normal(7, 10)
+    rough, fine = (sn.destructure(sn.diag_hessian(model, x, exact=False, probes=n))[0] for n in (1, 3000))
+    assert rough.min() >= 0
+    assert not np.allclose(rough, fine, rtol=0.1)
+    np.testing.assert_allclose(fine, jacobian_diagonal(model, x), rtol=0.1)
+
+
+def test_the_curvature_rule_clips_anneals_and_re_estimates():
+    # The loss is Σw, so the gradient is 1; the curvature of w·x is x².
+    rule = sn.Curvature(every=2, clip=(0.5, 8.0), anneal=1.0, residuals=lambda m, x: m["w"][None] * x)
+    batches = [jnp.array([[0.1, 2.0, 10.0]]), jnp.ones((1, 3)), jnp.full((1, 3), 2.0)]
+    result = sn.train(lambda m, x: m["w"].sum(), {"w": jnp.zeros(3)}, batches, optax.sgd(1.0), curvature=rule)
+    np.testing.assert_allclose(result.model["w"], -2 / np.array([0.5, 4, 8]) - 1 / 4 / 2)

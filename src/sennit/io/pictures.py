@@ -63,6 +63,8 @@ def save_loss_curve(path: str | Path, losses: Any) -> None:
     losses = losses[steps - 1]
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="step", ylabel="loss")
+    if len(losses) and 0 < 20 * losses.min() < losses.max():
+        axes.set_yscale("log")
     if len(losses) > _MOST_POINTS:
         starts = np.linspace(0, len(losses), _MOST_POINTS // 2, endpoint=False).astype(int)
         low, high = np.minimum.reduceat(losses, starts), np.maximum.reduceat(losses, starts)
@@ -70,8 +72,6 @@ def save_loss_curve(path: str | Path, losses: Any) -> None:
         steps, losses = np.add.reduceat(steps, starts) / sizes, np.add.reduceat(losses, starts) / sizes
         axes.fill_between(steps, low, high, alpha=0.25, linewidth=0)
     axes.plot(steps, losses, linewidth=1.2, marker="o" if len(losses) <= 30 else "")
-    if len(losses) and 0 < 20 * losses.min() < losses.max():
-        axes.set_yscale("log")
     axes.xaxis.set(major_locator=MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     axes.xaxis.set(major_formatter=EngFormatter(sep=""))
     axes.grid(alpha=0.3)

@@ -1,52 +1,46 @@
 """Neural networks on JAX in which a tie between weights is part of the model's structure."""
 
-from sennit import losses
+from sennit import losses, unsup
 from sennit.core.errors import TieError
+from sennit.core.flat import Rebuild, destructure
 from sennit.core.groups import Adopt, Group
 from sennit.core.maps import clone, fmap, fmap_with_path, params, ties
 from sennit.core.module import Module
 from sennit.core.param import Param, State
 from sennit.core.placement import bf16, cpu, f16, f32, f64, gpu, to
 from sennit.core.random import seed
+from sennit.core.staging import jit
 from sennit.core.stateful import apply, testmode, trainmode
 from sennit.core.summary import summary
 from sennit.core.surgery import freeze, replace, thaw, tie, untie
-from sennit.layers.branches import Split
+from sennit.io.checkpoints import Checkpoint
+from sennit.io.container import FormatError
+from sennit.io.models import load, save
+from sennit.labels import onecold, onehot
+from sennit.layers.activations import soft_shrink, tanh_shrink
+from sennit.layers.attention import MultiHeadAttention
+from sennit.layers.bilinear import Bilinear
+from sennit.layers.branches import Maxout, Parallel, SkipConnection, Split
 from sennit.layers.chain import Chain, MoveTo
+from sennit.layers.conv import Conv, ConvTranspose
 from sennit.layers.dense import Dense
+from sennit.layers.dropout import Dropout
+from sennit.layers.embedding import Embedding
+from sennit.layers.normalisation import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from sennit.layers.ode import ODE
+from sennit.layers.pooling import AdaptiveMaxPool, AdaptiveMeanPool, GlobalMaxPool, GlobalMeanPool, MaxPool, MeanPool
+from sennit.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from sennit.layers.remat import Remat
+from sennit.layers.reshaping import PixelShuffle, Upsample, flatten
+from sennit.layers.scale import Scale
+from sennit.layers.tables import full_table, one_to_one_table, random_table
+from sennit.training.batches import DataLoader
+from sennit.training.callbacks import Callback, EarlyStopping, Progress, throttle
+from sennit.training.curvature import Curvature, diag_hessian
+from sennit.training.gradients import gradient, value_and_gradient
+from sennit.training.loop import train
+from sennit.training.optimizers import trainable_only
+from sennit.training.solve import Minimum, hessian, hvp, minimize
+from sennit.training.trainer import NonFiniteError, Trainer
 
-__all__ = [
-    "Adopt",
-    "Chain",
-    "Dense",
-    "Group",
-    "Module",
-    "MoveTo",
-    "Param",
-    "Split",
-    "State",
-    "TieError",
-    "apply",
-    "bf16",
-    "clone",
-    "cpu",
-    "f16",
-    "f32",
-    "f64",
-    "fmap",
-    "fmap_with_path",
-    "freeze",
-    "gpu",
-    "losses",
-    "params",
-    "replace",
-    "seed",
-    "summary",
-    "testmode",
-    "thaw",
-    "tie",
-    "ties",
-    "to",
-    "trainmode",
-    "untie",
-]
+__all__ = ['AdaptiveMaxPool', 'AdaptiveMeanPool', 'Adopt', 'BatchNorm', 'Bilinear', 'Callback', 'Chain', 'Checkpoint', 'Conv', 'ConvTranspose', 'Curvature', 'DataLoader', 'Dense', 'Dropout', 'EarlyStopping', 'Embedding', 'FormatError', 'GRU', 'GRUCell', 'GlobalMaxPool', 'GlobalMeanPool', 'Group', 'GroupNorm', 'InstanceNorm', 'LSTM', 'LSTMCell', 'LayerNorm', 'MaxPool', 'Maxout', 'MeanPool', 'Minimum', 'Module', 'MoveTo', 'MultiHeadAttention', 'NonFiniteError', 'ODE', 'Parallel', 'Param', 'PixelShuffle', 'Progress', 'RMSNorm', 'RNN', 'RNNCell', 'Rebuild', 'Remat', 'Scale', 'SkipConnection', 'Split', 'State', 'TieError', 'Trainer', 'Upsample', 'apply', 'bf16', 'clone', 'cpu', 'destructure', 'diag_hessian', 'f16', 'f32', 'f64', 'flatten', 'fmap', 'fmap_with_path', 'freeze', 'full_table', 'gpu', 'gradient', 'hessian', 'hvp', 'jit', 'load', 'losses', 'minimize', 'one_to_one_table', 'onecold', 'onehot', 'params', 'random_table', 'replace', 'save', 'seed', 'soft_shrink', 'summary', 'tanh_shrink', 'testmode', 'thaw', 'throttle', 'tie', 'ties', 'to', 'train', 'trainable_only', 'trainmode', 'unsup', 'untie', 'value_and_gradient']

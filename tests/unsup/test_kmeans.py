@@ -5,7 +5,7 @@ import sklearn.cluster
 
 import sennit as sn
 from sennit.unsup import moments
-from sennit.unsup.kmeans import kmeans, topographic_kmeans
+from sennit.unsup.clustering import kmeans, topographic_kmeans
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(300, 4))

@@ -147,7 +147,7 @@ def test_wrong_arguments():
 
 def test_importing_loads_no_heavy_library():
     code = (
-        "import sys, sennit.unsup.whitening, sennit.unsup.contrast, sennit.unsup.patches, sennit.unsup.kmeans;"
+        "import sys, sennit.unsup.whitening, sennit.unsup.contrast, sennit.unsup.patches, sennit.unsup.clustering;"
         "print({'sklearn', 'skimage', 'PIL', 'matplotlib'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

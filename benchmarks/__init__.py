@@ -1,0 +1,1 @@
+"""Sennit beside its peers. Run `python -m benchmarks --help`."""

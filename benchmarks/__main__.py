@@ -1,0 +1,33 @@
+"""Run one suite of benchmarks and print its tables."""
+
+import argparse
+import importlib
+import os
+import platform
+
+import jax
+
+SUITES = {
+    "step": "optimiser steps and `train`",
+    "flat": "`destructure` and `rebuild`",
+    "conv": "convolutional networks",
+    "sparse": "lasso, convolutional lasso, dictionary learning and ConvPSD",
+    "encoders": "PSD and LISTA against the solvers, with pictures",
+    "scale": "time and memory of the command line at ten times the data",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("suite", choices=SUITES, help="; ".join(f"{name}: {text}" for name, text in SUITES.items()))
+    parser.add_argument("only", nargs="*", help="run only these parts of the suite")
+    arguments = parser.parse_args()
+    parts = importlib.import_module(f"benchmarks.{arguments.suite}").PARTS
+    if unknown := set(arguments.only) - set(parts):
+        parser.error(f"{', '.join(unknown)} is not among {', '.join(parts)}")
+    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {platform.machine()}, JAX {jax.__version__}")
+    for name in arguments.only or parts:
+        parts[name]()
+
+
+main()

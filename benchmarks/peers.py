@@ -1,0 +1,109 @@
+"""One Adam step in each library, written as its own documentation advises for speed."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+import torch
+from flax import nnx
+
+import sennit as sn
+
+RATE = 1e-3
+Loss = Callable[..., Any]
+Stepper = Callable[[], Any]
+TORCH_DEVICE = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+
+
+def sennit_step(loss: Loss, model: Any, *batch: Any) -> Stepper:
+    return functools.partial(sn.Trainer(loss, model, optax.adam(RATE)).step, *batch)
+
+
+def jax_step(loss: Loss, model: Any, *batch: Any, jit: Any = functools.partial(jax.jit, donate_argnums=(0, 1))) -> Stepper:
+    optimizer, model = optax.adam(RATE), jax.tree.map(jax.numpy.copy, model)
+    state = optimizer.init(model)
+
+    @jit
+    def update(model: Any, state: Any, *batch: Any) -> Any:
+        value, gradient = jax.value_and_grad(loss)(model, *batch)
+        updates, state = optimizer.update(gradient, state)
+        return optax.apply_updates(model, updates), state, value
+
+    def step() -> Any:
+        nonlocal model, state
+        model, state, value = update(model, state, *batch)
+        return value
+
+    return step
+
+
+def equinox_step(loss: Loss, model: Any, *batch: Any) -> Stepper:
+    optimizer, model = optax.adam(RATE), sn.clone(model)
+    state = optimizer.init(eqx.filter(model, eqx.is_array))
+
+    @eqx.filter_jit(donate="all-except-first")
+    def update(batch: Any, model: Any, state: Any) -> Any:
+        value, gradient = eqx.filter_value_and_grad(loss)(model, *batch)
+        updates, state = optimizer.update(gradient, state)
+        return eqx.apply_updates(model, updates), state, value
+
+    def step() -> Any:
+        nonlocal model, state
+        model, state, value = update(batch, model, state)
+        return value
+
+    return step
+
+
+def nnx_step(loss: Loss, model: Any, *batch: Any) -> Stepper:
+    """Split once and keep the state flat, so that no step walks the object graph."""
+    graph, state = nnx.split(model)
+    leaves, treedef = jax.tree.flatten(state)
+    return jax_step(lambda leaves, *batch: loss(nnx.merge(graph, treedef.unflatten(leaves)), *batch), leaves, *batch)
+
+
+def torch_step(loss: Loss, parameters: Any, *batch: Any, rate: float = RATE) -> Stepper:
+    optimizer = torch.optim.Adam(parameters, rate, fused=True)
+
+    def step() -> Any:
+        optimizer.zero_grad(set_to_none=True)
+        value = loss(*batch)
+        value.backward()
+        optimizer.step()
+        return Finished(value.detach())
+
+    return step
+
+
+class Finished:
+    """A PyTorch result that `jax.block_until_ready` can wait for."""
+
+    def __init__(self, value: torch.Tensor) -> None:
+        self.value = value
+
+    def block_until_ready(self) -> "Finished":
+        self.value.cpu()
+        return self
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+
+def tensor(array: Any) -> torch.Tensor:
+    return torch.tensor(np.array(array), device=TORCH_DEVICE)
+
+
+def same_training(steppers: dict[str, Stepper]) -> Callable[[dict[str, Any]], None]:
+    """A check that all contenders give the same first loss, and the same loss after three updates."""
+
+    def check(first: dict[str, Any]) -> None:
+        later = {name: [float(step()) for _ in range(3)][-1] for name, step in steppers.items()}
+        for losses in (first, later):
+            values = [float(value) for value in losses.values()]
+            np.testing.assert_allclose(values, values[0], rtol=5e-3, err_msg=str(list(losses)))
+
+    return check

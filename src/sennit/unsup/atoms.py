@@ -1,0 +1,68 @@
+"""The atoms of a decoder: what each unit of a code adds to the reconstruction."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sennit.core.param import Variable
+from sennit.layers.chain import Chain
+from sennit.layers.conv import Conv, ConvTranspose, dense_value
+from sennit.layers.dense import Dense
+
+Linear = Dense | Conv | ConvTranspose
+
+
+def atom_layer(decoder: Any) -> Any:
+    """The layer whose weight holds the atoms: the decoder, or the first layer of a `Chain`. None if there is none."""
+    while isinstance(decoder, Chain) and len(decoder):
+        decoder = decoder[0]
+    return decoder if isinstance(decoder, Linear) else None
+
+
+def atom_norms(layer: Any) -> jax.Array:
+    """The length of each atom, taken over all its taps and channels together."""
+    weight = layer.weight
+    if weight.pattern:
+        squares = jax.ops.segment_sum(weight.stored.astype(float) ** 2, _owners(layer), _count(layer))
+    else:
+        values = weight.value.astype(jnp.promote_types(weight.dtype, jnp.float32))
+        squares = jnp.abs(values**2).reshape(-1, weight.shape[-2], _groups(layer), weight.shape[-1] // _groups(layer))
+        squares = squares.sum((0, 3)).T.ravel()
+    # The root has no gradient at zero.
+    return jnp.where(squares > 0, jnp.sqrt(jnp.where(squares > 0, squares, 1)), 0)
+
+
+def unit_atoms(layer: Any) -> Any:
+    """The layer's weight, or its stored values if it is sparse, with every atom that is not zero at length 1."""
+    weight, norms = layer.weight, atom_norms(layer)
+    norms = jnp.where(norms > 0, norms, 1)
+    if weight.pattern:
+        return weight.stored / norms[_owners(layer)]
+    by_entry = jnp.repeat(norms.reshape(_groups(layer), -1).T, weight.shape[-1] // _groups(layer), axis=1)
+    return weight.value / jnp.broadcast_to(by_entry, weight.shape)
+
+
+def normalise_atoms(decoder: Any) -> None:
+    """For `after_step`."""
+    if (layer := atom_layer(decoder)) is not None:
+        layer.weight.value = unit_atoms(layer)
+
+
+def as_dictionary(weight: Variable) -> jax.Array:
+    """A decoder's weight as the solvers take it: `(atoms, features)`, or filters `(kh, kw, c, atoms)`."""
+    return dense_value(weight) if weight.ndim == 2 else dense_value(weight).swapaxes(-1, -2)
+
+
+def _groups(layer: Any) -> int:
+    return getattr(layer, "groups", 1)
+
+
+def _count(layer: Any) -> int:
+    return layer.weight.shape[-2] * _groups(layer)
+
+
+def _owners(layer: Any) -> Any:
+    """The atom that each stored value of a sparse weight belongs to."""
+    (*_, rows, columns), (*_, n_in, n_out) = layer.weight.pattern.indices.T, layer.weight.shape
+    return columns // (n_out // _groups(layer)) * n_in + rows

@@ -1,0 +1,245 @@
+"""Sparse coding models: a decoder, and codes found by a solver. Training one is dictionary learning."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from sennit.core.module import Module
+from sennit.core.param import Param, State, value_of
+from sennit.core.placement import beside
+from sennit.core.random import next_key
+from sennit.layers.activations import soft_shrink
+from sennit.layers.conv import ConvTranspose
+from sennit.layers.dense import Dense
+from sennit.layers.tables import Table
+from sennit.layers.windows import Sizes, per_axis
+from sennit.training.batches import DataLoader
+from sennit.training.loop import train
+from sennit.unsup.atoms import as_dictionary, atom_layer, normalise_atoms, unit_atoms
+from sennit.unsup.backtracking import run_fista, warn_unless
+from sennit.unsup.problem import Problem, per_sample
+from sennit.unsup.proximal import fista_steps
+from sennit.unsup.solvers import solve
+
+_MAX_ITER = 10_000
+
+
+class SparseCoder(Module):
+    """A decoder d with the energy ½‖M ⊙ (x − d(z))‖² + λ‖z‖₁, whose minimiser is the code of `x`.
+
+    Under `train`, the decoder's atoms stay at unit norm. A linear `Dense` or plain 2-D `ConvTranspose` is solved by
+    `lasso` or `conv_lasso`. Any other decoder is solved by `fista`, and needs `init=` or an encoder (`PSD`).
+
+    Args:
+        tol: The solver's tolerance while training. A rough code gives nearly the same gradient.
+        steps: While training, take this many FISTA steps in place of solving to `tol`.
+        mask: Weights M of the shape of a sample.
+        border: For a convolutional decoder, weigh each pixel by the share of filter positions that cover it.
+    """
+
+    def __init__(
+        self,
+        decoder: Any,
+        *,
+        lam: float = 0.1,
+        tol: float = 0.05,
+        steps: int | None = None,
+        nonnegative: bool = False,
+        mask: Any = None,
+        border: bool = False,
+    ) -> None:
+        name = type(self).__name__
+        if not (0 < lam < math.inf and tol > 0 and (steps is None or steps >= 1)):
+            raise ValueError(f"{name}: lam, tol and steps must be positive, got {lam}, {tol} and {steps}.")
+        if border and not _is_plain_convolution(decoder):
+            raise ValueError(f"{name}: border weights need a linear 2-D ConvTranspose with default options.")
+        if steps and not _is_linear(decoder):
+            raise ValueError(f"{name}: steps= needs a linear Dense or ConvTranspose decoder. Use tol=.")
+        self.decoder = decoder
+        self.mask = mask if mask is None or isinstance(mask, State) else State(jnp.asarray(mask, float))
+        self.lam, self.tol, self.steps = float(lam), float(tol), steps
+        self.nonnegative, self.border = bool(nonnegative), bool(border)
+
+    @property
+    def atoms(self) -> jax.Array:
+        """The dictionary `(atoms, features)`, or the filters `(kh, kw, c, atoms)`."""
+        return as_dictionary(atom_layer(self.decoder).weight)
+
+    def infer(self, x: Any, *, tol: float = 1e-3, init: Any = None) -> jax.Array:
+        """The codes that minimise the energy, to a relative error of `tol`."""
+        return self._solve(self._samples(x), init, 0.0, None, tol, None)
+
+    def encode(self, x: Any) -> jax.Array:
+        """The same as `infer`: this model has no encoder."""
+        return self.infer(x)
+
+    def __call__(self, x: Any) -> jax.Array:
+        """The reconstruction of `x` from `encode(x)`."""
+        return self.decoder(self.encode(x))
+
+    def energy(self, x: Any, codes: Any) -> jax.Array:
+        """½‖M ⊙ (x − d(codes))‖² + λ‖codes‖₁ for each sample."""
+        codes = jnp.asarray(codes)
+        return per_sample(self._misfit(self._samples(x), codes) ** 2) / 2 + self.lam * per_sample(jnp.abs(codes))
+
+    def loss(self, x: Any) -> jax.Array:
+        """The mean energy at the inferred codes, which count as constants."""
+        return self.energy(x, self._training_codes(x, None, 0.0, None)).mean()
+
+    def residuals(self, x: Any) -> Any:
+        """The terms that `loss` squares, for `diag_hessian`."""
+        return self._misfit(self._samples(x), self._training_codes(x, None, 0.0, None))
+
+    def after_step(self) -> None:
+        normalise_atoms(self.decoder)
+
+    def _samples(self, x: Any) -> jax.Array:
+        layer = atom_layer(self.decoder)
+        x = jnp.asarray(value_of(x)) if layer is None else beside(x, layer.weight)
+        if _is_linear(self.decoder):
+            *size, _, width = layer.weight.shape
+            if x.ndim != len(size) + 2 or x.shape[-1] != width or any(n < k for n, k in zip(x.shape[1:], size)):
+                expected = ", ".join(["batch", *(f"≥{k}" for k in size), str(width)])
+                raise ValueError(f"{type(self).__name__} needs the shape ({expected}), got {x.shape}.")
+        return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+    def _weights(self, x: jax.Array) -> Any:
+        weights = None if self.mask is None else jnp.broadcast_to(self.mask.value, x.shape)
+        if self.border:
+            border = jnp.broadcast_to(border_weights(x.shape[1:3], self.decoder.weight.shape[:2]), x.shape)
+            weights = border if weights is None else weights * border
+        return weights
+
+    def _misfit(self, x: jax.Array, codes: jax.Array) -> jax.Array:
+        reconstruction, weights = self.decoder(codes), self._weights(x)
+        if reconstruction.shape != x.shape:
+            raise ValueError(f"The decoder gives shape {reconstruction.shape} for samples of shape {x.shape}.")
+        return reconstruction - x if weights is None else weights * (reconstruction - jnp.where(weights != 0, x, 0))
+
+    def _training_codes(self, x: Any, start: Any, beta: float, anchor: Any) -> jax.Array:
+        model, x, start, anchor = jax.lax.stop_gradient((self, self._samples(x), start, anchor))
+        return model._solve(x, start, beta, anchor, self.tol, self.steps)
+
+    def _solve(self, x: jax.Array, start: Any, beta: float, anchor: Any, tol: float, steps: int | None) -> jax.Array:
+        if not _is_linear(self.decoder):
+            return self._solve_generally(x, start, beta, anchor, tol)
+        bias, weights = self.decoder.bias, self._weights(x)
+        x = x if weights is None else jnp.where(weights != 0, x, 0)
+        target = x if bias is None else x - jnp.broadcast_to(bias.value, x.shape)
+        boundary = "valid" if x.ndim == 4 else None
+        problem = Problem(target, self.atoms.astype(x.dtype), self.lam, weights, beta, anchor, boundary, self.nonnegative)
+        if start is not None and start.shape != problem.code_shape:
+            raise ValueError(f"The decoder needs codes of shape {problem.code_shape}, but was given {start.shape}.")
+        if steps is None:
+            return solve(problem, start, tol, _MAX_ITER)[0]
+        return fista_steps(problem, jnp.zeros(problem.code_shape, x.dtype) if start is None else start.astype(x.dtype), steps)
+
+    def _solve_generally(self, x: jax.Array, start: Any, beta: float, anchor: Any, tol: float) -> jax.Array:
+        if start is None:
+            layer = atom_layer(self.decoder)
+            if not isinstance(layer, Dense):
+                raise ValueError("The shape of this decoder's codes is not known. Pass init=, or use a PSD model.")
+            start = jnp.zeros((len(x), layer.weight.shape[0]), x.dtype)
+
+        def smooth(codes: jax.Array) -> jax.Array:
+            pull = 0 if anchor is None else beta * jnp.sum((codes - anchor) ** 2)
+            return (jnp.sum(self._misfit(x, codes) ** 2) + pull) / 2
+
+        def prox(codes: jax.Array, step: jax.Array) -> jax.Array:
+            return soft_shrink(codes.clip(0) if self.nonnegative else codes, step * self.lam)
+
+        result = run_fista(smooth, prox, start.astype(x.dtype), tol, _MAX_ITER)
+        warn_unless(result.converged, f"{type(self).__name__} did not find its codes to tol={tol:g}.")
+        return result.x
+
+
+class Dictionary(SparseCoder):
+    """`n_code` unit atoms of `n_in` features, at first random. Other options are as for `SparseCoder`.
+
+    >>> model = sn.unsup.Dictionary(8, 16, lam=0.5)
+    >>> model.atoms.shape, model.infer(jnp.ones((3, 8))).shape
+    ((16, 8), (3, 16))
+    """
+
+    def __init__(self, n_in: int, n_code: int, *, key: jax.Array | None = None, **options: Any) -> None:
+        super().__init__(dense_decoder(n_in, n_code, key), **options)
+
+
+class ConvDictionary(SparseCoder):
+    """`n_code` unit filters over `n_in` channels, for images of any size, with a bias for each channel.
+
+    `table` lists the `(channel, code map)` pairs that are connected. Other options are as for `SparseCoder`.
+    """
+
+    def __init__(
+        self,
+        size: Sizes,
+        n_in: int,
+        n_code: int,
+        *,
+        table: Table | None = None,
+        bias: bool = True,
+        border: bool = True,
+        key: jax.Array | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(conv_decoder(size, n_in, n_code, table, bias, key), border=border, **options)
+
+
+def learn_dictionary(
+    data: Any, n_code: int, lam: float, *, steps: int = 300, batch_size: int = 256, seed: int = 0, **options: Any
+) -> SparseCoder:
+    """Fit a dictionary to the rows of `data` with `train`, starting from samples. `options` go to `SparseCoder`."""
+    if len(data.shape) != 2 or not min(data.shape):
+        raise ValueError(f"learn_dictionary needs a matrix with a sample in each row, got shape {data.shape}.")
+    model = SparseCoder(sampled_decoder(data, n_code, seed), lam=lam, **options)
+    loader = DataLoader(data, batch_size=min(batch_size, len(data)), shuffle=True, seed=seed, drop_last=True)
+    return train(SparseCoder.loss, model, loader, dictionary_optimizer(data.shape[1], steps), steps=steps).model
+
+
+def dictionary_optimizer(features: int, steps: int) -> optax.GradientTransformation:
+    """Adam, at a rate that suits the entries of a unit atom, which are about 1 / √features."""
+    return optax.adam(optax.cosine_decay_schedule(0.3 / math.sqrt(features), max(steps, 1), 0.02), b1=0.8, eps=1e-30)
+
+
+def sampled_decoder(data: Any, n_code: int, seed: int) -> Dense:
+    """Atoms that start as samples, with a little noise, so that repeated and zero samples do no harm."""
+    rng = np.random.default_rng(seed)
+    atoms = np.asarray(data[rng.choice(len(data), n_code, replace=n_code > len(data))], np.float64)
+    atoms = atoms + rng.normal(size=atoms.shape) * (0.05 * atoms.std() or 1)
+    return Dense.from_weights(Param(atoms / np.linalg.norm(atoms, axis=1, keepdims=True)), bias=False)
+
+
+def dense_decoder(n_in: int, n_code: int, key: jax.Array | None) -> Dense:
+    random = Dense(n_code, n_in, init=jax.nn.initializers.normal(), key=key)
+    return Dense.from_weights(Param(unit_atoms(random)), bias=False)
+
+
+def conv_decoder(
+    size: Sizes, n_in: int, n_code: int, table: Table | None, bias: bool, key: jax.Array | None
+) -> ConvTranspose:
+    reversed_table = None if table is None else [(code, channel) for channel, code in table]
+    size, init = per_axis("The decoder", "size", size, 2), jax.nn.initializers.normal()
+    random = ConvTranspose(size, n_code, n_in, table=reversed_table, init=init, key=next_key(key))
+    values, pattern = unit_atoms(random), random.weight.pattern
+    return ConvTranspose.from_weights(Param(pattern.matrix(values) if pattern else values), bias)
+
+
+def border_weights(image: tuple[int, ...], kernel: tuple[int, ...]) -> np.ndarray:
+    """How many filter positions cover each pixel, as a share of the most, with shape `(h, w, 1)`."""
+    rows, columns = (np.convolve(np.ones(n - k + 1), np.ones(k)) for n, k in zip(image, kernel))
+    return (np.outer(rows, columns) / rows.max() / columns.max()).astype(np.float32)[..., None]
+
+
+def _is_plain_convolution(decoder: Any) -> bool:
+    if not isinstance(decoder, ConvTranspose) or decoder.activation is not None:
+        return False
+    return (decoder.stride, decoder.dilation, decoder.padding, decoder.groups) == ((1, 1), (1, 1), "valid", 1)
+
+
+def _is_linear(decoder: Any) -> bool:
+    return _is_plain_convolution(decoder) or (isinstance(decoder, Dense) and decoder.activation is None)

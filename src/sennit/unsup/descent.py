@@ -1,0 +1,115 @@
+"""Coordinate descent on the CPU: preparing a `Problem` for the kernels, and sharing its samples among threads."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from sennit.unsup.problem import Problem, SolverInfo, is_within
+
+# Float32 slopes resolve a gap only if tol × λ is at least this share of a sample's size.
+_SINGLE_PRECISION_REACH = 1e-5
+
+
+def solve_descent(problem: Problem, start: Any, tol: Any, max_iter: Any) -> tuple[np.ndarray, SolverInfo]:
+    """Takes and returns NumPy arrays. Everything is divided by λ, so that the data's units do not matter."""
+    problem, lam, tol = jax.tree.map(np.asarray, problem), float(problem.lam), float(tol)
+    dtype, report = problem.x.dtype, np.zeros((len(problem.x), 3))
+    peak = _peak(problem)
+    if not np.isfinite(peak) or not lam > 0:  # Only under jit, where it could not be refused.
+        codes, report = np.full(problem.code_shape, np.nan), report + np.array([0, np.nan, np.nan])
+    else:
+        real = np.float32 if dtype == np.float32 and tol * lam >= _SINGLE_PRECISION_REACH * peak else np.float64
+        solve = _on_gram if problem.boundary is None and problem.mask is None else _on_working_set
+        codes = solve(problem, None if start is None else np.asarray(start), real, tol, int(max_iter), report)
+    iterations, objective, gap = report.T
+    in_units = (lam**2 * objective).astype(dtype), (lam**2 * gap).astype(dtype)
+    return codes.astype(dtype, copy=False), SolverInfo(iterations.astype(np.int32), *in_units, is_within(tol, objective, gap))
+
+
+def _peak(problem: Problem) -> float:
+    """A bound on the correlations that the solver will meet."""
+    x, atoms = problem.x, problem.atoms
+    if problem.boundary is None:
+        peak = np.sqrt(np.einsum("nf,nf->n", x, x).max()) * np.sqrt(np.einsum("kf,kf->k", atoms, atoms).max())
+    else:
+        peak = np.abs(x).max() * np.sqrt((atoms**2).sum((0, 1, 2)).max())
+    peak = float(peak) * (1 if problem.mask is None else float(np.abs(problem.mask).max()) ** 2)
+    return peak + (0 if problem.anchor is None else float(problem.beta * np.abs(problem.anchor).max()))
+
+
+def _on_gram(problem: Problem, start: Any, real: Any, tol: float, max_iter: int, report: np.ndarray) -> np.ndarray:
+    from sennit.unsup.kernels.gram import descend
+
+    lam, atoms = real(problem.lam), problem.atoms.astype(real)
+    beta = real(0 if problem.anchor is None else problem.beta)
+    scales = np.sqrt(np.einsum("kf,kf->k", atoms, atoms) + beta)
+    scales[scales == 0] = 1
+    atoms /= scales[:, None]
+    gram = atoms @ atoms.T
+    np.fill_diagonal(gram, 1)
+    upper = 1 / scales
+    lower = np.full_like(upper, -np.finfo(real).max) if problem.nonnegative else -upper
+    codes = np.zeros(problem.code_shape, real)
+
+    def solve(part: slice) -> None:
+        x = problem.x[part] / lam
+        correlations, energies = x @ atoms.T, np.einsum("nf,nf->n", x, x)
+        if problem.anchor is not None:
+            anchor = problem.anchor[part] / lam
+            correlations += anchor * (beta / scales)
+            energies += beta * np.einsum("nk,nk->n", anchor, anchor)
+        if start is not None:
+            codes[part] = start[part] * (scales / lam)
+        descend(gram, lower, upper, tol, max_iter, correlations, energies, codes[part], report[part])
+        codes[part] *= lam / scales
+
+    _share_out(solve, len(codes), 256)
+    return codes
+
+
+def _on_working_set(
+    problem: Problem, start: Any, real: Any, tol: float, max_iter: int, report: np.ndarray
+) -> np.ndarray:
+    from sennit.unsup.kernels.simd import LANES
+    from sennit.unsup.kernels.working_set import ATOM_BLOCK, Filters, descend
+
+    # A dense problem is an image of one pixel with a channel for each feature.
+    lam, is_dense = real(problem.lam), problem.boundary is None
+    kernel = (problem.atoms.T[None, None] if is_dense else problem.atoms).astype(real)
+    kh, kw, channels, atoms = kernel.shape
+    rows = _padded(np.moveaxis(kernel, -1, 0).reshape(atoms, kh, -1), LANES)
+    filters = Filters(rows, rows**2, _padded(kernel.reshape(-1, atoms), ATOM_BLOCK), kw, channels)
+    codes = np.zeros(problem.code_shape, real)
+    planes = codes[:, None, None] if is_dense else codes
+    beta = 0.0 if problem.anchor is None else float(problem.beta)
+
+    def solve(part: slice) -> None:
+        def as_rows(images: np.ndarray) -> np.ndarray:
+            return np.array(images, real, order="C").reshape(len(images), 1 if is_dense else images.shape[1], -1)
+
+        images = as_rows(problem.x[part] / lam)
+        weights = np.ones_like(images) if problem.mask is None else as_rows(problem.mask[part] ** 2)
+        anchors = np.array(problem.anchor[part] / lam, real, order="C").reshape(planes[part].shape) if beta else planes[part]
+        if start is not None:
+            codes[part] = start[part] / lam
+        descend(filters, beta, problem.nonnegative, tol, max_iter, images, weights, anchors, planes[part], report[part])
+        codes[part] *= lam
+
+    _share_out(solve, len(codes), max(1, 16384 // codes[0].size))
+    return codes
+
+
+def _padded(array: np.ndarray, multiple: int) -> np.ndarray:
+    return np.ascontiguousarray(np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % multiple)]))
+
+
+def _share_out(solve: Callable[[slice], None], count: int, most: int) -> None:
+    """Threads of our own: Numba's `parallel` would abort if two solvers ran at once, and does not survive a fork."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    size = min(most, -(-count // cores))
+    with ThreadPoolExecutor(cores) as pool:
+        list(pool.map(solve, [slice(first, first + size) for first in range(0, count, size)]))

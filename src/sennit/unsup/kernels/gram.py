@@ -1,0 +1,82 @@
+"""Greedy coordinate descent on the Gram matrix, for the dense lasso."""
+
+import numpy as np
+
+from sennit.unsup.kernels.simd import float_bits, kernel
+
+# Going past each coordinate's minimum halves the number of updates on learned dictionaries.
+_RELAXATION = 1.5
+
+
+@kernel
+def descend(
+    gram: np.ndarray,
+    lower: np.ndarray,
+    upper: np.ndarray,
+    tol: float,
+    max_iter: int,
+    correlations: np.ndarray,
+    energies: np.ndarray,
+    codes: np.ndarray,
+    report: np.ndarray,
+) -> None:
+    """Minimise ½ zᵀ gram z − zᵀ correlation + ½ energy + Σ upper |z| for each row of `codes`, in place.
+
+    The Gram matrix has a unit diagonal. `lower` is −`upper`, or hugely negative where codes may not be. Each row
+    of `report` gets the iterations, the objective and the gap; an iteration is as many updates as there are atoms.
+    """
+    atoms, real = len(gram), gram.dtype.type
+    slope = np.empty(atoms, gram.dtype)
+    # The index rides in the low bits of each size, so that one integer maximum, which vectorises, finds both.
+    index_bits = np.int32((1 << int(np.ceil(np.log2(atoms + 1)))) - 1)
+    size_bits, indices = np.int32(0x7FFFFFFF ^ index_bits), np.arange(atoms).astype(np.int32)
+    for sample in range(len(codes)):
+        z, correlation = codes[sample], correlations[sample]
+        for j in range(atoms):
+            slope[j] = correlation[j]
+        for k in range(atoms):
+            if z[k] != 0:
+                for j in range(atoms):
+                    slope[j] -= z[k] * gram[k, j]
+        k, move, updates, check_below = 0, real(0), 0, np.inf
+        while True:
+            best, row = np.int32(0), gram[k]
+            for j in range(atoms):
+                value = slope[j] - move * row[j]
+                slope[j] = value
+                size = float_bits(np.float32(value - min(max(value + z[j], lower[j]), upper[j])))
+                best = max(best, np.int32((size & size_bits) | indices[j]))
+            k = best & index_bits
+            free = slope[k] + z[k]
+            new = free - min(max(free, lower[k]), upper[k])
+            move = new - z[k]
+            is_last = updates >= max_iter * atoms or move == 0
+            if is_last or abs(move) <= check_below:
+                objective, gap = _objective_and_gap(z, slope, correlation, energies[sample], lower, upper)
+                if is_last or gap <= tol * (objective - gap):
+                    break
+                # The gap shrinks in proportion to the moves, which says when it is worth taking again.
+                check_below = abs(move) * min(0.8, max(1.2 * tol * objective / gap, 0.01))
+            relaxed = z[k] + real(_RELAXATION) * move
+            new = relaxed if relaxed * new > 0 else new
+            move, z[k] = new - z[k], new
+            updates += 1
+        report[sample, 0], report[sample, 1], report[sample, 2] = -(-updates // atoms), objective, max(gap, 0)
+
+
+@kernel
+def _objective_and_gap(
+    z: np.ndarray, slope: np.ndarray, correlation: np.ndarray, energy: float, lower: np.ndarray, upper: np.ndarray
+) -> tuple[float, float]:
+    penalty = along_slope = explained = z.dtype.type(0)
+    for j in range(len(z)):
+        penalty += upper[j] * abs(z[j])
+        along_slope += z[j] * slope[j]
+        explained += z[j] * correlation[j]
+    excess = np.int32(0)
+    for j in range(len(z)):
+        beyond = slope[j] - min(max(slope[j], lower[j]), upper[j])
+        excess = max(excess, float_bits(np.float32(abs(beyond) / upper[j])))
+    scale = 1 / (1 + np.float64(np.int32(excess).view(np.float32)))
+    residual = max(energy - explained - along_slope, 0) / 2
+    return residual + penalty, (1 - scale) ** 2 * residual + penalty - scale * along_slope

@@ -33,7 +33,9 @@ def in_equinox(layer: Any) -> list[Any]:
     key = jax.random.key(0)
     if isinstance(layer, sn.Conv):
         twin = eqx.nn.Conv2d(*layer.weight.shape[2:], 3, use_bias=layer.bias is not None, key=key)
-        twin = eqx.tree_at(lambda m: m.weight, jax.tree.map(jnp.zeros_like, twin), layer.weight.value.transpose(3, 2, 0, 1))
+        twin = eqx.tree_at(
+            lambda m: m.weight, jax.tree.map(jnp.zeros_like, twin), layer.weight.value.transpose(3, 2, 0, 1)
+        )
         return [twin, *([eqx.nn.Lambda(jax.nn.relu)] if layer.activation else [])]
     if isinstance(layer, sn.Dense):
         twin = jax.tree.map(jnp.zeros_like, eqx.nn.Linear(*layer.weight.shape, key=key))
@@ -80,7 +82,9 @@ def compare(title: str, build: Any) -> None:
             peers.tensor(x).permute(0, 3, 1, 2),
             peers.tensor(labels).long(),
         ),
-        "Equinox": peers.equinox_step(lambda m, *batch: loss(jax.vmap(m), *batch), sequential, x.transpose(0, 3, 1, 2), labels),
+        "Equinox": peers.equinox_step(
+            lambda m, *batch: loss(jax.vmap(m), *batch), sequential, x.transpose(0, 3, 1, 2), labels
+        ),
     }
     race(f"S5. Adam step, 64 images of 32×32×3: {title}", steppers, peers.same_training(steppers), calls=10, rounds=11)
 

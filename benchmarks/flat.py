@@ -13,9 +13,9 @@ from benchmarks import peers
 from benchmarks.timing import race
 
 
-def compare(layers: int) -> tuple[dict[str, float], dict[str, float]]:
+def compare(layers: int, width: int) -> tuple[dict[str, float], dict[str, float]]:
     rng = np.random.default_rng(0)
-    weights = [sn.Param(rng.normal(size=(99, 100))) for _ in range(layers)]
+    weights = [sn.Param(rng.normal(size=(99, width))) for _ in range(layers)]
     model = sn.Chain(*map(sn.Dense.from_weights, weights))
     tree = jax.tree.leaves(model)
     parameters = [torch.nn.Parameter(peers.tensor(leaf)) for leaf in tree]
@@ -24,7 +24,9 @@ def compare(layers: int) -> tuple[dict[str, float], dict[str, float]]:
 
     def check(results: dict[str, Any]) -> None:
         for result in results.values():
-            leaves = [getattr(leaf, "data", leaf) if torch.is_tensor(leaf) else leaf for leaf in jax.tree.leaves(result)]
+            leaves = [
+                getattr(leaf, "data", leaf) if torch.is_tensor(leaf) else leaf for leaf in jax.tree.leaves(result)
+            ]
             joined = np.concatenate([np.ravel(leaf.cpu() if torch.is_tensor(leaf) else leaf) for leaf in leaves])
             np.testing.assert_array_equal(joined, expected)
 
@@ -46,11 +48,11 @@ def compare(layers: int) -> tuple[dict[str, float], dict[str, float]]:
 
 
 def growth() -> None:
-    usual, tenfold = compare(100), compare(1000)
-    print("\nTime at ten times the leaves ÷ time at the usual size")
-    for small, large in zip(usual, tenfold):
+    usual, more_leaves, more_of_both = compare(100, 100), compare(1000, 10), compare(1000, 100)
+    print(f"\n{'Growth in time at ten times the leaves':40}{'same parameters':>16}{'ten times those too':>22}")
+    for small, leaves, both in zip(usual, more_leaves, more_of_both):
         for name in small:
-            print(f"  {name:34}{large[name] / small[name]:>10.1f}")
+            print(f"  {name:38}{leaves[name] / small[name]:>16.1f}{both[name] / small[name]:>22.1f}")
 
 
-PARTS = {"growth": growth}
+PARTS = {"usual": lambda: compare(100, 100), "growth": growth}

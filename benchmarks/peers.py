@@ -23,7 +23,9 @@ def sennit_step(loss: Loss, model: Any, *batch: Any) -> Stepper:
     return functools.partial(sn.Trainer(loss, model, optax.adam(RATE)).step, *batch)
 
 
-def jax_step(loss: Loss, model: Any, *batch: Any, jit: Any = functools.partial(jax.jit, donate_argnums=(0, 1))) -> Stepper:
+def jax_step(
+    loss: Loss, model: Any, *batch: Any, jit: Any = functools.partial(jax.jit, donate_argnums=(0, 1))
+) -> Stepper:
     optimizer, model = optax.adam(RATE), jax.tree.map(jax.numpy.copy, model)
     state = optimizer.init(model)
 

@@ -1,5 +1,6 @@
 """What Sennit needs to know about a single array."""
 
+import math
 from typing import Any
 
 import jax
@@ -44,6 +45,14 @@ def location(value: Any) -> str | None:
     """Where an array lies, in words."""
     array = concrete(value)
     return None if array is None else "+".join(sorted(map(device_name, array.devices())))
+
+
+def host_buffer(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty NumPy array with the alignment at which XLA's CPU back end adopts memory without a copy."""
+    length = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(length + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + length].view(dtype).reshape(shape)
 
 
 def signature(value: Any) -> str:

@@ -26,6 +26,10 @@ class Record:
     def _from_flat(cls, flat: Any) -> Self:
         raise NotImplementedError
 
+    @classmethod
+    def _from_leaves(cls, layout: Any, leaves: Any) -> Self:
+        raise NotImplementedError
+
     def _flat(self) -> Any:
         raise NotImplementedError
 

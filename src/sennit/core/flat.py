@@ -17,7 +17,7 @@ from sennit.core.arrays import concrete, is_array, is_traced, on_device
 from sennit.core.cell import Cell
 from sennit.core.layout import Layout, Site, descend
 from sennit.core.maps import Merge, merged_values
-from sennit.core.packing import join_arrays, real_if, split_vector
+from sennit.core.packing import join_arrays, join_on_host, real_if, splitter
 from sennit.core.param import Variable
 from sennit.core.paths import Where
 from sennit.core.surgery import find
@@ -37,35 +37,30 @@ def destructure(tree: Any, where: Where = None) -> tuple[jax.Array, "Rebuild"]:
     ([7.0, 7.0, 3.0, 4.0], slice(2, 4, None))
     """
     flat = flatten(tree)
-    indices = flat.layout.trainable(where)
-    arrays = flat.arrays
-    for index in indices:
-        if not isinstance(arrays[index], jax.Array):
-            arrays[index] = on_device(arrays[index], flat.layout.paths[index])
-    rebuild = Rebuild(flat.layout, arrays, indices)
-    return rebuild._join([arrays[index] for index in indices]), rebuild
+    rebuild = Rebuild(flat.layout, flat.arrays, flat.layout.trainable(where))
+    return rebuild._join(list(rebuild._originals)), rebuild
 
 
 class Rebuild:
     """Turns a vector back into a model, and names the parts of the vector. `destructure` makes one."""
 
     def __init__(self, layout: Layout, arrays: list[Any], indices: list[int]) -> None:
-        self._layout, self._indices = layout, indices
-        chosen = [arrays[index] for index in indices]
-        self._shapes = tuple([array.shape for array in chosen])
-        self._dtypes = tuple([array.dtype for array in chosen])
-        self._homes = [getattr(concrete(a) if is_traced(a) else a, "sharding", None) for a in chosen]
-        self._is_placed = bool(chosen) and getattr(concrete(chosen[0]), "committed", False)
-        self._is_spread = any(home is not self._homes[0] and home != self._homes[0] for home in self._homes)
-        self._viewed = [(n, layout.view(i)) for n, i in enumerate(indices) if i in layout.shown_through_views]
-        self._rest = list(arrays)
-        for index in indices:
-            self._rest[index] = None
-        self.dtype = jnp.result_type(*set(self._dtypes) or [float])
+        self._layout, self._arrays, self._indices = layout, arrays, indices
+        self._originals = [arrays[index] for index in indices]
+        if any(issubclass(kind, np.ndarray | np.generic) for kind in set(map(type, self._originals))):
+            self._originals = [on_device(arrays[index], layout.paths[index]) for index in indices]
+        through_views = layout.shown_through_views
+        self._viewed = [(number, layout.view(i)) for number, i in enumerate(indices) if i in through_views]
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype:
         """The dtype of the vector."""
-        self._starts = [0, *itertools.accumulate(map(math.prod, self._shapes))]
-        self.size = self._starts[-1]
+        return jnp.result_type(*set(self._dtypes) or [float])
+
+    @property
+    def size(self) -> int:
         """The length of the vector."""
+        return self._starts[-1]
 
     @functools.cached_property
     def slices(self) -> Mapping[str, slice]:
@@ -76,17 +71,16 @@ class Rebuild:
     def __call__(self, vector: Any) -> Any:
         """The model with these values, each parameter in its own dtype and on its own device."""
         vector = self._checked(vector)
-        shapes = list(self._shapes)
-        for number, view in self._viewed:
-            shapes[number] = view_shape(shapes[number], view)
-        if self._homes and self._homes[0] is not None and self._is_away(vector):
-            vector = jax.device_put(vector, self._first_device())
-        pieces = split_vector(vector, tuple(shapes), self._dtypes)
+        if isinstance(vector, np.ndarray):
+            vector = jnp.array(vector)  # A copy, since a solver may write into its vector again.
+        if (found := concrete(vector)) is not None and (found.committed or self._placement):
+            vector = jax.device_put(vector, self._placement or next(iter(self._homes), None))
+        pieces = self._split(vector)
         for number, view in self._viewed:
             pieces[number] = apply_view(pieces[number], invert(view))
-        if self._is_spread or (self._homes and self._is_sharded()):
-            pieces = [jax.device_put(piece, home) for piece, home in zip(pieces, self._homes)]
-        arrays = list(self._rest)
+        if self._is_spread:
+            pieces = jax.device_put(pieces, self._homes)
+        arrays = list(self._arrays)
         for index, piece in zip(self._indices, pieces):
             arrays[index] = piece
         return unflatten(self._layout, arrays)
@@ -124,7 +118,7 @@ class Rebuild:
         for _, site in descend(node):
             if isinstance(site, Site):
                 number = self._numbers.get(site.slot)
-                array = self._rest[site.slot] if number is None else self._stored(vector, number)
+                array = self._arrays[site.slot] if number is None else self._stored(vector, number)
                 cells[site.slot] = Cell(array, self._layout.slots[site.slot])
         return Builder(cells).build(node, path, False)  # type: ignore[arg-type]
 
@@ -198,20 +192,47 @@ class Rebuild:
             arrays[number] = apply_view(arrays[number], view)
         if not arrays:
             return jnp.zeros(0, self.dtype)
-        shardings = {getattr(concrete(array), "sharding", None) for array in arrays}
-        if self._homes[0] is not None and (self._is_spread or shardings - {None, self._homes[0]}):
-            arrays = jax.device_put(arrays, self._first_device())
+        first = concrete(self._originals[0])
+        are_traced = any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, arrays)))
+        if first is not None and not are_traced and _first_device(first).platform == "cpu":
+            return join_on_host(arrays, self._placement)
+        if first is not None and (self._is_spread or self._placement):
+            arrays = jax.device_put(arrays, _first_device(first))
         return join_arrays(arrays)
 
-    def _first_device(self) -> Any:
-        return min(self._homes[0].addressable_devices, key=lambda device: device.id)  # type: ignore[union-attr]
+    @functools.cached_property
+    def _shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(array.shape for array in self._originals)
 
-    def _is_sharded(self) -> bool:
-        return self._homes[0] is not None and len(self._homes[0].device_set) > 1
+    @functools.cached_property
+    def _dtypes(self) -> tuple[np.dtype, ...]:
+        return tuple(array.dtype for array in self._originals)
 
-    def _is_away(self, vector: Any) -> bool:
-        """Whether the vector must go to the parameters first. Under `jit` it is wherever `jit` runs."""
-        array = concrete(vector)
-        if array is None:
-            return self._is_placed and not is_traced(vector)
-        return array.sharding != self._homes[0] or self._is_placed > array.committed
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        return list(itertools.accumulate(map(math.prod, self._shapes), initial=0))
+
+    @functools.cached_property
+    def _homes(self) -> list[Any]:
+        return [getattr(concrete(array), "sharding", None) for array in self._originals]
+
+    @functools.cached_property
+    def _is_spread(self) -> bool:
+        return len(set().union(*(home.device_set for home in self._homes if home))) > 1
+
+    @functools.cached_property
+    def _placement(self) -> Any:
+        """The first parameter's device; None if it lies unplaced on the default device."""
+        first = concrete(self._originals[0]) if self._originals else None
+        return _first_device(first) if first is not None and first.committed else None
+
+    @functools.cached_property
+    def _split(self) -> Any:
+        shapes = list(self._shapes)
+        for number, view in self._viewed:
+            shapes[number] = view_shape(shapes[number], view)
+        return splitter(tuple(shapes), self._dtypes, self._placement)
+
+
+def _first_device(array: jax.Array) -> Any:
+    return min(array.sharding.addressable_devices, key=lambda device: device.id)

@@ -111,8 +111,11 @@ class Layout:
         return [index for index, uses in enumerate(self.uses) if any(path in chosen for path, _ in uses)]
 
     def trainable(self, where: Where = None) -> list[int]:
-        candidates = range(len(self.slots)) if where is None else self.selected(where)
-        return [index for index in candidates if self.slots[index].trainable]
+        return list(self._trainable) if where is None else sorted({*self._trainable} & {*self.selected(where)})
+
+    @cached_property
+    def _trainable(self) -> list[int]:
+        return [index for index, slot in enumerate(self.slots) if slot.trainable]
 
     def mapped(self, change: Callable[[Any], Node]) -> "Layout":
         """This layout with `change` applied to every node, children first."""

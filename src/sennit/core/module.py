@@ -64,7 +64,7 @@ class Module(Record, metaclass=_SealAfterInit):
                         f"{cls.__name__}.{name} is a class attribute, so it would never be trained. "
                         "Assign it as a field in __init__."
                     )
-        jax.tree_util.register_pytree_with_keys(cls, cls.__keyed_leaves, cls.__from_leaves, cls.__plain_leaves)
+        jax.tree_util.register_pytree_with_keys(cls, cls.__keyed_leaves, cls._from_leaves, cls.__plain_leaves)
         if cls.__module__.startswith("sennit."):
             built_in(cls)
 
@@ -83,7 +83,7 @@ class Module(Record, metaclass=_SealAfterInit):
         return module
 
     @classmethod
-    def __from_leaves(cls, layout: Any, leaves: Any) -> Self:
+    def _from_leaves(cls, layout: Any, leaves: Any) -> Self:
         module = cls.__blank("lazy", layout)
         _set(module, "_Module__leaves", leaves)
         if layout.shadows_class:

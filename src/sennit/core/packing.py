@@ -1,12 +1,18 @@
-"""Joining arrays into a vector and splitting it again."""
+"""Joining arrays into a vector and splitting it again, with as little compilation as can be."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from sennit.core.arrays import host_buffer, is_traced
+
+Shapes = tuple[tuple[int, ...], ...]
 
 
 def real_if(values: Any, dtype: Any) -> Any:
@@ -19,7 +25,37 @@ def join_arrays(arrays: Sequence[Any]) -> jax.Array:
     return jnp.concatenate([array.ravel() for array in arrays])
 
 
+def join_on_host(arrays: Sequence[jax.Array], placement: Any) -> jax.Array:
+    """`join_arrays` for arrays on a CPU, which NumPy can read where they lie."""
+    views = list(map(np.asarray, arrays))
+    dtype = jnp.result_type(*{view.dtype for view in views})
+    vector = host_buffer((sum([view.size for view in views]),), dtype)
+    return jax.device_put(np.concatenate(views, axis=None, out=vector, casting="unsafe"), placement)
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def split_vector(vector: Any, shapes: tuple[tuple[int, ...], ...], dtypes: tuple[Any, ...]) -> list[jax.Array]:
-    pieces = jax.lax.split(vector, [math.prod(shape) for shape in shapes]) if shapes else []
+def split_vector(vector: Any, shapes: Shapes, dtypes: tuple[Any, ...]) -> list[jax.Array]:
+    return _shaped(jax.lax.split(vector, list(map(math.prod, shapes))) if shapes else [], shapes, dtypes)
+
+
+@functools.lru_cache(maxsize=64)
+def splitter(shapes: Shapes, dtypes: tuple[Any, ...], placement: Any) -> Any:
+    """`split_vector` for concrete vectors.
+
+    With its offsets as arguments, all pieces of one shape share a kernel, and it compiles ten times sooner.
+    """
+    sizes = list(map(math.prod, shapes))
+    starts = list(itertools.accumulate(sizes, initial=0))
+    with jax.ensure_compile_time_eval():
+        offsets = jax.device_put([np.int32(start) for start in starts[:-1]], placement)
+
+    @jax.jit
+    def split(vector: Any, offsets: list[jax.Array]) -> list[jax.Array]:
+        take = functools.partial(jax.lax.dynamic_slice, vector, allow_negative_indices=False)
+        return _shaped([take([offset], [size]) for offset, size in zip(offsets, sizes)], shapes, dtypes)
+
+    return lambda vector: split_vector(vector, shapes, dtypes) if is_traced(vector) else split(vector, offsets)
+
+
+def _shaped(pieces: Sequence[Any], shapes: Shapes, dtypes: tuple[Any, ...]) -> list[jax.Array]:
     return [real_if(piece, dtype).astype(dtype).reshape(shape) for piece, shape, dtype in zip(pieces, shapes, dtypes)]

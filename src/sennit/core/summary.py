@@ -15,7 +15,10 @@ from sennit.core.views import compose, describe_view, invert
 
 def summary(tree: Any) -> str:
     """Any model as a tree of shapes, dtypes, devices, ties and frozen parts. Totals count a tie once."""
-    flat = flatten(tree)
+    return describe(flatten(tree))
+
+
+def describe(flat: Flat) -> str:
     root = flat.layout.root
     lines = [_describe(flat, root, ""), *_lines_below(flat, root, "")]
     return "\n".join([*lines, _totals(flat)] if flat.cells else lines)

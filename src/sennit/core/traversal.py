@@ -64,6 +64,8 @@ def flatten(tree: Any) -> Flat:
 
 
 def unflatten(layout: Layout, arrays: Iterable[Any]) -> Any:
+    if layout.is_module:
+        return layout.root.kind.detail._from_leaves(layout, list(arrays))  # type: ignore[union-attr]
     return Flat.of(layout, arrays).build()
 
 

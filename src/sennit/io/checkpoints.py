@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from sennit.core.random import resume_stream, stream_position
 from sennit.core.traversal import flatten, unflatten
@@ -20,6 +19,7 @@ from sennit.io.container import FormatError, PathLike, read_file, reading, write
 from sennit.io.encoding import decode_array, encode, encode_array
 from sennit.io.models import model_from
 from sennit.training.callbacks import Callback, Interval, Progress
+from sennit.training.processes import from_all, from_first
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -52,7 +52,7 @@ class Checkpoint(Callback):
 
     @contextlib.contextmanager
     def _during(self, progress: Progress) -> Iterator[None]:
-        exists = bool(_from_first(np.array(self.path.exists())))
+        exists = bool(from_first(np.array(self.path.exists())))
         if exists and not self._resume:
             raise FileExistsError(f"{self.path} exists. Pass resume=True to go on from it, or remove it.")
         with self._catching_signals():
@@ -67,7 +67,7 @@ class Checkpoint(Callback):
     def _at_pause(self, progress: Progress, stepped: bool, ended_epoch: bool) -> None:
         news = np.array([self._signal, time.monotonic() - self._saved_at >= self._seconds])
         # Saving is collective, so all processes must decide alike.
-        number, is_due = multihost_utils.process_allgather(news).max(axis=0) if jax.process_count() > 1 else news
+        number, is_due = from_all(news).max(axis=0)
         if number or is_due:
             self._save(progress)
         elif self.every is not None:
@@ -117,9 +117,9 @@ class Checkpoint(Callback):
         if jax.process_index() == 0:
             model, leaves, losses, position = self._read(progress, model, _named_leaves(state)[0])
         # Halves, because JAX carries 32 bits between processes and a seed may have more.
-        step, epoch, index, *stream = _from_first(np.array(position, np.int64).view(np.int32)).view(np.int64).tolist()
+        step, epoch, index, *stream = from_first(np.array(position, np.int64).view(np.int32)).view(np.int64).tolist()
         flat = flatten(model)
-        arrays, leaves, losses = _from_first((flat.arrays, leaves, np.resize(losses, step)))
+        arrays, leaves, losses = from_first((flat.arrays, leaves, np.resize(losses, step)))
         progress.trainer.restore(unflatten(flat.layout, arrays), leaves, step)
         progress._feed.epoch, progress._feed.index = epoch, index
         progress._record(losses)
@@ -157,15 +157,3 @@ def _named_leaves(state: Any) -> tuple[list[str], list[Any]]:
         f"training:{n}:{jax.tree_util.keystr(path, simple=True, separator='.')}" for n, (path, _) in enumerate(pairs)
     ]
     return names, [leaf for _, leaf in pairs]
-
-
-def _from_first(tree: Any) -> Any:
-    """The first process's values, in every process."""
-    if jax.process_count() == 1:
-        return tree
-    # As bytes, since the broadcast is a sum, which would turn -0.0 into 0.0 and widen small integers.
-    arrays = jax.tree.map(np.asarray, tree)
-    received = multihost_utils.broadcast_one_to_all(
-        jax.tree.map(lambda a: np.frombuffer(a.tobytes(), np.uint8), arrays)
-    )
-    return jax.tree.map(lambda raw, a: raw.astype(np.uint8).view(a.dtype).reshape(a.shape), received, arrays)

@@ -16,6 +16,8 @@ from sennit.io.stacks import Stack
 from sennit.io.stored import ARRAY_SUFFIXES, open_arrays, split_member
 
 _PHOTOS = ("camera.png", "astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg", "grass.png")
+# The results of a run are not data, even if they were written into the data's folder.
+_RUN_FILES = ("checkpoint.safetensors", "model.safetensors", "filters.png", "reconstructions.png", "loss.png")
 _FORMATS = " ".join(IMAGE_SUFFIXES + ARRAY_SUFFIXES)
 
 
@@ -101,8 +103,9 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         return
     with reading(folder), os.scandir(folder) as listing:
         entries = sorted((entry.name, entry.is_dir()) for entry in listing)
+    results = _RUN_FILES if (folder / "checkpoint.safetensors").exists() else ()
     for name, is_folder in entries:
-        if not name.startswith(".") and name != "__MACOSX":
+        if not name.startswith(".") and name != "__MACOSX" and name not in results:
             yield from _walk(folder / name, (*above, real)) if is_folder else [folder / name]
 
 

@@ -1,6 +1,5 @@
 """Max and mean pooling: plain, adaptive and global."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,9 @@ import numpy as np
 from sennit.core.module import Module
 from sennit.core.param import value_of
 from sennit.layers.windows import Margins, Padding, Sizes, checked_padding, margins, per_axis, positions
+
+# Each entry of a tile is a term of the compiled code.
+_MOST_UNROLLED = 27
 
 
 class _Pool(Module):
@@ -34,7 +36,7 @@ class _Pool(Module):
         counts = positions(x.shape[1:-1], size, stride, pads)
         if min(counts) < 1:
             raise ValueError(f"{type(self).__name__}({size}) covers more than an input of shape {x.shape}.")
-        if size == stride and not any(map(any, pads)):
+        if size == stride and math.prod(size) <= _MOST_UNROLLED and not any(map(any, pads)):
             return self._of_tiles(_tiles(x, counts, size))
         return self._of_windows(x, ((1, *size, 1), (1, *stride, 1), ((0, 0), *pads, (0, 0))))
 
@@ -101,7 +103,12 @@ class GlobalMaxPool(Module):
 
     def __call__(self, x: Any) -> jax.Array:
         x = _images(self, x)
-        peaks = _max_along(x.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1]), 1)
+        # Finding the row by a plain maximum leaves XLA's slow argmax little to search.
+        rows = x.reshape(len(x), x.shape[1], math.prod(x.shape[2:-1]), x.shape[-1])
+        row = jnp.argmax(rows.max(2, keepdims=True), 1, keepdims=True)
+        column = jnp.argmax(jnp.take_along_axis(rows, row, 1, mode="promise_in_bounds"), 2)
+        winner = row[:, 0] * rows.shape[2] + column
+        peaks = _pick(rows.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1]), winner)
         return peaks.reshape(len(x), *[1] * (x.ndim - 2), x.shape[-1])
 
 
@@ -134,25 +141,42 @@ def _within_tiles(tiles: jax.Array) -> tuple[int, ...]:
     return tuple(range(2, tiles.ndim - 1, 2))
 
 
+@jax.custom_jvp
 def _tile_max(tiles: jax.Array) -> jax.Array:
-    return _first_max(tiles, _within_tiles(tiles))
+    """A maximum that saves where it was found. A `custom_vjp` would forbid forward mode."""
+    return tiles.max(_within_tiles(tiles))
+
+
+@_tile_max.defjvp
+def _tile_max_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (tiles,), (tangent,) = primals, tangents
+    axes = _within_tiles(tiles)
+    size = [tiles.shape[axis] for axis in axes]
+    entries = [
+        tiles[(slice(None), *(i for offset in offsets for i in (slice(None), offset)))] for offsets in np.ndindex(*size)
+    ]
+    peak, first = entries[0], jnp.zeros(entries[0].shape, jnp.float32)
+    for number, entry in enumerate(entries[1:], 1):
+        peak, first = jnp.maximum(peak, entry), jnp.where(entry > peak, number, first)
+    places = np.expand_dims(
+        np.arange(len(entries), dtype=np.float32).reshape(size), [a for a in range(tiles.ndim) if a not in axes]
+    )
+    return _tile_max(tiles), jnp.where(places == jnp.expand_dims(first, axes), tangent, 0).sum(axes)
+
+
+@jax.custom_jvp
+def _pick(x: jax.Array, places: jax.Array) -> jax.Array:
+    """One entry along axis 1. As a selection, unlike a scatter, the gradient can reuse the memory of `x`."""
+    return jnp.take_along_axis(x, places, 1, mode="promise_in_bounds")
+
+
+@_pick.defjvp
+def _pick_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    x, places = primals
+    is_picked = jax.lax.broadcasted_iota(places.dtype, x.shape, 1) == places
+    return _pick(x, places), jnp.where(is_picked, tangents[0], 0).sum(1, keepdims=True)
 
 
 def _max_along(x: jax.Array, axis: int) -> jax.Array:
-    return jnp.expand_dims(_first_max(x, (axis,)), axis)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _first_max(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """A maximum that saves where it was found. A `custom_vjp` would forbid forward mode."""
-    return x.max(axes)
-
-
-@_first_max.defjvp
-def _first_max_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (x,), (tangent,) = primals, tangents
-    peak = _first_max(x, axes)
-    window = [length if axis in axes else 1 for axis, length in enumerate(x.shape)]
-    places = jnp.arange(math.prod(window), dtype=jnp.float32).reshape(window)
-    first = jnp.where(x == jnp.expand_dims(peak, axes), places, np.inf).min(axes, keepdims=True)
-    return peak, jnp.where(places == first, tangent, 0).sum(axes)
+    """Picking the winner makes the gradient a scatter of few values, and gives it to the first of equals."""
+    return jnp.take_along_axis(x, jnp.argmax(x, axis, keepdims=True), axis, mode="promise_in_bounds")

@@ -1,6 +1,7 @@
 """Ways to compile and run a step: on one device, split between devices, or data-parallel on a mesh."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,12 +18,26 @@ from sennit.training.step import Step
 
 # Handing a buffer to XLA costs more than the arithmetic of a model this small, so its arrays share one.
 _PACKED_ARRAYS, _PACKED_VALUES = 32, 4096
-# Up to this many buffers, the CPU has no dispatch work worth overlapping with the previous step.
-_FEW_BUFFERS = 64
+# For a model this small, the CPU gains nothing by starting one step before the last has ended.
+_FEW_BUFFERS, _FEW_VALUES = 64, 200_000
 
 
 def copied(arrays: Any, placement: Any = None) -> Any:
     return jax.device_put(arrays, placement, may_alias=False)
+
+
+@functools.cache
+def _cpu_options() -> dict[str, Any] | None:
+    """Schedule for memory, not concurrency: glibc maps a workspace of over 32 MiB afresh for every step.
+
+    XLA may withdraw a tuning option at any release, and training must not depend on it.
+    """
+    options = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+    try:
+        jax.jit(operator.neg, compiler_options=options).lower(1.0).compile()
+    except jax.errors.JaxRuntimeError:
+        return None
+    return options
 
 
 class Engine:
@@ -35,9 +50,13 @@ class Engine:
         self._on_cpu = all(device.platform == "cpu" for array in carry for device in array.devices())
         self._groups = self._packed_groups(carry)
         self.carry = self._pack(carry)
-        self.waits = self._on_cpu and len(self.carry) <= _FEW_BUFFERS
-        self.one = jax.jit(self._one, donate_argnums=0)
-        self.many = jax.jit(self._many, donate_argnums=0)
+        self.waits = self._on_cpu and len(carry) <= _FEW_BUFFERS and sum(a.size for a in carry) <= _FEW_VALUES
+        self._compile()
+
+    def _compile(self, **options: Any) -> None:
+        options["compiler_options"] = _cpu_options() if self._on_cpu else None
+        self.one = jax.jit(self._one, donate_argnums=0, **options)
+        self.many = jax.jit(self._many, donate_argnums=0, **options)
 
     def _start(self, step: Step, arrays: Sequence[Any]) -> list[Any]:
         self._home = next(filter(None, map(committed_device, arrays)), None)
@@ -139,9 +158,7 @@ class MeshEngine(Engine):
         self.spans_processes = len({device.process_index for device in devices}) > 1
         super().__init__(step, arrays)
         self._replicated = NamedSharding(self._mesh, PartitionSpec())
-        kept = ([array.sharding for array in self.carry], self._replicated)
-        self.one = jax.jit(self._one, donate_argnums=0, out_shardings=kept)
-        self.many = jax.jit(self._many, donate_argnums=0, out_shardings=kept)
+        self._compile(out_shardings=([array.sharding for array in self.carry], self._replicated))
         self._gathered = jax.jit(lambda arrays: arrays, out_shardings=self._replicated)
         # Collectives on the CPU can deadlock when two steps are in flight.
         self.waits = self._on_cpu

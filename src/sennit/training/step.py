@@ -106,9 +106,8 @@ class Step:
 
 
 def _all_finite(arrays: list[jax.Array]) -> jax.Array:
-    """Arrays of one shape share a reduction, which in a deep model costs more than the test itself."""
+    """Zero times an array sums to NaN unless it is finite. Arrays of one shape share that sum, the costly part."""
     by_shape: dict[tuple[int, ...], jax.Array] = {}
     for array in arrays:
-        finite = jnp.isfinite(array)
-        by_shape[array.shape] = by_shape[array.shape] & finite if array.shape in by_shape else finite
-    return functools.reduce(operator.and_, (finite.all() for finite in by_shape.values()))
+        by_shape[array.shape] = by_shape[array.shape] + 0 * array if array.shape in by_shape else 0 * array
+    return jnp.isfinite(sum(zeros.sum() for zeros in by_shape.values()))

@@ -72,8 +72,8 @@ class Trainer:
     def step(self, *batch: Any) -> jax.Array:
         """Take one step and return the loss from before it.
 
-        A loss or update that is not finite raises `NonFiniteError` and ends training. On a GPU, and for a model
-        of many arrays, the step does not wait for its result, so the error comes from the next use of the trainer.
+        A loss or update that is not finite raises `NonFiniteError` and ends training. On a GPU, and for a large
+        model, the step does not wait for its result, so the error comes from the next use of the trainer.
         """
         if self._fault or not self._is_inspected:
             self._prepare(batch)

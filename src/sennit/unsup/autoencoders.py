@@ -1,21 +1,18 @@
 """Autoencoders, plain and sparse."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
+from sennit.core.arrays import committed_device
 from sennit.core.module import Module
 from sennit.core.param import State
-from sennit.core.arrays import committed_device
-from sennit.layers.chain import Chain
 from sennit.layers.conv import Conv, ConvTranspose
 from sennit.layers.dense import Dense
-from sennit.training.loop import train
 from sennit.unsup.atoms import as_dictionary, atom_layer, atom_norms, normalise_atoms
 from sennit.unsup.problem import per_sample
 
@@ -139,7 +136,9 @@ class SparseAutoEncoder(AutoEncoder):
         normalize = atom_layer(encoder if decoder is None else decoder) is not None if normalize is None else normalize
         super().__init__(encoder, decoder, loss=loss, beta=beta, lam=lam, normalize=normalize)
         if (k is not None and k < 1) or (revive_after or 0) < 0:
-            raise ValueError(f"SparseAutoEncoder: k must be positive and revive_after not negative, got {k}, {revive_after}.")
+            raise ValueError(
+                f"SparseAutoEncoder: k must be positive and revive_after not negative, got {k}, {revive_after}."
+            )
         can_revive = _are_mirror_layers(self.encoder, self.decoder)
         if revive_after and not can_revive:
             raise TypeError("SparseAutoEncoder: revive_after needs one plain Dense or convolution on each side.")

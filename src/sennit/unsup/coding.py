@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from sennit.core.module import Module
 from sennit.core.param import Param, State, value_of
@@ -17,13 +16,10 @@ from sennit.layers.conv import ConvTranspose
 from sennit.layers.dense import Dense
 from sennit.layers.tables import Table
 from sennit.layers.windows import Sizes, per_axis
-from sennit.training.batches import DataLoader
-from sennit.training.loop import train
 from sennit.unsup.atoms import as_dictionary, atom_layer, normalise_atoms, unit_atoms
 from sennit.unsup.backtracking import run_fista, warn_unless
 from sennit.unsup.problem import Problem, per_sample
-from sennit.unsup.proximal import fista_steps
-from sennit.unsup.solvers import solve
+from sennit.unsup.solvers import solve, take_steps
 
 _MAX_ITER = 10_000
 
@@ -131,12 +127,12 @@ class SparseCoder(Module):
         x = x if weights is None else jnp.where(weights != 0, x, 0)
         target = x if bias is None else x - jnp.broadcast_to(bias.value, x.shape)
         boundary = "valid" if x.ndim == 4 else None
-        problem = Problem(target, self.atoms.astype(x.dtype), self.lam, weights, beta, anchor, boundary, self.nonnegative)
+        problem = Problem(
+            target, self.atoms.astype(x.dtype), self.lam, weights, beta, anchor, boundary, self.nonnegative
+        )
         if start is not None and start.shape != problem.code_shape:
             raise ValueError(f"The decoder needs codes of shape {problem.code_shape}, but was given {start.shape}.")
-        if steps is None:
-            return solve(problem, start, tol, _MAX_ITER)[0]
-        return fista_steps(problem, jnp.zeros(problem.code_shape, x.dtype) if start is None else start.astype(x.dtype), steps)
+        return solve(problem, start, tol, _MAX_ITER)[0] if steps is None else take_steps(problem, start, steps)
 
     def _solve_generally(self, x: jax.Array, start: Any, beta: float, anchor: Any, tol: float) -> jax.Array:
         if start is None:
@@ -188,30 +184,6 @@ class ConvDictionary(SparseCoder):
         **options: Any,
     ) -> None:
         super().__init__(conv_decoder(size, n_in, n_code, table, bias, key), border=border, **options)
-
-
-def learn_dictionary(
-    data: Any, n_code: int, lam: float, *, steps: int = 300, batch_size: int = 256, seed: int = 0, **options: Any
-) -> SparseCoder:
-    """Fit a dictionary to the rows of `data` with `train`, starting from samples. `options` go to `SparseCoder`."""
-    if len(data.shape) != 2 or not min(data.shape):
-        raise ValueError(f"learn_dictionary needs a matrix with a sample in each row, got shape {data.shape}.")
-    model = SparseCoder(sampled_decoder(data, n_code, seed), lam=lam, **options)
-    loader = DataLoader(data, batch_size=min(batch_size, len(data)), shuffle=True, seed=seed, drop_last=True)
-    return train(SparseCoder.loss, model, loader, dictionary_optimizer(data.shape[1], steps), steps=steps).model
-
-
-def dictionary_optimizer(features: int, steps: int) -> optax.GradientTransformation:
-    """Adam, at a rate that suits the entries of a unit atom, which are about 1 / √features."""
-    return optax.adam(optax.cosine_decay_schedule(0.3 / math.sqrt(features), max(steps, 1), 0.02), b1=0.8, eps=1e-30)
-
-
-def sampled_decoder(data: Any, n_code: int, seed: int) -> Dense:
-    """Atoms that start as samples, with a little noise, so that repeated and zero samples do no harm."""
-    rng = np.random.default_rng(seed)
-    atoms = np.asarray(data[rng.choice(len(data), n_code, replace=n_code > len(data))], np.float64)
-    atoms = atoms + rng.normal(size=atoms.shape) * (0.05 * atoms.std() or 1)
-    return Dense.from_weights(Param(atoms / np.linalg.norm(atoms, axis=1, keepdims=True)), bias=False)
 
 
 def dense_decoder(n_in: int, n_code: int, key: jax.Array | None) -> Dense:

@@ -1,5 +1,6 @@
-"""Coordinate descent on the CPU: preparing a `Problem` for the kernels, and sharing its samples among threads."""
+"""The CPU solvers: preparing a `Problem` for the kernels, and sharing its samples among threads."""
 
+import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from sennit.core.arrays import host_buffer
 from sennit.unsup.problem import Problem, SolverInfo, is_within
 
 # Float32 slopes resolve a gap only if tol × λ is at least this share of a sample's size.
@@ -24,10 +26,21 @@ def solve_descent(problem: Problem, start: Any, tol: Any, max_iter: Any) -> tupl
     else:
         real = np.float32 if dtype == np.float32 and tol * lam >= _SINGLE_PRECISION_REACH * peak else np.float64
         solve = _on_gram if problem.boundary is None and problem.mask is None else _on_working_set
-        codes = solve(problem, None if start is None else np.asarray(start), real, tol, int(max_iter), report)
+        # The samples are shared among threads already, and BLAS's own would go on spinning beside them.
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            codes = solve(problem, None if start is None else np.asarray(start), real, tol, int(max_iter), report)
     iterations, objective, gap = report.T
     in_units = (lam**2 * objective).astype(dtype), (lam**2 * gap).astype(dtype)
-    return codes.astype(dtype, copy=False), SolverInfo(iterations.astype(np.int32), *in_units, is_within(tol, objective, gap))
+    return codes.astype(dtype, copy=False), SolverInfo(
+        iterations.astype(np.int32), *in_units, is_within(tol, objective, gap)
+    )
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 def _peak(problem: Problem) -> float:
@@ -53,7 +66,7 @@ def _on_gram(problem: Problem, start: Any, real: Any, tol: float, max_iter: int,
     np.fill_diagonal(gram, 1)
     upper = 1 / scales
     lower = np.full_like(upper, -np.finfo(real).max) if problem.nonnegative else -upper
-    codes = np.zeros(problem.code_shape, real)
+    codes = host_buffer(problem.code_shape, real)
 
     def solve(part: slice) -> None:
         x = problem.x[part] / lam
@@ -62,8 +75,7 @@ def _on_gram(problem: Problem, start: Any, real: Any, tol: float, max_iter: int,
             anchor = problem.anchor[part] / lam
             correlations += anchor * (beta / scales)
             energies += beta * np.einsum("nk,nk->n", anchor, anchor)
-        if start is not None:
-            codes[part] = start[part] * (scales / lam)
+        codes[part] = 0 if start is None else start[part] * (scales / lam)
         descend(gram, lower, upper, tol, max_iter, correlations, energies, codes[part], report[part])
         codes[part] *= lam / scales
 
@@ -74,8 +86,30 @@ def _on_gram(problem: Problem, start: Any, real: Any, tol: float, max_iter: int,
 def _on_working_set(
     problem: Problem, start: Any, real: Any, tol: float, max_iter: int, report: np.ndarray
 ) -> np.ndarray:
+    from sennit.unsup.kernels.working_set import descend
+
+    def run(part: slice, setting: tuple[Any, ...], arrays: tuple[Any, ...]) -> None:
+        descend(*setting, tol, max_iter, *arrays, report[part])
+
+    return _on_canvas(problem, start, real, run)
+
+
+def conv_fista_steps(problem: Problem, start: Any, rates: Any, steps: Any) -> np.ndarray:
+    """`proximal.fista_steps` for the valid boundary, in NumPy arrays."""
+    from sennit.unsup.kernels.stepping import take_steps
+
+    problem, start = jax.tree.map(np.asarray, (problem, start))
+    rates = np.broadcast_to(np.asarray(rates)[:, 0, 0], (len(start), start.shape[-1])).copy()
+
+    def run(part: slice, setting: tuple[Any, ...], arrays: tuple[Any, ...]) -> None:
+        take_steps(*setting, int(steps), rates[part], *arrays)
+
+    return _on_canvas(problem, start, start.dtype.type, run)
+
+
+def _on_canvas(problem: Problem, start: Any, real: Any, run: Callable[..., None]) -> np.ndarray:
+    from sennit.unsup.kernels.canvas import ATOM_BLOCK, Filters
     from sennit.unsup.kernels.simd import LANES
-    from sennit.unsup.kernels.working_set import ATOM_BLOCK, Filters, descend
 
     # A dense problem is an image of one pixel with a channel for each feature.
     lam, is_dense = real(problem.lam), problem.boundary is None
@@ -83,7 +117,7 @@ def _on_working_set(
     kh, kw, channels, atoms = kernel.shape
     rows = _padded(np.moveaxis(kernel, -1, 0).reshape(atoms, kh, -1), LANES)
     filters = Filters(rows, rows**2, _padded(kernel.reshape(-1, atoms), ATOM_BLOCK), kw, channels)
-    codes = np.zeros(problem.code_shape, real)
+    codes = host_buffer(problem.code_shape, real)
     planes = codes[:, None, None] if is_dense else codes
     beta = 0.0 if problem.anchor is None else float(problem.beta)
 
@@ -93,10 +127,11 @@ def _on_working_set(
 
         images = as_rows(problem.x[part] / lam)
         weights = np.ones_like(images) if problem.mask is None else as_rows(problem.mask[part] ** 2)
-        anchors = np.array(problem.anchor[part] / lam, real, order="C").reshape(planes[part].shape) if beta else planes[part]
-        if start is not None:
-            codes[part] = start[part] / lam
-        descend(filters, beta, problem.nonnegative, tol, max_iter, images, weights, anchors, planes[part], report[part])
+        anchors = (
+            np.array(problem.anchor[part] / lam, real, order="C").reshape(planes[part].shape) if beta else planes[part]
+        )
+        codes[part] = 0 if start is None else start[part] / lam
+        run(part, (filters, beta, problem.nonnegative), (images, weights, anchors, planes[part]))
         codes[part] *= lam
 
     _share_out(solve, len(codes), max(1, 16384 // codes[0].size))
@@ -111,5 +146,10 @@ def _share_out(solve: Callable[[slice], None], count: int, most: int) -> None:
     """Threads of our own: Numba's `parallel` would abort if two solvers ran at once, and does not survive a fork."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     size = min(most, -(-count // cores))
-    with ThreadPoolExecutor(cores) as pool:
-        list(pool.map(solve, [slice(first, first + size) for first in range(0, count, size)]))
+    list(_workers(os.getpid(), cores).map(solve, [slice(first, first + size) for first in range(0, count, size)]))
+
+
+@functools.cache
+def _workers(process: int, count: int) -> ThreadPoolExecutor:
+    """One pool for each process, since a forked child inherits none of its threads."""
+    return ThreadPoolExecutor(count, "sennit")

@@ -68,7 +68,7 @@ class Problem:
             return codes @ self.atoms
         if self.boundary == "valid":
             return correlate_adjoint(codes, self.atoms, _VALID, self.x.shape[1:3])
-        return jax.linear_transpose(self.analyse, jax.ShapeDtypeStruct(self.x.shape, codes.dtype))(codes)[0]
+        return jax.vjp(self.analyse, jnp.zeros(self.x.shape, codes.dtype))[1](codes)[0]
 
     def weighted(self, residual: jax.Array) -> jax.Array:
         return residual if self.mask is None else self.mask**2 * residual

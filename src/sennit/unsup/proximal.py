@@ -15,7 +15,7 @@ _RELAXATION = 1.8
 
 def solve_fista(problem: Problem, start: jax.Array, tol: Any, max_iter: Any) -> tuple[jax.Array, SolverInfo]:
     """FISTA with a step for each atom, restarting a sample's momentum when it points uphill."""
-    step = _step_sizes(problem)
+    step = step_sizes(problem)
 
     def iterate(state: Any, _: Any) -> Any:
         codes, ahead, t = state
@@ -29,7 +29,7 @@ def solve_fista(problem: Problem, start: jax.Array, tol: Any, max_iter: Any) -> 
 
 def fista_steps(problem: Problem, start: jax.Array, steps: int) -> jax.Array:
     """A fixed number of plain FISTA steps, with no test of convergence."""
-    step = _step_sizes(problem)
+    step = step_sizes(problem)
 
     def iterate(_: Any, state: Any) -> Any:
         codes, ahead, t = state
@@ -110,7 +110,7 @@ def _until_certified(
     return jax.lax.while_loop(goes_on, advance, (jnp.int32(0), state, certify(state[0], 0)))[2]
 
 
-def _step_sizes(problem: Problem) -> jax.Array:
+def step_sizes(problem: Problem) -> jax.Array:
     """1 / L for each sample and atom. Scaling by the norms makes their spread harmless."""
     if problem.boundary is None:
         atoms = problem.unit_atoms()

@@ -14,10 +14,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from sennit.core.arrays import committed_device, is_traced
 from sennit.core.param import value_of
 from sennit.core.placement import find_device
-from sennit.unsup.descent import solve_descent
 from sennit.unsup.backtracking import warn_unless
+from sennit.unsup.descent import conv_fista_steps, solve_descent
 from sennit.unsup.problem import Problem, SolverInfo, per_sample
-from sennit.unsup.proximal import solve_admm, solve_fista
+from sennit.unsup.proximal import fista_steps, solve_admm, solve_fista, step_sizes
 
 METHODS = ("auto", "cd", "fista", "admm")
 _IN_JAX = {"fista": jax.jit(solve_fista), "admm": jax.jit(solve_admm)}
@@ -135,6 +135,18 @@ def solve(
     return codes, info
 
 
+def take_steps(problem: Problem, start: Any, steps: int) -> jax.Array:
+    """A fixed number of FISTA steps, which cannot be differentiated."""
+    dtype = problem.x.dtype
+    start = jnp.zeros(problem.code_shape, dtype) if start is None else start.astype(dtype)
+    if problem.boundary != "valid" or _chosen("auto", problem, None) != "cd":
+        return fista_steps(problem, start, steps)
+    shape = jax.ShapeDtypeStruct(start.shape, dtype)
+    return jax.pure_callback(
+        conv_fista_steps, shape, problem, start, step_sizes(problem), steps, vmap_method="sequential"
+    )
+
+
 def _array(value: Any) -> Any:
     value = value_of(value)
     value = value if isinstance(value, jax.Array) else np.asarray(value)
@@ -145,7 +157,9 @@ def _array(value: Any) -> Any:
 
 def _checked_mask(mask: Any, shape: tuple[int, ...], sample_rank: int) -> Any:
     mask = _array(mask)
-    if mask.ndim not in (sample_rank, len(shape)) or any(m not in (1, n) for m, n in zip(mask.shape[::-1], shape[::-1])):
+    if mask.ndim not in (sample_rank, len(shape)) or any(
+        m not in (1, n) for m, n in zip(mask.shape[::-1], shape[::-1])
+    ):
         raise ValueError(f"The mask must have the shape of x, {shape}, or of one sample, but has {mask.shape}.")
     return (jnp if isinstance(mask, jax.Array) else np).broadcast_to(mask, shape)
 
@@ -176,7 +190,12 @@ def _prepared(problem: Problem, start: Any, tol: float, max_iter: int, method: s
 
 
 def _require_finite(problem: Problem, start: Any) -> None:
-    for name, array in {"x": problem.x, "The dictionary": problem.atoms, "The mask": problem.mask, "init": start}.items():
+    for name, array in {
+        "x": problem.x,
+        "The dictionary": problem.atoms,
+        "The mask": problem.mask,
+        "init": start,
+    }.items():
         if array is not None and not (np if _is_on_one_cpu(array) else jnp).isfinite(array).all():
             raise ValueError(f"{name} holds NaN or infinity. Missing values in x need a mask that is 0 there.")
 
@@ -237,7 +256,10 @@ def _differentiable(method: str, tol: float, max_iter: int, problem: Problem, st
         with jax.default_matmul_precision("highest"):
             return _IN_JAX[method](problem, start, tol, max_iter)
     dtypes = SolverInfo(np.int32, start.dtype, start.dtype, np.bool_)  # type: ignore[arg-type]
-    shapes = jax.ShapeDtypeStruct(start.shape, start.dtype), SolverInfo(*(jax.ShapeDtypeStruct(start.shape[:1], d) for d in dtypes))  # type: ignore[arg-type]
+    shapes = (
+        jax.ShapeDtypeStruct(start.shape, start.dtype),
+        SolverInfo(*(jax.ShapeDtypeStruct(start.shape[:1], d) for d in dtypes)),
+    )  # type: ignore[arg-type]
     return jax.pure_callback(solve_descent, shapes, problem, start, tol, max_iter, vmap_method="sequential")
 
 

@@ -24,7 +24,9 @@ def train_stack(
         return model.loss(x)
 
     if isinstance(data, Iterator):
-        raise ValueError("Each model reads the data again, which an iterator does not allow. Pass a list or a DataLoader.")
+        raise ValueError(
+            "Each model reads the data again, which an iterator does not allow. Pass a list or a DataLoader."
+        )
     for model in models:
         trained.append(train(loss, model, data, optimizer, **options).model if hasattr(model, "loss") else model)
     return trained

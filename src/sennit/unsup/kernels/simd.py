@@ -10,7 +10,9 @@ from numba.extending import intrinsic, models, register_model
 LANES = 8
 
 # Caching keeps compilation to the first use on a machine. Releasing the GIL lets threads share out the samples.
-kernel = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz", "nnan", "arcp"}, error_model="numpy")
+kernel = numba.njit(
+    cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz", "nnan", "arcp"}, error_model="numpy"
+)
 
 
 class Vector(types.Type):
@@ -90,4 +92,6 @@ def total(_: Any, vector: Any) -> Any:
 @intrinsic
 def float_bits(_: Any, value: Any) -> Any:
     """The bits of a float32. Positive floats sort as these integers do."""
-    return types.int32(types.float32), lambda context, builder, signature, args: builder.bitcast(args[0], cgutils.int32_t)
+    return types.int32(types.float32), lambda context, builder, signature, args: builder.bitcast(
+        args[0], cgutils.int32_t
+    )

@@ -1,0 +1,6 @@
+"""`python -m sennit`."""
+
+from sennit.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""Settings under which each kind of model learns clean filters, and the figures that judge the result."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from sennit.core.param import Param
+from sennit.layers.dense import Dense
+from sennit.unsup.autoencoders import SparseAutoEncoder
+from sennit.unsup.coding import SparseCoder
+from sennit.unsup.contrast import PatchNorm
+from sennit.unsup.online import sampled_atoms
+from sennit.unsup.pipeline import Pipeline, Preprocessor
+from sennit.unsup.psd import PSD, ConvPSD, LinearPSD
+from sennit.unsup.whitening import standardization, zca_whitening
+
+MAX_WHITENED_FEATURES = 4096
+
+
+class Recipe(NamedTuple):
+    """The data is scaled to a variance of 1 in each feature, and `lam` is in those units."""
+
+    steps: int = 3000
+    atoms: int = 256
+    patch: int = 12
+    lam: float = 1.2
+    batch_size: int = 256
+    rate: float = 0.003
+
+
+RECIPES = {
+    "tied": Recipe(),
+    "topk": Recipe(lam=0.0),
+    "dictionary": Recipe(steps=2000, lam=1.5, rate=0.02),
+    "psd": Recipe(lam=1.5, rate=0.02),
+    "conv-psd": Recipe(steps=2000, atoms=16, patch=25, lam=1.5, batch_size=16, rate=0.02),
+}
+
+
+def fit_preprocessor(rows: np.ndarray, sample_shape: tuple[int, ...], whiten: bool) -> Preprocessor:
+    contrast = whitening = None
+    if len(sample_shape) > 1:
+        # 0.1 for a 12×12 patch: flatter ones are mostly noise, and should stay small.
+        contrast = PatchNorm(0.1 * rows.shape[1] / 144)
+        if not np.ptp(rows, axis=1).any():
+            raise ValueError("The data is constant: every patch is flat, so there is nothing to learn.")
+        rows = np.asarray(contrast(rows))
+    if whiten:
+        # A smaller ridge would amplify the noise of JPEG photos until the filters learn that.
+        whitening = zca_whitening(rows, ridge=1.0, relative=True)
+        rows = np.asarray(whitening(rows))
+    return Preprocessor(sample_shape, contrast, whitening, standardization(rows))
+
+
+def build(
+    kind: str, preprocess: Preprocessor, rows: np.ndarray, *, atoms: int, lam: float, k: int, kernel: int, seed: int
+) -> Pipeline:
+    """An untrained model. `rows` is some of the raw training data."""
+    features, key = rows.shape[1], jax.random.key(seed)
+    model: Any
+    if kind == "tied":
+        model = SparseAutoEncoder(Dense(features, atoms, jax.nn.relu, key=key), lam=lam, normalize=False)
+    elif kind == "topk":
+        encoder = Dense(features, atoms, jax.nn.relu, key=key)
+        weight = encoder.weight.value.T
+        decoder = Dense.from_weights(Param(weight / jnp.linalg.norm(weight, axis=1, keepdims=True)))
+        model = SparseAutoEncoder(encoder, decoder, lam=lam, k=k)
+    elif kind == "dictionary":
+        start = sampled_atoms(np.asarray(preprocess(rows)), atoms, np.random.default_rng(seed))
+        model = SparseCoder(Dense.from_weights(Param(start), bias=False), lam=lam)
+    elif kind == "psd":
+        model = LinearPSD(features, atoms, lam=lam, beta=0.1, encoder="tanh_shrink", key=key)
+    else:
+        model = ConvPSD(
+            kernel, preprocess.sample_shape[-1], atoms, lam=lam, beta=0.1, encoder="tanh_shrink", tol=0.1, key=key
+        )
+    return Pipeline(preprocess, model)
+
+
+def optimizer(rate: float, features: int) -> optax.GradientTransformation:
+    """The rate is for 144 features; an atom of more has smaller entries.
+
+    Its decay does not depend on the length of the run, so that a finished run can be resumed for more steps.
+    """
+    rate *= min(1.0, 12 / math.sqrt(features))
+    return optax.adam(lambda step: rate / (1 + step * rate / 6))
+
+
+def evaluate(pipeline: Pipeline, rows: np.ndarray) -> dict[str, float]:
+    """Figures for held-out rows. Variance is that of the prepared data, about the training mean.
+
+    A PSD encoder's outputs are never exactly zero, so its sparsity is that of the solver's codes.
+    """
+    is_psd = isinstance(pipeline.model, PSD)
+
+    @jax.jit
+    def measure(pipeline: Pipeline, x: jax.Array) -> dict[str, jax.Array]:
+        y, codes = pipeline.prepare(x), pipeline.infer(x) if is_psd else pipeline.encode(x)
+        is_active = (codes != 0).reshape(len(x), -1, codes.shape[-1])
+        fits = {"error": pipeline.model.decoder(codes), "variance": 0 * y, "encoder error": pipeline.model(y)}
+        squares = {name: ((fit - y) ** 2).reshape(len(x), -1).sum(1) for name, fit in fits.items()}
+        return {**squares, "active": is_active.mean(1)}
+
+    parts = [
+        padded_call(lambda x: measure(pipeline, x), chunk) for chunk in np.array_split(rows, math.ceil(len(rows) / 512))
+    ]
+    totals = {name: sum(part[name].sum(0, dtype=float) for part in parts) for name in parts[0]}
+    variance = max(totals["variance"], 1e-30)
+    figures = {
+        "variance_explained": 1 - totals["error"] / variance,
+        "active_fraction": totals["active"].mean() / len(rows),
+        "dead_fraction": (totals["active"] == 0).mean(),
+    }
+    if is_psd:
+        figures["encoder_variance_explained"] = 1 - totals["encoder error"] / variance
+    return {name: float(value) for name, value in figures.items()}
+
+
+def padded_call(function: Callable[[Any], Any], rows: np.ndarray, size: int = 512) -> Any:
+    """`function` on up to `size` rows, padded to that many so that a compiled function meets only one shape."""
+    padded = np.pad(rows, [(0, size - len(rows)), (0, 0)], mode="edge")
+    return jax.tree.map(lambda result: np.asarray(result)[: len(rows)], function(padded))

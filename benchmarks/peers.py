@@ -24,12 +24,14 @@ def sennit_step(loss: Loss, model: Any, *batch: Any) -> Stepper:
 
 
 def jax_step(
-    loss: Loss, model: Any, *batch: Any, jit: Any = functools.partial(jax.jit, donate_argnums=(0, 1))
+    loss: Loss,
+    model: Any,
+    *batch: Any,
 ) -> Stepper:
     optimizer, model = optax.adam(RATE), jax.tree.map(jax.numpy.copy, model)
     state = optimizer.init(model)
 
-    @jit
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def update(model: Any, state: Any, *batch: Any) -> Any:
         value, gradient = jax.value_and_grad(loss)(model, *batch)
         updates, state = optimizer.update(gradient, state)

@@ -93,11 +93,10 @@ def train(
             (out / CHECKPOINT).unlink(missing_ok=True)
         if not (out / CHECKPOINT).exists():
             reports.write_json(out / settings.FILE, chosen)
+    origin = datasets.describe(source) if paths else "the bundled photos"
     fixed["the checksum of the data"] = zlib.crc32(dataset.held_out.tobytes(), zlib.crc32(dataset.fitting.tobytes()))
     checkpoint = Checkpoint(out / CHECKPOINT, checkpoint_every, seconds=5, resume=resume, settings=fixed)
-    say(
-        f"Training {chosen['model']} on {len(dataset.training):,} samples from {datasets.describe(source) if paths else 'the bundled photos'}."
-    )
+    say(f"Training {chosen['model']} on {len(dataset.training):,} samples from {origin}.")
     result = _fit(to(pipeline, home), dataset, chosen, checkpoint, spread)
     trained = result.model
     if is_writer:

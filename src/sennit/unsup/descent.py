@@ -134,7 +134,7 @@ def _on_canvas(problem: Problem, start: Any, real: Any, run: Callable[..., None]
         run(part, (filters, beta, problem.nonnegative), (images, weights, anchors, planes[part]))
         codes[part] *= lam
 
-    _share_out(solve, len(codes), max(1, 16384 // codes[0].size))
+    _share_out(solve, len(codes), max(1, (1 << 17) // codes[0].size))
     return codes
 
 

@@ -11,6 +11,7 @@ from sennit.core.placement import beside
 from sennit.unsup.atoms import atom_norms
 from sennit.unsup.coding import SparseCoder
 from sennit.unsup.contrast import PatchNorm
+from sennit.unsup.psd import PSD
 from sennit.unsup.solvers import lasso
 from sennit.unsup.whitening import Standardize, Whitening
 
@@ -68,10 +69,10 @@ class Pipeline(Module):
         return self.model.encode(self.prepare(x))
 
     def infer(self, x: Any) -> jax.Array:
-        """The codes that minimise the model's own loss, from the solver."""
+        """The codes that minimise the reconstruction error plus the L1 penalty, from the solver."""
         model, y = self.model, self.prepare(x)
         if isinstance(model, SparseCoder):
-            return model.infer(y)
+            return model.infer(y, joint=False) if isinstance(model, PSD) else model.infer(y)
         if not model.lam or model.k is not None:
             raise ValueError("This model has no L1 penalty, so there is no exact solver for its codes.")
         norms = atom_norms(model.decoder)

@@ -38,7 +38,7 @@ RECIPES = {
     "topk": Recipe(lam=0.0),
     "dictionary": Recipe(steps=2000, lam=1.5, rate=0.02),
     "psd": Recipe(lam=1.5, rate=0.02),
-    "conv-psd": Recipe(steps=2000, atoms=16, patch=25, lam=1.5, batch_size=16, rate=0.02),
+    "conv-psd": Recipe(steps=3000, atoms=16, patch=25, lam=2.0, batch_size=16, rate=0.01),
 }
 
 
@@ -77,7 +77,15 @@ def build(
         model = LinearPSD(features, atoms, lam=lam, beta=0.1, encoder="tanh_shrink", key=key)
     else:
         model = ConvPSD(
-            kernel, preprocess.sample_shape[-1], atoms, lam=lam, beta=0.1, encoder="tanh_shrink", tol=0.1, key=key
+            kernel,
+            preprocess.sample_shape[-1],
+            atoms,
+            lam=lam,
+            beta=0.1,
+            encoder="tanh_shrink",
+            steps=20,
+            border=False,
+            key=key,
         )
     return Pipeline(preprocess, model)
 

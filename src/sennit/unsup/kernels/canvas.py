@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sennit.unsup.kernels.simd import LANES, fma, kernel, load, multiply, splat, store, total
+from sennit.unsup.kernels.simd import LANES, fma, inner_kernel, kernel, load, multiply, splat, store, total
 
-ATOM_BLOCK = 4 * LANES
+ATOM_BLOCK, RUN = 2 * LANES, 4
 
 
 class Filters(NamedTuple):
@@ -40,7 +40,7 @@ def blank_canvas(images: np.ndarray, filters: Filters) -> Canvas:
     return Canvas(np.zeros(shape, images.dtype), np.zeros(shape, images.dtype), height, span // filters.channels)
 
 
-@kernel
+@inner_kernel
 def nonzeros(z: np.ndarray, members: np.ndarray) -> int:
     count = 0
     for y in range(z.shape[0]):
@@ -52,7 +52,7 @@ def nonzeros(z: np.ndarray, members: np.ndarray) -> int:
     return count
 
 
-@kernel
+@inner_kernel
 def paint(
     canvas: Canvas, filters: Filters, image: np.ndarray, weights: np.ndarray, z: np.ndarray, members: np.ndarray
 ) -> float:
@@ -74,27 +74,27 @@ def paint(
     return energy
 
 
-@kernel
-def correlate_pair(strip: np.ndarray, at: int, step: int, length: int, taps: np.ndarray, slopes: np.ndarray) -> None:
-    """Every atom at two neighbouring positions: eight running sums, which is enough to keep the multipliers busy."""
+@inner_kernel
+def correlate_run(strip: np.ndarray, at: int, step: int, length: int, taps: np.ndarray, slopes: np.ndarray) -> None:
+    """Every atom at `RUN` neighbouring positions: eight running sums, which keep the multipliers busy."""
     atoms = taps.shape[1]
     for first in range(0, atoms, ATOM_BLOCK):
-        a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(taps, 0)
+        a0 = a1 = b0 = b1 = c0 = c1 = d0 = d1 = splat(taps, 0)
         tap = first
         for row in range(len(strip)):
-            for j in range(length):
-                a, b = splat(taps, strip[row, np.uintp(at + j)]), splat(taps, strip[row, np.uintp(at + j + step)])
+            for j in range(at, at + length):
+                a, b = splat(taps, strip[row, np.uintp(j)]), splat(taps, strip[row, np.uintp(j + step)])
+                c, d = splat(taps, strip[row, np.uintp(j + 2 * step)]), splat(taps, strip[row, np.uintp(j + 3 * step)])
                 f0, f1 = load(taps, tap), load(taps, tap + LANES)
-                f2, f3 = load(taps, tap + 2 * LANES), load(taps, tap + 3 * LANES)
-                a0, a1, a2, a3 = fma(a, f0, a0), fma(a, f1, a1), fma(a, f2, a2), fma(a, f3, a3)
-                b0, b1, b2, b3 = fma(b, f0, b0), fma(b, f1, b1), fma(b, f2, b2), fma(b, f3, b3)
+                a0, a1, b0, b1 = fma(a, f0, a0), fma(a, f1, a1), fma(b, f0, b0), fma(b, f1, b1)
+                c0, c1, d0, d1 = fma(c, f0, c0), fma(c, f1, c1), fma(d, f0, d0), fma(d, f1, d1)
                 tap += atoms
-        for n, (left, right) in enumerate(((a0, b0), (a1, b1), (a2, b2), (a3, b3))):
-            store(slopes, first + n * LANES, left)
-            store(slopes, atoms + first + n * LANES, right)
+        for n, (low, high) in enumerate(((a0, a1), (b0, b1), (c0, c1), (d0, d1))):
+            store(slopes, n * atoms + first, low)
+            store(slopes, n * atoms + first + LANES, high)
 
 
-@kernel
+@inner_kernel
 def dot(canvas: Canvas, plane: np.ndarray, filters: Filters, rows: np.ndarray, y: int, x: int, k: int) -> float:
     _, kh, padded = rows.shape
     result = splat(rows, 0)
@@ -111,7 +111,7 @@ def dot(canvas: Canvas, plane: np.ndarray, filters: Filters, rows: np.ndarray, y
     return total(result)
 
 
-@kernel
+@inner_kernel
 def subtract(canvas: Canvas, filters: Filters, y: int, x: int, k: int, amount: float) -> None:
     rows, residual = filters.rows, canvas.residual
     _, kh, padded = rows.shape
@@ -126,7 +126,7 @@ def subtract(canvas: Canvas, filters: Filters, y: int, x: int, k: int, amount: f
                     store(residual, at, fma(change, load(canvas.weights, at), load(residual, at)))
 
 
-@kernel
+@inner_kernel
 def _corner(canvas: Canvas, filters: Filters, y: int, x: int) -> int:
     _, top, left = filters.rows.shape
     return (top + y) * canvas.residual.shape[1] + left + x * filters.channels

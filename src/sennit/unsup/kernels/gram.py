@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sennit.unsup.kernels.simd import float_bits, kernel
+from sennit.unsup.kernels.simd import float_bits, inner_kernel, kernel
 
 # Going past each coordinate's minimum halves the number of updates on learned dictionaries.
 _RELAXATION = 1.5
@@ -64,7 +64,7 @@ def descend(
         report[sample, 0], report[sample, 1], report[sample, 2] = -(-updates // atoms), objective, max(gap, 0)
 
 
-@kernel
+@inner_kernel
 def _objective_and_gap(
     z: np.ndarray, slope: np.ndarray, correlation: np.ndarray, energy: float, lower: np.ndarray, upper: np.ndarray
 ) -> tuple[float, float]:

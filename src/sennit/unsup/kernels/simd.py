@@ -10,9 +10,15 @@ from numba.extending import intrinsic, models, register_model
 LANES = 8
 
 # Caching keeps compilation to the first use on a machine. Releasing the GIL lets threads share out the samples.
-kernel = numba.njit(
-    cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz", "nnan", "arcp"}, error_model="numpy"
-)
+_OPTIONS = {
+    "cache": True,
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": {"reassoc", "contract", "nsz", "nnan", "arcp"},
+}
+kernel = numba.njit(**_OPTIONS)
+# For a function that allocates nothing. Counting references to its arrays would cost more than its arithmetic.
+inner_kernel = numba.njit(**_OPTIONS, _nrt=False)
 
 
 class Vector(types.Type):

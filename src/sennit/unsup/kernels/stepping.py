@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from sennit.unsup.kernels.canvas import Filters, blank_canvas, correlate_pair, nonzeros, paint
-from sennit.unsup.kernels.simd import kernel
+from sennit.unsup.kernels.canvas import RUN, Filters, correlate_run
+from sennit.unsup.kernels.simd import LANES, fma, inner_kernel, kernel, load, splat, store
 
 
 @kernel
@@ -19,29 +19,52 @@ def take_steps(
     codes: np.ndarray,
 ) -> None:
     """The problem is that of `working_set.descend`, with the valid boundary. `rates` is `(n, atoms)`."""
-    canvas, real = blank_canvas(images, filters), codes.dtype.type
-    _, rows, columns, atoms = codes.shape
-    _, kh, left = filters.rows.shape
-    members = np.empty((codes[0].size, 3), np.int32)
-    pair, slopes = np.empty((2, filters.taps.shape[1]), codes.dtype), np.empty_like(codes[0])
+    real, (_, rows, columns, atoms) = codes.dtype.type, codes.shape
+    (_, height, span), (_, kh, padded) = images.shape, filters.rows.shape
+    channels, length = filters.channels, filters.width * filters.channels
+    residual = np.zeros((height, span + padded + RUN * channels), codes.dtype)
+    unfolded = np.empty((columns, height, padded), codes.dtype)
+    run, slopes = np.empty((RUN, filters.taps.shape[1]), codes.dtype), np.empty_like(codes[0])
     for sample in range(len(codes)):
         ahead, t = codes[sample].copy(), 1.0
         rate = (np.zeros_like(ahead) + rates[sample]).ravel()
         z, point, slope, anchor = codes[sample].ravel(), ahead.ravel(), slopes.ravel(), anchors[sample].ravel()
         floor = np.full_like(rate, -np.finfo(codes.dtype).max) if nonnegative else -rate
         for _ in range(steps):
-            paint(canvas, filters, images[sample], weights[sample], ahead, members[: nonzeros(ahead, members)])
+            _synthesise(ahead, filters, unfolded, residual)
+            for y in range(height):
+                for j in range(span):
+                    residual[y, j] = weights[sample, y, j] * (images[sample, y, j] - residual[y, j])
             for y in range(rows):
-                strip = canvas.residual[kh + y : 2 * kh + y]
-                for x in range(0, columns, 2):
-                    at, length = left + x * filters.channels, filters.width * filters.channels
-                    correlate_pair(strip, at, filters.channels, length, filters.taps, pair)
-                    for side in range(min(2, columns - x)):
+                for x in range(0, columns, RUN):
+                    correlate_run(residual[y : y + kh], x * channels, channels, length, filters.taps, run)
+                    for n in range(min(RUN, columns - x)):
                         for k in range(atoms):
-                            slopes[y, np.uintp(x + side), k] = pair[side, k]
+                            slopes[y, np.uintp(x + n), k] = run[n, k]
             next_t = (1 + np.sqrt(1 + 4 * t * t)) / 2
             momentum, t = real((t - 1) / next_t), next_t
             for j in range(len(z)):
                 free = point[j] + rate[j] * (slope[j] + real(beta) * (anchor[j] - point[j]))
                 new = free - min(max(free, floor[j]), rate[j])
                 point[j], z[j] = new + momentum * (new - z[j]), new
+
+
+@inner_kernel
+def _synthesise(z: np.ndarray, filters: Filters, unfolded: np.ndarray, image: np.ndarray) -> None:
+    """Each column of codes is summed apart first, since a load that straddles a recent store stalls the CPU."""
+    (rows, columns, atoms), (_, height, padded) = z.shape, unfolded.shape
+    size, one = filters.rows.shape[1] * padded, splat(z, 1)
+    unfolded.fill(0)
+    image.fill(0)
+    for y in range(rows):
+        for x in range(columns):
+            for k in range(atoms):
+                if z[y, x, k] != 0:
+                    code, at = splat(z, z[y, x, k]), (x * height + y) * padded
+                    for j in range(0, size, LANES):
+                        store(unfolded, at + j, fma(code, load(filters.rows, k * size + j), load(unfolded, at + j)))
+    for x in range(columns):
+        for y in range(height):
+            for j in range(0, padded, LANES):
+                at = y * image.shape[1] + x * filters.channels + j
+                store(image, at, fma(one, load(unfolded, (x * height + y) * padded + j), load(image, at)))

@@ -6,7 +6,17 @@ and the sweeps that follow touch only those, each through the small window of th
 
 import numpy as np
 
-from sennit.unsup.kernels.canvas import Canvas, Filters, blank_canvas, correlate_pair, dot, nonzeros, paint, subtract
+from sennit.unsup.kernels.canvas import (
+    RUN,
+    Canvas,
+    Filters,
+    blank_canvas,
+    correlate_run,
+    dot,
+    nonzeros,
+    paint,
+    subtract,
+)
 from sennit.unsup.kernels.simd import kernel
 
 _RELAXATION = 1.6
@@ -73,8 +83,8 @@ def _survey(
     _, kh, left = filters.rows.shape
     channels, real = filters.channels, z.dtype.type
     span, length = canvas.width * channels, filters.width * channels
-    strip = np.zeros((kh, span + length + channels), z.dtype)
-    slopes = np.empty((2, filters.taps.shape[1]), z.dtype)
+    strip = np.zeros((kh, span + length + RUN * channels), z.dtype)
+    slopes = np.empty((RUN, filters.taps.shape[1]), z.dtype)
     count, steepest, penalty, along = 0, real(0), 0.0, 0.0
     for y in range(rows):
         for a in range(kh):
@@ -84,11 +94,11 @@ def _survey(
             for j in range(length):
                 strip[a, span + j] = line[j]
         for x in range(columns):
-            if x % 2 == 0:
-                correlate_pair(strip, x * channels, channels, length, filters.taps, slopes)
+            if x % RUN == 0:
+                correlate_run(strip, x * channels, channels, length, filters.taps, slopes)
             chosen, chosen_slope = -1, real(entry)
             for k in range(atoms):
-                slope, code = slopes[x % 2, k], z[y, x, k]
+                slope, code = slopes[x % RUN, k], z[y, x, k]
                 if beta != 0:
                     pull = anchor[y, x, k] - code
                     slope += real(beta) * pull

@@ -57,6 +57,8 @@ class _Convolution(Module):
         if n_in % groups or (table is not None and groups > 1):
             raise ValueError(f"{name}: groups={groups} must divide the {n_in} inputs, and be 1 if there is a table.")
         size = per_axis(name, "size", size, len(size) if isinstance(size, Sequence) else 1)
+        if not 1 <= len(size) <= 3:
+            raise ValueError(f"{name}: size must have 1 to 3 entries, one for each spatial axis, got {size}.")
         weight = new_weight((*size, n_in // groups, n_out), init, key)
         weight = weight if table is None else connected(name, weight.value, table)
         vars(self).update(self._checked(weight, bias, activation, stride, padding, dilation, groups))
@@ -114,7 +116,11 @@ class _Convolution(Module):
         if self.weight.ndim != rank + 2:
             raise ValueError(f"{type(self).__name__} has a stacked weight. Call it under jax.vmap.")
         if x.ndim != rank + 2 or x.shape[-1] != n_in:
-            raise ValueError(f"{self._name} needs the shape (batch, {'length, ' * rank}{n_in}), got {x.shape}.")
+            problem = f"{self._name} needs the shape (batch, {'length, ' * rank}{n_in}), got {x.shape}."
+            if rank == 1 and x.ndim in (4, 5):
+                size = self.weight.shape[:1] * (x.ndim - 2)
+                problem += f" For several spatial axes, give a size for each, such as {size}."
+            raise ValueError(problem)
         return x
 
     def _geometry(self, lengths: Sequence[int]) -> tuple[Geometry, tuple[int, ...]]:

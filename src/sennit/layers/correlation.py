@@ -76,7 +76,10 @@ def _by_windows(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Arra
     chunks = -(-len(x) // most)
     chunks = next((count for count in range(chunks, 2 * chunks) if len(x) % count == 0), chunks)
     parts = jnp.pad(x, [(0, -len(x) % chunks)] + [(0, 0)] * (x.ndim - 1)).reshape(chunks, -1, *x.shape[1:])
-    return jax.lax.map(lambda part: products(part, kernel), parts).reshape(-1, *counts, n_out)[: len(x)]
+    # The loop adds up the kernel's gradient in this dtype. In half precision, the sum would soon stop growing.
+    wide = kernel.astype(jnp.promote_types(kernel.dtype, jnp.float32))
+    y = jax.lax.map(lambda part: products(part, wide.astype(kernel.dtype)), parts)
+    return y.reshape(-1, *counts, n_out)[: len(x)]
 
 
 def _by_bands(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:

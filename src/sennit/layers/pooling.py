@@ -1,5 +1,6 @@
 """Max and mean pooling: plain, adaptive and global."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -105,7 +106,9 @@ class GlobalMaxPool(Module):
         x = _images(self, x)
         # Finding the row by a plain maximum leaves XLA's slow argmax little to search.
         rows = x.reshape(len(x), x.shape[1], math.prod(x.shape[2:-1]), x.shape[-1])
-        row = jnp.argmax(rows.max(2, keepdims=True), 1, keepdims=True)
+        # On the CPU, XLA's `max` of a large array skips NaN, but a sum does not.
+        has_nan = jnp.isnan(jnp.abs(rows).sum(2, keepdims=True))
+        row = jnp.argmax(jnp.where(has_nan, jnp.nan, rows.max(2, keepdims=True)), 1, keepdims=True)
         column = jnp.argmax(jnp.take_along_axis(rows, row, 1, mode="promise_in_bounds"), 2)
         winner = row[:, 0] * rows.shape[2] + column
         peaks = _pick(rows.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1]), winner)
@@ -128,6 +131,8 @@ def _images(layer: Module, x: Any) -> jax.Array:
     x = jnp.asarray(value_of(x))
     if not 3 <= x.ndim <= 5:
         raise ValueError(f"{type(layer).__name__} needs a batch, 1 to 3 spatial axes and channels, got {x.shape}.")
+    if 0 in x.shape[1:-1]:
+        raise ValueError(f"{type(layer).__name__} has nothing to pool in an input of shape {x.shape}.")
     return x.astype(jnp.result_type(x, 1.0))
 
 
@@ -141,10 +146,17 @@ def _within_tiles(tiles: jax.Array) -> tuple[int, ...]:
     return tuple(range(2, tiles.ndim - 1, 2))
 
 
+def _entries(tiles: jax.Array) -> list[jax.Array]:
+    """The first entry of every tile, then the second, and so on."""
+    places = np.ndindex(tiles.shape[2:-1:2])
+    return [tiles[(slice(None), *(i for offset in offsets for i in (slice(None), offset)))] for offsets in places]
+
+
 @jax.custom_jvp
 def _tile_max(tiles: jax.Array) -> jax.Array:
     """A maximum that saves where it was found. A `custom_vjp` would forbid forward mode."""
-    return tiles.max(_within_tiles(tiles))
+    # On the CPU, XLA's `max` of a large array skips NaN, but its elementwise maximum does not.
+    return functools.reduce(jnp.maximum, _entries(tiles))
 
 
 @_tile_max.defjvp
@@ -152,9 +164,7 @@ def _tile_max_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (tiles,), (tangent,) = primals, tangents
     axes = _within_tiles(tiles)
     size = [tiles.shape[axis] for axis in axes]
-    entries = [
-        tiles[(slice(None), *(i for offset in offsets for i in (slice(None), offset)))] for offsets in np.ndindex(*size)
-    ]
+    entries = _entries(tiles)
     peak, first = entries[0], jnp.zeros(entries[0].shape, jnp.float32)
     for number, entry in enumerate(entries[1:], 1):
         peak, first = jnp.maximum(peak, entry), jnp.where(entry > peak, number, first)

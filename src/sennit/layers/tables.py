@@ -41,8 +41,8 @@ def random_table(n_in: int, n_out: int, fan_in: int, *, key: jax.Array | None = 
 
 def connected(layer: str, kernel: Any, table: Table) -> Param:
     """A sparse parameter with the entries of `kernel` that the table connects."""
-    pairs, channels = np.array(list(table)), kernel.shape[-2:]
-    if pairs.ndim != 2 or pairs.shape[1] != 2 or pairs.dtype.kind not in "iu":
+    rows, channels = list(table), kernel.shape[-2:]
+    if any(np.shape(row) != (2,) for row in rows) or (pairs := np.array(rows)).dtype.kind not in "iu":
         raise ValueError(f"{layer}: a table is a list of one or more (input, output) pairs of channels.")
     if (pairs < 0).any() or (pairs >= channels).any() or len(np.unique(pairs, axis=0)) < len(pairs):
         raise ValueError(f"{layer}: the table's pairs must be distinct, and lie within {channels} channels.")

@@ -14,6 +14,8 @@ from sennit.unsup.problem import Problem, SolverInfo, is_within
 
 # Float32 slopes resolve a gap only if tol × λ is at least this share of a sample's size.
 _SINGLE_PRECISION_REACH = 1e-5
+# With λ this many times a sample's size, its square in units of λ would underflow float32.
+_SINGLE_PRECISION_RANGE = 1e10
 
 
 def solve_descent(problem: Problem, start: Any, tol: Any, max_iter: Any) -> tuple[np.ndarray, SolverInfo]:
@@ -24,7 +26,8 @@ def solve_descent(problem: Problem, start: Any, tol: Any, max_iter: Any) -> tupl
     if not np.isfinite(peak) or not lam > 0:  # Only under jit, where it could not be refused.
         codes, report = np.full(problem.code_shape, np.nan), report + np.array([0, np.nan, np.nan])
     else:
-        real = np.float32 if dtype == np.float32 and tol * lam >= _SINGLE_PRECISION_REACH * peak else np.float64
+        fits_single = _SINGLE_PRECISION_REACH * peak / tol <= lam <= _SINGLE_PRECISION_RANGE * peak
+        real = np.float32 if dtype == np.float32 and fits_single else np.float64
         solve = _on_gram if problem.boundary is None and problem.mask is None else _on_working_set
         # The samples are shared among threads already, and BLAS's own would go on spinning beside them.
         with _thread_pools().limit(limits=1, user_api="blas"):

@@ -13,10 +13,10 @@ from sennit.layers.correlation import Geometry, correlate, correlate_adjoint
 class SolverInfo(NamedTuple):
     """For each sample: how a solver fared. The objective exceeds its minimum by at most `gap`."""
 
-    iterations: jax.Array
-    objective: jax.Array
-    gap: jax.Array
-    converged: jax.Array
+    iterations: Any
+    objective: Any
+    gap: Any
+    converged: Any
 
 
 @functools.partial(
@@ -48,7 +48,7 @@ class Problem:
         (n, height, width, _), (kh, kw, _, atoms) = self.x.shape, self.atoms.shape
         return (n, height, width, atoms) if self.boundary == "circular" else (n, height - kh + 1, width - kw + 1, atoms)
 
-    def rows(self, part: slice) -> "Problem":
+    def rows(self, part: Any) -> "Problem":
         """The same problem for some of the samples."""
         batched = {"x": self.x, "mask": self.mask, "anchor": self.anchor}
         return dataclasses.replace(self, **jax.tree.map(lambda array: array[part], batched))

@@ -1,5 +1,7 @@
 """FISTA and ADMM for a lasso `Problem`, in JAX, so that they run under `jit`, on a GPU and across devices."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +13,22 @@ from sennit.unsup.problem import Problem, SolverInfo, for_samples, is_within, pe
 # The gap costs as much as an iteration, so it is taken only this often.
 _CHECK_EVERY = 10
 _RELAXATION = 1.8
+
+
+def rescaled(solver: Callable[..., tuple[jax.Array, SolverInfo]]) -> Callable[..., tuple[jax.Array, SolverInfo]]:
+    """The solver, working in units of the data. An objective that underflowed would pass for a solved problem."""
+
+    @functools.wraps(solver)
+    def solve(problem: Problem, start: jax.Array, tol: Any, max_iter: Any) -> tuple[jax.Array, SolverInfo]:
+        sizes = [jnp.abs(array).max() for array in (problem.x, problem.anchor) if array is not None]
+        # A power of two, so that nothing is rounded.
+        unit = jnp.ldexp(jnp.ones((), start.dtype), jnp.frexp(functools.reduce(jnp.maximum, sizes))[1])
+        x, lam, anchor, start = jax.tree.map(lambda a: a / unit, (problem.x, problem.lam, problem.anchor, start))
+        lam = jnp.minimum(lam, jnp.finfo(start.dtype).max ** 0.5)
+        codes, info = solver(dataclasses.replace(problem, x=x, lam=lam, anchor=anchor), start, tol, max_iter)
+        return codes * unit, info._replace(objective=info.objective * unit**2, gap=info.gap * unit**2)
+
+    return solve
 
 
 def solve_fista(problem: Problem, start: jax.Array, tol: Any, max_iter: Any) -> tuple[jax.Array, SolverInfo]:

@@ -17,15 +17,15 @@ from sennit.core.placement import find_device
 from sennit.unsup.backtracking import warn_unless
 from sennit.unsup.descent import conv_fista_steps, solve_descent
 from sennit.unsup.problem import Problem, SolverInfo, per_sample
-from sennit.unsup.proximal import fista_steps, solve_admm, solve_fista, step_sizes
+from sennit.unsup.proximal import fista_steps, rescaled, solve_admm, solve_fista, step_sizes
 
 METHODS = ("auto", "cd", "fista", "admm")
-_IN_JAX = {"fista": jax.jit(solve_fista), "admm": jax.jit(solve_admm)}
+_IN_JAX = {"fista": jax.jit(rescaled(solve_fista)), "admm": jax.jit(rescaled(solve_admm))}
 # The Gram matrix of more atoms than this would not fit in any cache.
 _MOST_ATOMS_FOR_GRAM = 8192
 _CODES_AT_ONCE = 1 << 22
-# Below this, rounding in float32 hides the gap.
-_SINGLE_PRECISION_TOL = 5e-5
+# Rounding in float32 hides the gap if tol is below the first, or tol × λ below that share of the data's size.
+_SINGLE_PRECISION_TOL, _SINGLE_PRECISION_REACH = 5e-5, 1e-6
 
 
 def lasso(
@@ -67,7 +67,7 @@ def lasso(
             f"{dictionary.shape}."
         )
     batch, (atoms, features) = x.shape[:-1], dictionary.shape
-    mask = None if mask is None else _checked_mask(mask, x.shape, 1).reshape(-1, features)
+    mask = None if mask is None else checked_mask(mask, x.shape, 1).reshape(-1, features)
     init = None if init is None else _checked_init(init, (*batch, atoms)).reshape(-1, atoms)
     problem = Problem(x.reshape(-1, features), dictionary, lam, mask, nonnegative=bool(nonnegative))
     codes, info = solve(problem, init, tol, max_iter, method, devices)
@@ -106,7 +106,7 @@ def conv_lasso(
         )
     if x.shape[1] < filters.shape[0] or x.shape[2] < filters.shape[1]:
         raise ValueError(f"The images, {x.shape[1:3]}, are smaller than the filters, {filters.shape[:2]}.")
-    mask = None if mask is None else _checked_mask(mask, x.shape, 3)
+    mask = None if mask is None else checked_mask(mask, x.shape, 3)
     problem = Problem(x, filters, lam, mask, boundary=boundary, nonnegative=bool(nonnegative))
     init = None if init is None else _checked_init(init, problem.code_shape)
     codes, info = solve(problem, init, tol, max_iter, method, devices)
@@ -118,10 +118,15 @@ def solve(
 ) -> tuple[jax.Array, SolverInfo]:
     """Solve a problem whose shapes are known to fit, and warn if that fails."""
     problem, start = _prepared(problem, start, tol, max_iter, method)
+    if devices is not None and method == "cd":
+        raise ValueError("method='cd' runs on the host and cannot use devices=. Use 'auto', 'fista' or 'admm'.")
     if not len(problem.x):
-        empty = jnp.zeros(0, problem.x.dtype)
-        return jnp.zeros(problem.code_shape, empty.dtype), SolverInfo(empty.astype(int), empty, empty, empty > 0)
+        empty = np.zeros(0, problem.x.dtype)
+        info = SolverInfo(empty.astype(np.int32), empty, empty, empty > 0)
+        return jax.device_put((empty.reshape(problem.code_shape), info), _home(problem))
     if any(map(is_traced, jax.tree.leaves((problem, start)))):
+        if devices is not None:
+            raise ValueError("devices= cannot split samples under jit, vmap or grad. Shard the input instead.")
         start = jnp.zeros(problem.code_shape, problem.x.dtype) if start is None else start
         codes, info = _differentiable(_chosen(method, problem, None), tol, max_iter, problem, start)
     else:
@@ -155,7 +160,7 @@ def _array(value: Any) -> Any:
     return value
 
 
-def _checked_mask(mask: Any, shape: tuple[int, ...], sample_rank: int) -> Any:
+def checked_mask(mask: Any, shape: tuple[int, ...], sample_rank: int) -> Any:
     mask = _array(mask)
     if mask.ndim not in (sample_rank, len(shape)) or any(
         m not in (1, n) for m, n in zip(mask.shape[::-1], shape[::-1])
@@ -177,7 +182,7 @@ def _prepared(problem: Problem, start: Any, tol: float, max_iter: int, method: s
         raise ValueError(f"lam must be one positive number, got {problem.lam}. For λ = 0, use least squares.")
     if not tol > 0 or max_iter < 0:
         raise ValueError(f"tol must be positive and max_iter not negative, got {tol} and {max_iter}.")
-    dtype = jnp.result_type(problem.x.dtype, problem.atoms.dtype, jnp.float32)
+    dtype = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, (problem.x.dtype, problem.atoms.dtype)), jnp.float32)
     problem, start = jax.tree.map(
         lambda value: value.astype(dtype, copy=False) if hasattr(value, "astype") else np.asarray(value, dtype),
         (problem, start),
@@ -215,6 +220,10 @@ def _chosen(method: str, problem: Problem, devices: Any) -> str:
     return "fista"
 
 
+def _home(problem: Problem) -> Any:
+    return committed_device(problem.atoms) or committed_device(problem.x)
+
+
 def _solve_concrete(
     problem: Problem, start: Any, tol: float, max_iter: int, method: str, devices: Any
 ) -> tuple[jax.Array, SolverInfo]:
@@ -222,22 +231,24 @@ def _solve_concrete(
     if devices is None and isinstance(problem.x, jax.Array) and len(problem.x.devices()) > 1:
         devices = sorted(problem.x.devices(), key=lambda device: device.id)
     method, count = _chosen(method, problem, devices), len(problem.x)
-    home = committed_device(problem.atoms) or committed_device(problem.x)
+    home = _home(problem)
     if method == "cd":
         return jax.device_put(solve_descent(problem, start, tol, max_iter), home)
     rows = whole = home
     multiple = 1
     if devices is not None:
         listed = list(devices.devices.flat if isinstance(devices, Mesh) else map(find_device, devices))
+        if not listed or len(set(listed)) < len(listed):
+            raise ValueError(f"devices must list one or more distinct devices, got {listed}.")
         mesh, multiple = Mesh(np.array(listed), ("samples",)), len(listed)
         rows, whole = NamedSharding(mesh, PartitionSpec("samples")), NamedSharding(mesh, PartitionSpec())
     size = multiple * math.ceil(min(count / multiple, _CODES_AT_ONCE / math.prod(problem.code_shape[1:])))
     dtype, parts = problem.x.dtype, []
-    is_fine = tol < _SINGLE_PRECISION_TOL
+    is_fine = _needs_double(problem, tol)
     for first in range(0, count, size):
         # The last chunk repeats its last sample, so that all chunks share one compilation.
         part = np.minimum(np.arange(first, first + size), count - 1)
-        chunk = problem.rows(part)  # type: ignore[arg-type]
+        chunk = problem.rows(part)
         codes = np.zeros(chunk.code_shape, dtype) if start is None else start[part]
         with jax.enable_x64() if is_fine else contextlib.nullcontext(), jax.default_matmul_precision("highest"):
             places = dataclasses.replace(jax.tree.map(lambda _: rows, chunk), atoms=whole, lam=whole, beta=whole)
@@ -250,16 +261,21 @@ def _solve_concrete(
     return jax.tree.map(lambda *chunks: jnp.concatenate(chunks)[:count], *parts)
 
 
+def _needs_double(problem: Problem, tol: float) -> bool:
+    size = float(abs(problem.x).max()) * float(problem.atom_norms().max())
+    return tol < _SINGLE_PRECISION_TOL or tol * float(problem.lam) < _SINGLE_PRECISION_REACH * size
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _differentiable(method: str, tol: float, max_iter: int, problem: Problem, start: Any) -> tuple[Any, SolverInfo]:
     if method != "cd":
         with jax.default_matmul_precision("highest"):
             return _IN_JAX[method](problem, start, tol, max_iter)
-    dtypes = SolverInfo(np.int32, start.dtype, start.dtype, np.bool_)  # type: ignore[arg-type]
+    dtypes = SolverInfo(np.int32, start.dtype, start.dtype, np.bool_)
     shapes = (
         jax.ShapeDtypeStruct(start.shape, start.dtype),
         SolverInfo(*(jax.ShapeDtypeStruct(start.shape[:1], d) for d in dtypes)),
-    )  # type: ignore[arg-type]
+    )
     return jax.pure_callback(solve_descent, shapes, problem, start, tol, max_iter, vmap_method="sequential")
 
 
@@ -280,9 +296,13 @@ def _implicit_derivative(method: str, tol: float, max_iter: int, primals: Any, t
     def objective(problem: Problem) -> jax.Array:
         return problem.downhill(codes)[1] + problem.lam * per_sample(jnp.abs(codes))
 
+    def invert(operator: Any, push: jax.Array) -> jax.Array:
+        return jax.scipy.sparse.linalg.cg(operator, push, tol=10 * float(jnp.finfo(push.dtype).eps), maxiter=1000)[0]
+
     push = jax.jvp(lambda problem: imbalance(problem, codes), (problem,), (tangent,))[1]
-    change = jax.scipy.sparse.linalg.cg(stiffness, push, tol=10 * float(jnp.finfo(codes.dtype).eps), maxiter=1000)[0]
+    # A bare `cg` cannot be transposed here: its first guess would count as depending on the tangent.
+    change = jax.lax.custom_linear_solve(stiffness, push, invert, symmetric=True)
     none = np.zeros(len(codes), jax.dtypes.float0)
     # At the minimum, the change in z does not move the objective.
     objective_change = jax.jvp(objective, (problem,), (tangent,))[1]
-    return (codes, info), (change, SolverInfo(none, objective_change, jnp.zeros_like(info.gap), none))  # type: ignore[arg-type]
+    return (codes, info), (change, SolverInfo(none, objective_change, jnp.zeros_like(info.gap), none))

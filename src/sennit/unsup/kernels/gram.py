@@ -46,7 +46,7 @@ def descend(
                 slope[j] = value
                 size = float_bits(np.float32(value - min(max(value + z[j], lower[j]), upper[j])))
                 best = max(best, np.int32((size & size_bits) | indices[j]))
-            k = best & index_bits
+            k = best & index_bits  # type: ignore[assignment]
             free = slope[k] + z[k]
             new = free - min(max(free, lower[k]), upper[k])
             move = new - z[k]

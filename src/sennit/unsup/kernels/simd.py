@@ -5,9 +5,13 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
 LANES = 8
+
+# Numba's annotations omit `_nrt`, and count the typing context among an intrinsic's arguments.
+njit: Any = numba.njit
+intrinsic: Any = numba.extending.intrinsic
 
 # Caching keeps compilation to the first use on a machine. Releasing the GIL lets threads share out the samples.
 _OPTIONS = {
@@ -16,9 +20,9 @@ _OPTIONS = {
     "error_model": "numpy",
     "fastmath": {"reassoc", "contract", "nsz", "nnan", "arcp"},
 }
-kernel = numba.njit(**_OPTIONS)
+kernel = njit(**_OPTIONS)
 # For a function that allocates nothing. Counting references to its arrays would cost more than its arithmetic.
-inner_kernel = numba.njit(**_OPTIONS, _nrt=False)
+inner_kernel = njit(**_OPTIONS, _nrt=False)
 
 
 class Vector(types.Type):

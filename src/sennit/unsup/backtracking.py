@@ -44,6 +44,10 @@ def fista(
     >>> round(float(result.x), 3), bool(result.converged)
     (2.0, True)
     """
+    if not (tol > 0 and max_iter >= 0 and (lipschitz is None or is_traced(lipschitz) or lipschitz > 0)):
+        raise ValueError(
+            f"fista: tol and lipschitz must be positive and max_iter not negative, got {tol}, {lipschitz}, {max_iter}."
+        )
     result = run_fista(loss, prox, start, tol, max_iter, lipschitz)
     warn_unless(result.converged, f"fista did not reach tol={tol:g} in {max_iter} iterations. Raise max_iter or tol.")
     return result
@@ -62,17 +66,21 @@ def run_fista(
 ) -> FistaResult:
     tree, value_and_gradient = optax.tree, jax.value_and_grad(loss)
     start = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf, 1.0)), start)
-    dtype = jnp.result_type(*jax.tree.leaves(start))
-    rounding = 4 * jnp.finfo(dtype).eps
+    dtype = jnp.finfo(jnp.result_type(*jax.tree.leaves(start), jnp.float32)).dtype
+    rounding = 4 * max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(start))
+
+    def like_start(values: Any) -> Any:
+        return jax.tree.map(lambda leaf, model: jnp.asarray(leaf).astype(model.dtype), values, start)
 
     def iterate(state: Any) -> Any:
         count, x, ahead, t, lipschitz, first, _ = state
         value, gradient = value_and_gradient(ahead)
+        gradient = tree.conj(gradient)  # JAX's complex gradient is the conjugate of the uphill direction.
 
         def propose(lipschitz: jax.Array, tries: Any) -> Any:
-            new = prox(tree.add_scale(ahead, -1 / lipschitz, gradient), 1 / lipschitz)
+            new = like_start(prox(tree.add_scale(ahead, -1 / lipschitz, gradient), 1 / lipschitz))
             move = tree.sub(new, ahead)
-            bound = value + tree.vdot(gradient, move) + lipschitz / 2 * tree.norm(move, squared=True)
+            bound = value + tree.vdot(gradient, move).real + lipschitz / 2 * tree.norm(move, squared=True)
             return lipschitz, new, loss(new) <= bound + rounding * jnp.abs(value), tries + 1
 
         lipschitz, new, is_accepted, _ = jax.lax.while_loop(
@@ -85,10 +93,11 @@ def run_fista(
         slope = (lipschitz * tree.norm(move)).astype(dtype)
         first = jnp.where(count == 0, slope, first)
         is_settled = (slope <= tol * first) | (tree.norm(move) <= rounding * tree.norm(new))
-        t = jnp.where(tree.vdot(move, change) > 0, 1, t)
+        t = jnp.where(tree.vdot(move, change).real > 0, 1, t)
         next_t = (1 + jnp.sqrt(1 + 4 * t**2)) / 2
         status = jnp.where(is_accepted, is_settled, -1).astype(jnp.int32)
-        return count + 1, new, tree.add_scale(new, (t - 1) / next_t, change), next_t, lipschitz, first, status
+        ahead = like_start(tree.add_scale(new, (t - 1) / next_t, change))
+        return count + 1, new, ahead, next_t, lipschitz, first, status
 
     one = jnp.ones((), dtype)
     guess = _curvature_along_gradient(loss, start) if guess is None else guess

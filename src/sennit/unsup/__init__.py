@@ -1,5 +1,7 @@
 """Sparse coding, autoencoders, predictive sparse decomposition, k-means and whitening."""
 
+from typing import TYPE_CHECKING, Any
+
 from sennit.unsup.autoencoders import AutoEncoder, SparseAutoEncoder
 from sennit.unsup.backtracking import ConvergenceWarning, FistaResult, fista
 from sennit.unsup.clustering import KMeans, kmeans, topographic_kmeans
@@ -15,6 +17,9 @@ from sennit.unsup.solvers import conv_lasso, lasso
 from sennit.unsup.stacking import train_stack
 from sennit.unsup.whitening import PCA, Standardize, Whitening, pca, pca_whitening, standardization, zca_whitening
 
+if TYPE_CHECKING:
+    from sennit.unsup.estimators import DictionaryEstimator, PSDEstimator, SparseAutoEncoderEstimator
+
 __all__ = [
     "LISTA",
     "PCA",
@@ -24,14 +29,17 @@ __all__ = [
     "ConvPSD",
     "ConvergenceWarning",
     "Dictionary",
+    "DictionaryEstimator",
     "FistaResult",
     "KMeans",
     "LinearPSD",
     "LocalContrastNorm",
+    "PSDEstimator",
     "PatchNorm",
     "Pipeline",
     "SolverInfo",
     "SparseAutoEncoder",
+    "SparseAutoEncoderEstimator",
     "SparseCoder",
     "Standardize",
     "Whitening",
@@ -49,3 +57,12 @@ __all__ = [
     "train_stack",
     "zca_whitening",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # The estimators are the only public names not bound above: importing scikit-learn is slow.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from sennit.unsup import estimators
+
+    return getattr(estimators, name)

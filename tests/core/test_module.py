@@ -15,7 +15,7 @@ import sennit as sn
 from sennit.core import placement
 from tests.models import Counter, normal, param, tied_autoencoder
 
-GLOBAL_LAYER = sn.Dense(2, 2)
+GLOBAL_LAYER, GAIN = sn.Dense(2, 2), 0.0
 
 
 @pytest.mark.parametrize(
@@ -209,3 +209,16 @@ def test_gpu_falls_back_to_the_default_device_and_says_so_once(caplog):
     with caplog.at_level(logging.WARNING, "sennit"):
         assert sn.gpu(sn.gpu(jnp.ones(1))).devices() == {jax.devices()[0]}
     assert len(caplog.records) == 1
+
+
+def test_a_function_of_a_global_number_is_compiled_for_each_value(monkeypatch):
+    call = jax.jit(lambda model: model(1.0))
+    for gain in (1.0, 2.0):
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        assert call(sn.Chain(lambda x: GAIN * x)) == gain
+
+
+@pytest.mark.parametrize("values", [np.array([2**40]), np.array([1e60])])
+def test_numpy_values_do_not_overflow_on_the_way_in(values):
+    with pytest.raises(ValueError, match="beyond the range"):
+        sn.State(values)

@@ -197,3 +197,9 @@ def test_freezing_one_site_freezes_the_tie_and_a_prefix_must_match():
     assert len(sn.params(sn.thaw(model, lambda path: path.endswith("weight")))) == 3
     with pytest.raises(ValueError, match="matches nothing"):
         sn.freeze(model, "layers[0].wei")
+
+
+def test_turning_one_site_of_a_tie_leaves_the_other():
+    weight = sn.Param(normal(2, 2))
+    model = sn.tie(sn.Group(a=weight, b=weight), "a", "b", view=lambda w: w.T)
+    assert_same([model.a.value, model.b.value], [weight.value, weight.value.T])

@@ -168,3 +168,9 @@ def test_a_write_that_runs_out_of_room_leaves_the_old_file_whole(path):
         signal.signal(signal.SIGXFSZ, handler)
     assert list(path.parent.iterdir()) == [path]
     assert_same(sn.load(path), model)
+
+
+def test_numbers_beside_a_model_come_from_the_file(path):
+    sn.save(path, {"model": Counter(), "step": 500, "rate": 0.1})
+    loaded = sn.load(path, like={"model": Counter(), "step": 0, "rate": 1.0})
+    assert (loaded["step"], loaded["rate"]) == (500, 0.1)

@@ -112,3 +112,11 @@ def test_data_parallel_training_equals_one_device(shard, as_mesh):
     vector, rebuild = sn.destructure(spread.model)
     assert_same(rebuild(vector), spread.model)
     assert rebuild(vector)(normal(3, 10)).shape == (3, 10)
+
+
+def test_sennits_jit_keeps_ties_in_plain_trees_and_honours_a_move_of_several_arrays(device):
+    s = jnp.ones(1)
+    gradient = sn.jit(sn.gradient)(lambda m: (3 * m["x"] + 13 * m["z"]).sum(), {"x": s, "z": s})
+    assert gradient["x"] is gradient["z"]
+    assert gradient["x"] == 16
+    assert homes(sn.jit(lambda x: jax.device_put([x + 1, x + 2], [device, CPU]))(s)) == [device, CPU]

@@ -100,3 +100,22 @@ def test_the_curvature_rule_clips_anneals_and_re_estimates():
     batches = [jnp.array([[0.1, 2.0, 10.0]]), jnp.ones((1, 3)), jnp.full((1, 3), 2.0)]
     result = sn.train(lambda m, x: m["w"].sum(), {"w": jnp.zeros(3)}, batches, optax.sgd(1.0), curvature=rule)
     np.testing.assert_allclose(result.model["w"], -2 / np.array([0.5, 4, 8]) - 1 / 4 / 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"bounds": [(None, None), (-50, 50)]}])
+def test_a_badly_scaled_problem_is_not_left_on_its_gentle_slope(options):
+    def loss(m):
+        return jnp.sum(jnp.array([1e8, 1e-2]) * (m["w"] - jnp.array([0.3, 30.0])) ** 2)
+
+    result = sn.minimize(loss, {"w": jnp.zeros(2)}, **options)
+    assert result.success, result.message
+    np.testing.assert_allclose(result.model["w"], [0.3, 30], rtol=1e-2)
+
+
+@pytest.mark.parametrize("build", [lambda: sn.Dense(2, 1), lambda: sn.Chain(sn.Dense(2, 4, jnp.tanh), sn.Dense(4, 1))])
+def test_a_minimum_is_still_one_when_the_run_starts_there(build):
+    x, model = normal(20, 2), build()
+    for _ in range(2):
+        result = sn.minimize(lambda m: sn.losses.mse(m(x), x[:, :1] / 2), model)
+        model = result.model
+        assert (result.success, result.loss < 1e-4) == (True, True), result.message

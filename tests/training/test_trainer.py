@@ -153,3 +153,47 @@ def test_mistakes_are_named():
         sn.Trainer(reconstruction, small(), optax.sgd)
     with pytest.raises(TypeError, match="jnp.array"):
         sn.gradient(lambda m: m["a"] ** 2, {"a": 1.0})
+
+
+@pytest.mark.parametrize("mode", [lambda m: m, sn.trainmode])
+def test_a_loss_written_for_a_plain_loop_keeps_its_state_in_a_trainer(mode):
+    def loss(model, x):
+        y, model = sn.apply(mode(model), x)
+        return sn.apply(model, y)[0].sum()
+
+    assert float(sn.train(loss, Counter(), [jnp.ones(1)] * 3, optax.sgd(0.01)).model.calls) == 6
+
+
+def test_a_plain_loop_that_has_untied_a_dict_is_stopped():
+    s, optimizer = jnp.ones(2), sn.trainable_only(optax.sgd(0.1))
+    tree = {"a": s, "b": s}
+    updates, state = optimizer.update(tree, optimizer.init(tree), tree)
+    untied = optax.apply_updates(tree, updates)
+    with pytest.raises(sn.TieError, match="untied a and b.*sn.Adopt"):
+        optimizer.update(untied, state, untied)
+
+
+def test_flax_statistics_are_kept_and_not_decayed():
+    from flax import nnx
+
+    model = nnx.BatchNorm(10, momentum=0.5, rngs=nnx.Rngs(0))
+    trained = sn.train(reconstruction, model, [X] * 2, optax.adamw(0.1, weight_decay=1.0)).model
+    np.testing.assert_allclose(trained.mean[...], 0.75 * X.mean(0), atol=1e-6)
+    assert not model.mean[...].any()
+
+
+def test_updates_too_small_for_half_precision_add_up():
+    model = {"w": jnp.ones(1, jnp.bfloat16), "mask": jnp.array([-jnp.inf])}
+    result = sn.train(lambda m, _: (m["w"] + jnp.exp(m["mask"])).sum(), model, [X] * 250, optax.sgd(1e-3))
+    assert (result.model["w"], result.model["mask"]) == (0.75, -jnp.inf)
+
+
+def test_optax_labels_can_be_made_by_path_beside_frozen_parts():
+    def labels(model):
+        return sn.fmap_with_path(lambda path, array: "matrix" if array.ndim > 1 else path, model)
+
+    model = sn.freeze(small(), "layers[0].bias")
+    optimizer = optax.partition({"matrix": optax.set_to_zero(), "layers[1].bias": optax.sgd(0.1)}, labels)
+    trained = sn.train(reconstruction, model, [X], optimizer).model
+    assert (trained[0].weight == model[0].weight).all()
+    assert trained[1].bias.all()

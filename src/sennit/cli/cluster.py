@@ -2,11 +2,14 @@
 
 import socket
 import time
+import zlib
 from typing import Any
 
 import jax
+import numpy as np
 
 from sennit.core.placement import find_device
+from sennit.training.processes import from_all
 
 _JOIN_SECONDS, _HEARTBEAT_SECONDS = 300, 30
 
@@ -56,6 +59,11 @@ def _wait_for(host: str, port: int) -> None:
             if isinstance(error, socket.gaierror) or time.monotonic() > deadline:
                 raise OSError(f"Cannot reach the coordinator at {host}:{port}: {error}") from None
             time.sleep(0.2)
+
+
+def require_agreement(settings: Any) -> None:
+    if np.ptp(from_all(np.array(zlib.crc32(repr(settings).encode()), np.uint32))):
+        raise ValueError("The processes were given different options or data. Only --process-id may differ.")
 
 
 def choose(device: str | None, devices: str | None) -> tuple[Any, list[Any] | None]:

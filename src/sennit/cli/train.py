@@ -22,7 +22,7 @@ from sennit.io.sources import bundled_photos, open_data
 from sennit.training.batches import DataLoader
 from sennit.training.callbacks import Progress, throttle
 from sennit.training.loop import train as run_training
-from sennit.training.processes import from_all, from_first
+from sennit.training.processes import from_first
 from sennit.unsup import recipes
 from sennit.unsup.pipeline import Pipeline
 
@@ -80,10 +80,7 @@ def train(
     home, spread = cluster.choose(device, devices)
     fixed = {name: value for name, value in chosen.items() if name not in ("steps", "data")}
     size = source.shape if isinstance(source, Rows) else len(source)
-    if np.ptp(
-        from_all(np.uint32(zlib.crc32(repr((sorted(fixed.items()), chosen["steps"], size, checkpoint_every)).encode())))
-    ):
-        raise ValueError("The processes were given different options or data. Only --process-id may differ.")
+    cluster.require_agreement([sorted(fixed.items()), chosen["steps"], checkpoint_every, size])
     dataset, pipeline = _prepare(source, chosen)
 
     is_writer = jax.process_index() == 0

@@ -48,6 +48,11 @@ class Cell:
         # A copy gets a copy of the identity, which those made along with it share. It cannot be written.
         return Cell, (self.array, self.slot, self.identity, self.precisions)
 
+    @property
+    def is_private(self) -> bool:
+        """Whether this belongs to the copy that an enclosing `apply` or `Trainer` is running."""
+        return self.scope is not None and self.scope.open and self.scope.trace == get_opaque_trace_state()
+
     def write(self, array: Any) -> None:
         scope = self.scope
         if not self.slot.is_state and not (scope and scope.parameters):

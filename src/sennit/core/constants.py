@@ -73,7 +73,7 @@ def _content_key(value: Any, parents: tuple[int, ...]) -> Hashable:
         return "cycle", parents.index(id(value))
     parts: Any
     if isinstance(value, types.FunctionType):
-        kind, parts = (value.__code__, id(value.__globals__)), list(_captured(value))
+        kind, parts = (value.__code__, id(value.__globals__)), [*_captured(value), *_plain_globals(value)]
     elif isinstance(value, functools.partial):
         parts = [value.func, value.args, sorted(value.keywords.items())]
     elif isinstance(value, tuple | list):
@@ -140,11 +140,19 @@ def _captured(function: types.FunctionType) -> Iterator[Any]:
             yield None
 
 
+def _plain_globals(function: types.FunctionType) -> list[Any]:
+    """A script's `lambda x: k * x` is another function for each value of `k`."""
+    values = map(function.__globals__.get, sorted(_global_names(function.__code__)))
+    return [value for value in values if isinstance(value, int | float | complex | str | tuple | np.generic)]
+
+
 def _model_globals(function: types.FunctionType) -> Iterator[Any]:
     """In a script, `lambda x: layer(x)` reaches its layer as a global, not through a closure."""
     namespace = function.__globals__
     for name in _global_names(function.__code__):
-        for value in jax.tree.leaves(namespace.get(name), lambda item: isinstance(item, Record | Variable)):
+        found = namespace.get(name)
+        found = vars(found) if isinstance(found, types.SimpleNamespace) else found
+        for value in jax.tree.leaves(found, lambda item: isinstance(item, Record | Variable)):
             is_weight = isinstance(value, jax.Array) and is_inexact(value)
             is_sibling = isinstance(value, types.FunctionType) and value.__globals__ is namespace
             if is_weight or is_sibling or isinstance(value, Record | Variable):

@@ -52,6 +52,9 @@ class Rebuild:
         through_views = layout.shown_through_views
         self._viewed = [(number, layout.view(i)) for number, i in enumerate(indices) if i in through_views]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rebuild, (self._layout, self._arrays, self._indices)
+
     @functools.cached_property
     def dtype(self) -> np.dtype:
         """The dtype of the vector."""
@@ -79,7 +82,7 @@ class Rebuild:
         for number, view in self._viewed:
             pieces[number] = apply_view(pieces[number], invert(view))
         if self._is_spread:
-            pieces = jax.device_put(pieces, self._homes)
+            pieces = list(map(jax.device_put, pieces, self._homes))
         arrays = list(self._arrays)
         for index, piece in zip(self._indices, pieces):
             arrays[index] = piece
@@ -234,5 +237,5 @@ class Rebuild:
         return splitter(tuple(shapes), self._dtypes, self._placement)
 
 
-def _first_device(array: jax.Array) -> Any:
+def _first_device(array: Any) -> Any:
     return min(array.sharding.addressable_devices, key=lambda device: device.id)

@@ -56,7 +56,8 @@ def fmap_with_path(f: Callable[..., Any], tree: T, *others: Any, merge: Merge = 
         raise ValueError(f"merge must be 'sum', a function of a list or None, not {merge!r}.")
     flat = flatten(tree)
     layout = flat.layout
-    indices = [index for index in layout.selected(where) if not layout.slots[index].is_state]
+    # The model that an optimiser is shown has None for its frozen parameters.
+    indices = [i for i in layout.selected(where) if not layout.slots[i].is_state and flat.cells[i].array is not None]
     columns = [merged_values(layout, other, indices, merge) for other in others]
     return flat.with_shown(
         {index: f(layout.paths[index], flat.shown(index), *values) for index, *values in zip(indices, *columns)}
@@ -73,7 +74,7 @@ def merged_values(layout: Layout, other: Any, indices: list[int], merge: Merge) 
         elif merge is None:
             raise TieError(
                 f"{' and '.join(path for path, _ in layout.uses[index])} are tied, but the other tree holds "
-                "different values there. Pass merge='sum' to add them, as gradients need, or tie that tree too."
+                "different values there. For a gradient from plain jax.grad, pass merge='sum' to add them."
             )
         else:
             values.append(functools.reduce(operator.add, present) if merge == "sum" else merge(present))

@@ -22,7 +22,8 @@ def real_if(values: Any, dtype: Any) -> Any:
 
 @jax.jit
 def join_arrays(arrays: Sequence[Any]) -> jax.Array:
-    return jnp.concatenate([array.ravel() for array in arrays])
+    dtype = jnp.result_type(*{array.dtype for array in arrays})  # By dtype, since a weak type would be narrowed.
+    return jnp.concatenate([array.ravel().astype(dtype) for array in arrays])
 
 
 def join_on_host(arrays: Sequence[jax.Array], placement: Any) -> jax.Array:

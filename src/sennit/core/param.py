@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental.sparse import BCOO
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from sennit.core.arrays import is_array, is_inexact, is_traced, signature
+from sennit.core.arrays import X64_SWITCH, is_array, is_inexact, is_traced, signature
 from sennit.core.cell import Cell, Slot
 from sennit.core.sparse import Pattern, split_sparse
 from sennit.core.views import Step, View, apply_view, compose, describe_view, invert, view_shape
@@ -53,7 +53,7 @@ class Variable:
         if isinstance(array, BCOO):
             array, pattern = split_sparse(array)
             slot = slot._replace(pattern=pattern)
-        array = array if isinstance(array, jax.Array) else jnp.array(array)
+        array = array if isinstance(array, jax.Array) else _converted(array)
         # A weak type would turn strong at the first update and force a second compilation.
         self._cell = Cell(array.astype(array.dtype) if jax.typeof(array).weak_type else array, slot)
         self._view = ()
@@ -232,8 +232,20 @@ def is_bare(value: Any) -> bool:
 def bare_array_error(path: str, array: Any) -> TypeError:
     return TypeError(
         f"{path} is a bare array of shape {array.shape}, which would be neither trained nor tied. Write "
-        "sn.Param(w) for a new parameter, other.weight.T for a tie, or sn.State(w) for an array that is not trained."
+        "sn.Param(w) for a new parameter, other.weight.T for a tie, or sn.State(w) for an array that is not trained. "
+        "Wrap another library's model in sn.Adopt."
     )
+
+
+def _converted(values: Any) -> jax.Array:
+    """As `jnp.array`, which may round, but without letting a value overflow."""
+    with np.errstate(over="ignore"):
+        array = jnp.array(values)
+    if isinstance(values, np.ndarray) and array.dtype != values.dtype and not is_traced(array):
+        found = np.asarray(array)
+        if (np.isfinite(values) > np.isfinite(found) if is_inexact(array) else found != values).any():
+            raise ValueError(f"The array holds values beyond the range of {array.dtype}. Rescale it, or {X64_SWITCH}.")
+    return array
 
 
 def _unpack(arguments: tuple[Any, ...]) -> tuple[int, ...]:

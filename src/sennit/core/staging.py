@@ -4,6 +4,7 @@ One `jax.jit` runs on one device. So the function is traced once, every operatio
 device, and each stretch of work on one device is compiled by itself, with transfers in between.
 """
 
+import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,23 +14,46 @@ import jax
 from jax.extend import core
 
 from sennit.core.arrays import committed_device, concrete, is_traced
+from sennit.core.layout import Layout
+from sennit.core.traversal import flatten, unflatten
 
 
 def jit(f: Callable[..., Any]) -> Callable[..., Any]:
     """Like `jax.jit`, for a function whose arguments lie on several devices or that moves arrays between them.
 
     Each operation runs where its parameters are. The result can be differentiated. Inside a `jax.jit`, `scan`
-    or `vmap` it is an ordinary function on that transformation's one device.
+    or `vmap` it is an ordinary function on that transformation's one device. Ties hold within and between the
+    arguments, and all that is not an array is static.
 
     >>> model = sn.Chain(sn.to(sn.Dense(1, 1), "cpu:1"), sn.cpu, sn.cpu(sn.Dense(1, 1)))
     >>> sn.jit(lambda m, x: m(x))(model, jnp.ones((4, 1))).devices()
     {CpuDevice(id=0)}
     """
-    return functools.wraps(f, updated=())(staged(f))
+
+    @staged
+    def on_arrays(given: _Taken) -> _Taken:
+        args, kwargs = unflatten(given.layout, given.arrays)
+        result = flatten(f(*args, **kwargs))
+        return _Taken(result.layout, result.arrays)
+
+    @functools.wraps(f, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = flatten((args, kwargs))
+        result = on_arrays(_Taken(given.layout, given.arrays))
+        return unflatten(result.layout, result.arrays)
+
+    return call
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["arrays"], meta_fields=["layout"])
+@dataclasses.dataclass
+class _Taken:
+    layout: Layout
+    arrays: list[Any]
 
 
 def staged(f: Callable[..., Any], homes: Sequence[Any] = ()) -> Callable[..., Any]:
-    """`jit`, with the first leaves of the result delivered to the devices in `homes`."""
+    """`jit` for plain pytrees of arrays, with the first leaves of the result delivered to the devices in `homes`."""
     programs: dict[Any, tuple[_Program, Any]] = {}
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -78,7 +102,8 @@ class _Program:
         jaxpr, self._constants = traced.jaxpr, list(traced.consts)
         self._inputs, self._outputs, self._homes = [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, homes
         given = dict(zip(self._inputs, [*map(committed_device, self._constants), *devices]))
-        self._stages = _compile(jaxpr, _schedule(jaxpr.eqns, _assign(jaxpr.eqns, given)))
+        eqns = [part for equation in jaxpr.eqns for part in _one_move_each(equation)]
+        self._stages = _compile(jaxpr, _schedule(eqns, _assign(eqns, given)))
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         values = dict(zip(self._inputs, [*self._constants, *arguments]))
@@ -89,11 +114,24 @@ class _Program:
             for var in stage.expired:
                 del values[var]
         results = [
-            jax.numpy.asarray(var.val, var.aval.dtype) if isinstance(var, core.Literal) else values[var]
+            jax.numpy.asarray(var.val, getattr(var.aval, "dtype", None))
+            if isinstance(var, core.Literal)
+            else values[var]
             for var in self._outputs
         ]
         results[: len(self._homes)] = map(_moved, results, self._homes)
         return results
+
+
+def _one_move_each(equation: Any) -> list[Any]:
+    if equation.primitive.name != "device_put":
+        return [equation]
+    return [
+        equation.replace(
+            invars=[source], outvars=[target], params={k: v[n : n + 1] for k, v in equation.params.items()}
+        )
+        for n, (source, target) in enumerate(zip(equation.invars, equation.outvars))
+    ]
 
 
 def _moved(value: Any, device: Any) -> Any:
@@ -125,7 +163,8 @@ def _assign(eqns: Sequence[Any], given: dict[Any, Any]) -> list[Any]:
             if device is not None:
                 where[var] = device
     # What depends on nothing placed is computed where it is needed, or by default if it is about to be moved.
-    default, wanted = jax.local_devices()[0], {}
+    default = jax.local_devices()[0]
+    wanted: dict[Any, Any] = {}
     for index, equation in reversed(list(enumerate(eqns))):
         devices[index] = devices[index] or next((wanted[v] for v in equation.outvars if v in wanted), default)
         wanted.update(dict.fromkeys(_operands(equation), default if destination(equation) else devices[index]))

@@ -43,6 +43,8 @@ def apply(model: T, /, *args: Any, **kwargs: Any) -> tuple[Any, T]:
     1
     """
     flat = flatten(model)
+    if _is_private(flat):  # Writes to a second copy would never reach the `Trainer` that made the first.
+        return model(*args, **kwargs), model  # type: ignore[operator]
     with private_copy(flat.layout, flat.arrays) as copy:
         output = copy.build()(*args, **kwargs)
     return output, unflatten(flat.layout, copy.arrays)
@@ -66,18 +68,26 @@ def call_through(transformed: Callable[..., Any], model: Any, /, *args: Any, **k
 
 def trainmode(model: T) -> T:
     """The model with dropout on and normalisation by batch statistics. Call it through `apply`."""
-    flat = flatten(model)
-    return unflatten(in_mode(flat.layout, training=True), flat.arrays)
+    return _switched(model, training=True)
 
 
 def testmode(model: T) -> T:
     """The model with dropout off and normalisation by running statistics, as layers are built."""
-    flat = flatten(model)
-    return unflatten(in_mode(flat.layout, training=False), flat.arrays)
+    return _switched(model, training=False)
 
 
 # pytest would otherwise collect this from any test file that imports it.
 testmode.__test__ = False  # type: ignore[attr-defined]
+
+
+def _is_private(flat: Flat) -> bool:
+    return any(cell.slot.is_state for cell in flat.cells) and all(cell.is_private for cell in flat.cells)
+
+
+def _switched(model: Any, *, training: bool) -> Any:
+    flat = flatten(model)
+    layout = in_mode(flat.layout, training=training)
+    return Flat(layout, flat.cells).build() if _is_private(flat) else unflatten(layout, flat.arrays)
 
 
 def in_mode(layout: Layout, *, training: bool) -> Layout:

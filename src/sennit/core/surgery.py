@@ -67,7 +67,9 @@ def replace(tree: T, path: str, value: Any) -> T:
                 f"{path} has shape {old_shape}, but its replacement has {value.shape}. "
                 "To change a shape, replace the whole layer."
             )
-        for other_path, site in flat.layout.uses[node.slot]:
+        # Another view of the same parameter keeps the tie as it is.
+        is_same = isinstance(value, Variable) and value._cell.identity is flat.cells[node.slot].identity
+        for other_path, site in [] if is_same else flat.layout.uses[node.slot]:
             if isinstance(value, Variable):
                 view = compose(value._view, compose(invert(node.view), site.view))
                 changes[other_path] = variable(value._cell, view)

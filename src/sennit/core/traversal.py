@@ -129,6 +129,7 @@ def _form(cell: Cell) -> tuple[str | None, ...]:
 
 
 def _bare_cell(value: Any) -> Cell:
+    value = np.asarray(value) if isinstance(value, np.generic) else value  # A scalar has no identity to tie by.
     array, pattern = split_sparse(value) if isinstance(value, BCOO) else (value, None)
     return Cell(array, Slot(is_state=not is_inexact(array), pattern=pattern), identity=value)
 

@@ -121,4 +121,4 @@ def reading(path: PathLike) -> Iterator[None]:
 
 def _checksum(array: np.ndarray) -> int:
     """Covers the dtype and the shape too, which the header could otherwise change unnoticed."""
-    return zlib.crc32(array.reshape(-1).view(np.uint8), zlib.crc32(f"{array.dtype}{list(array.shape)}".encode()))
+    return zlib.crc32(array.reshape(-1).view(np.uint8).data, zlib.crc32(f"{array.dtype}{list(array.shape)}".encode()))

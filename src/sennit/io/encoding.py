@@ -64,7 +64,7 @@ def encode_array(array: Any, name: str, tensors: dict[str, np.ndarray]) -> dict[
 
 
 def decode_array(entry: dict[str, Any], tensors: dict[str, np.ndarray]) -> Any:
-    array = tensors[entry["tensor"]]
+    array: Any = tensors[entry["tensor"]]
     if "bytes_of" in entry:
         array = array.view(jnp.dtype(entry["bytes_of"]))[..., 0]
     return jax.random.wrap_key_data(array, impl=entry["key"]) if "key" in entry else array

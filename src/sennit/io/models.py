@@ -10,10 +10,10 @@ from sennit.core.cell import Slot
 from sennit.core.constants import Constant
 from sennit.core.containers import Kind
 from sennit.core.errors import TieError
-from sennit.core.layout import Branch, Layout, Site
+from sennit.core.layout import Branch, Layout, Node, Site
 from sennit.core.param import variable
 from sennit.core.surgery import wrapped
-from sennit.core.traversal import Flat, flatten, unflatten
+from sennit.core.traversal import KEEP, Flat, flatten, unflatten
 from sennit.core.views import apply_view, invert
 from sennit.io.container import Contents, FormatError, PathLike, read_file, reading, write_file
 from sennit.io.encoding import Foreign, decode, encode
@@ -83,7 +83,14 @@ def _fill(path: PathLike, saved: Flat, template: Flat, *, from_sennit: bool) -> 
         is_numpy = isinstance(cell.array, np.ndarray | np.generic)
         arrays.append(array if is_numpy else _to_jax(array, layout.paths[index], cell.array))
     root = wrapped(layout, [index for index, slot in enumerate(slots) if slot.frozen]).root
-    return unflatten(Layout(root, tuple(slots)), arrays)
+
+    def saved_number(at: str, node: Node, in_module: bool) -> Any:
+        """Outside a module, a number or a string is data, such as a step count, and not a setting."""
+        found = saved.layout.nodes.get(at)
+        are_plain = all(isinstance(n, Constant) and type(n.value) in (bool, int, float, str) for n in (node, found))
+        return found.value if are_plain and not in_module else KEEP  # type: ignore[union-attr]
+
+    return Flat.of(Layout(root, tuple(slots)), arrays).build(None if layout.is_module else saved_number)
 
 
 def _require_room(path: PathLike, saved: Flat, layout: Layout) -> None:

@@ -53,6 +53,8 @@ class DataLoader:
     [[0, 1], [2, 3], [4]]
     """
 
+    _treedef: Any
+
     def __init__(
         self,
         *arrays: Any,

@@ -99,6 +99,8 @@ def throttle(function: Callable[..., Any], seconds: float) -> Callback:
     """`function`, run on the first call and then at most once in `seconds`. It works outside `train` too."""
     if not callable(function) or not seconds >= 0:
         raise ValueError("throttle takes a function and then a number of seconds that is not negative.")
+    if type(function) is not Callback and isinstance(function, Callback):
+        raise TypeError(f"{type(function).__name__} keeps its own interval. Set its every= in place of a throttle.")
     last = -math.inf
 
     def throttled(*args: Any, **kwargs: Any) -> Any:

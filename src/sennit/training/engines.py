@@ -121,7 +121,7 @@ class Engine:
         return [join_arrays([arrays[index] for index in group]) for group in self._groups] or arrays
 
     def _unpack(self, buffers: list[Any]) -> list[Any]:
-        arrays = {}
+        arrays: dict[int, Any] = {}
         for group, buffer in zip(self._groups, buffers):
             shapes = tuple(self.specs[index].shape for index in group)
             arrays.update(zip(group, split_vector(buffer, shapes, (buffer.dtype,) * len(group))))
@@ -166,7 +166,7 @@ class MeshEngine(Engine):
     def _start(self, step: Step, arrays: Sequence[Any]) -> list[Any]:
         arrays = [self._spread(array) for array in arrays]
         shardings = [self._sharding(spec.shape) for spec in jax.eval_shape(step.start, arrays)]
-        return [*arrays, *copied(jax.jit(step.start, out_shardings=shardings)(arrays))]
+        return [*arrays, *copied(jax.jit(step.start, out_shardings=shardings)(arrays), shardings)]
 
     def _spread(self, array: Any) -> jax.Array:
         # From NumPy, JAX checks that all processes hold the same values.

@@ -38,7 +38,8 @@ class Feed:
             self._batches = itertools.islice(self._data, self.index, None)
         for batch in self._batches:
             self.index += 1
-            return _arguments(batch)
+            # A step may still be reading NumPy memory when the next batch is written into it.
+            return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, _arguments(batch))
         if not self.index:
             raise ValueError(f"The data yielded no batches in epoch {self.epoch + 1}.")
         self._batches, self.epoch, self.index = None, self.epoch + 1, 0

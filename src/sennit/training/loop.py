@@ -62,6 +62,7 @@ def train(
     last_step = min(math.inf if steps is None else steps, last_epoch * feed.length if feed.length else math.inf)
     total = None if last_step == math.inf else int(last_step)
     progress = Progress(Trainer(loss, model, optimizer, **options), feed, total)
+    callbacks = [callbacks] if callable(callbacks) else callbacks
     hooks = [callback if isinstance(callback, Callback) else Callback(callback) for callback in callbacks]
     if sys.stderr.isatty() if progress_bar is None else progress_bar:
         hooks.append(ProgressBar())

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from sennit.core.constants import Constant
+from sennit.core.errors import TieError
 from sennit.core.layout import Layout, Node, Site
 from sennit.core.maps import merged_values
 from sennit.core.paths import Where
@@ -60,13 +62,16 @@ def trainable_only(optimizer: optax.GradientTransformation, where: Where = None)
     def init(model: Any) -> Any:
         flat = flatten(model)
         part = Trainables(flat.layout, where)
-        return inner.init(part.tree([flat.cells[index].array for index in part.indices]))
+        # The ties ride along as the keys of a dict with no leaves.
+        return inner.init(part.tree([flat.cells[index].array for index in part.indices])), _ties(flat.layout)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         # The parameters say what is tied and frozen; a gradient from plain JAX may have forgotten.
         flat = flatten(updates if params is None else params)
         layout, arrays = flat.layout, flat.arrays
-        part = Trainables(layout, where)
+        part, (state, ties) = Trainables(layout, where), state
+        if lost := ties.keys() - _ties(layout).keys():
+            raise TieError(f"Plain JAX has untied {min(lost)}. Wrap the model in sn.Adopt, which keeps its ties.")
 
         def narrowed(tree: Any) -> Any:
             shown = merged_values(layout, tree, part.indices, None)
@@ -79,6 +84,30 @@ def trainable_only(optimizer: optax.GradientTransformation, where: Where = None)
                 unflatten(layout, substituted(arrays, part.indices, part.values(tree))), **kwargs
             )
         steps, state = inner.update(narrowed(updates), state, None if params is None else narrowed(params), **extra)
-        return gradient_tree(layout, arrays, part.indices, part.values(steps)), state
+        return gradient_tree(layout, arrays, part.indices, part.values(steps)), (state, ties)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _ties(layout: Layout) -> dict[str, None]:
+    return {" and ".join(path for path, _ in uses): None for uses in layout.uses if len(uses) > 1}
+
+
+def carrying_rounding(dtypes: Sequence[Any], part: Trainables) -> optax.GradientTransformation:
+    """Keep what a half-precision parameter cannot take of an update, so that small updates still add up."""
+
+    def init(params: Any) -> list[Any]:
+        return [jnp.zeros_like(p) if dtype.itemsize < 4 else None for p, dtype in zip(part.values(params), dtypes)]
+
+    def update(updates: Any, remainders: Any, params: Any = None) -> tuple[Any, list[Any]]:
+        steps, remainders = part.values(updates), list(remainders)
+        for index, (value, dtype) in enumerate(zip(part.values(params), dtypes)):
+            if remainders[index] is not None:
+                wanted, limits = steps[index] + remainders[index], jnp.finfo(dtype)
+                # XLA may skip a cast that is undone at once, but not this.
+                rounded = jax.lax.reduce_precision(value + wanted, limits.nexp, limits.nmant)
+                steps[index] = jnp.where(jnp.isfinite(value), rounded - value, wanted)
+                remainders[index] = wanted - steps[index]
+        return part.tree(steps), remainders
+
+    return optax.GradientTransformation(init, update)

@@ -10,11 +10,13 @@ import numpy as np
 
 from sennit.core.flat import destructure
 from sennit.core.paths import Where
-from sennit.core.staging import jit
+from sennit.core.staging import staged
+from sennit.training.verdict import Judge
 
 _WITHOUT_GRADIENT = {"nelder-mead", "powell", "cobyla", "cobyqa"}
 _WITH_PRODUCTS = {"newton-cg", "trust-ncg", "trust-krylov", "trust-constr"}
 _WITH_HESSIAN = {"dogleg", "trust-exact"}
+_MOST_RESTARTS = 5
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Minimum:
 
 class _Problem:
     """A loss as a function of one real vector. A complex vector is its real parts, then its imaginary parts."""
+
+    _treedef: Any
 
     def __init__(self, loss: Callable[..., Any], model: Any, args: tuple[Any, ...], where: Where) -> None:
         vector, self._rebuild = destructure(model, where)
@@ -67,7 +71,7 @@ def hessian(loss: Callable[..., Any], model: Any, *args: Any, where: Where = Non
     [[2.0, 0.0], [0.0, 2.0]]
     """
     problem = _Problem(loss, model, args, where)
-    return jit(problem.hessian)(problem.start, problem.data)
+    return staged(problem.hessian)(problem.start, problem.data)
 
 
 def hvp(loss: Callable[..., Any], model: Any, vector: Any, *args: Any, where: Where = None) -> jax.Array:
@@ -85,8 +89,8 @@ def minimize(
     """Minimise `loss(model, *args)` with `scipy.optimize.minimize` and exact, compiled derivatives.
 
     Other keywords, such as `tol`, `bounds`, `options` and `callback`, go to SciPy and refer to the flat vector.
-    `success` is checked here as well: a run that ends on a slope is a failure whatever SciPy says, and one that
-    ends because float32 can resolve no lower loss is a success.
+    `success` is checked here as well: a run that ends on a slope is restarted, and fails if it keeps doing so. One
+    that ends because float32 can resolve no lower loss is a success.
 
     >>> result = sn.minimize(lambda m: jnp.sum((m["w"] - 3) ** 2), {"w": jnp.zeros(2)})
     >>> result.success, [round(w, 3) for w in result.model["w"].tolist()]
@@ -99,7 +103,7 @@ def minimize(
         raise ValueError("The model has no trainable parameters to minimise over.")
 
     def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-        function = jit(function)
+        function = staged(function)
 
         def on_host(*vectors: np.ndarray) -> Any:
             with np.errstate(over="ignore"):
@@ -108,7 +112,8 @@ def minimize(
 
         return on_host
 
-    name, start = method.lower(), np.asarray(problem.start, np.float64)
+    name = method.lower()
+    start: Any = np.asarray(problem.start, np.float64)
     evaluate = compiled(jax.value_and_grad(problem.value))
     first_value, first_gradient = evaluate(start)
     if not (np.isfinite(first_value) and np.isfinite(first_gradient).all()):
@@ -128,35 +133,13 @@ def minimize(
         derivatives["hessp"] = compiled(problem.product)
     elif name in _WITH_HESSIAN:
         derivatives["hess"] = compiled(problem.hessian)
-    result = optimize.minimize(objective, start, method=method, **derivatives, **scipy)
-
-    value, gradient = evaluate(result.x)
-    success, message = bool(result.success), str(result.message)
-    if not (np.isfinite(value) and np.isfinite(gradient).all()):
-        success, message = False, "The loss or its gradient is not finite where SciPy stopped."
-    elif "bounds" not in scipy and "constraints" not in scipy:
-        epsilon = float(jnp.finfo(problem._rebuild.dtype).eps)
-        success, message = _verdict(evaluate, result, float(first_value), epsilon, scipy.get("tol") or 0.0)
+    judge = Judge(evaluate, compiled(problem.product), float(jnp.finfo(problem._rebuild.dtype).eps), scipy)
+    iterations = 0
+    for _ in range(1 + _MOST_RESTARTS):
+        result = optimize.minimize(objective, start, method=method, **derivatives, **scipy)
+        iterations += int(result.get("nit", 0))
+        success, message, start = judge(result)
+        if start is None:
+            break
     fitted = problem.model(jnp.asarray(result.x, problem.start.dtype))
-    return Minimum(fitted, float(value), success, message, int(result.get("nit", 0)), result)
-
-
-def _verdict(evaluate: Callable[..., Any], result: Any, first: float, epsilon: float, tol: float) -> tuple[bool, str]:
-    """Judge where SciPy stopped by how much a search down the gradient still gains."""
-    value, gradient = evaluate(result.x)
-    message, slope = str(result.message), np.linalg.norm(gradient)
-    reach = 1 + np.linalg.norm(result.x)
-    lengths = reach * 4.0 ** -np.arange(16) if slope else []
-    trials = [float(evaluate(result.x - length * gradient / slope)[0]) for length in lengths]
-    gain = float(value) - min((trial for trial in trials if not np.isnan(trial)), default=float(value))
-    progress = first - float(value)
-    # At the edge of the loss's domain the gradient points out of it, and every trial is NaN.
-    is_cornered = bool(trials) and not np.isfinite(trials).any()
-    if result.success:
-        if is_cornered or gain > max(1e-3, tol) * (abs(progress) + 1e-3 * abs(value)) + 4 * epsilon * abs(value):
-            return False, f"SciPy reported '{message}', but the loss still falls from there."
-        return True, message
-    is_rounding = any(sign in message.lower() for sign in ("abnormal", "precision loss", "bad approx", "linear search"))
-    if is_rounding and not is_cornered and gain <= 4 * epsilon * (abs(value) + min(abs(progress), abs(first))):
-        return True, "Converged as far as the model's precision allows."
-    return False, message
+    return Minimum(fitted, float(evaluate(result.x)[0]), success, message, iterations, result)

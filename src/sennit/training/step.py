@@ -14,10 +14,10 @@ from sennit.core.module import Module
 from sennit.core.param import value_of
 from sennit.core.paths import Where
 from sennit.core.stateful import in_mode, private_copy, written
-from sennit.core.traversal import Builder, unflatten
+from sennit.core.traversal import Builder, Flat, flatten, unflatten
 from sennit.training.curvature import Curvature
 from sennit.training.gradients import substituted
-from sennit.training.optimizers import Trainables
+from sennit.training.optimizers import Trainables, carrying_rounding
 
 FAULTS = {1: "The loss is not finite", 2: "The loss is finite, but its gradient or the update is not,"}
 
@@ -29,6 +29,8 @@ class Step:
     value that is not finite, the code stays set and the model's arrays no longer change.
     """
 
+    state_treedef: Any
+
     def __init__(
         self, loss: Callable[..., Any], layout: Layout, optimizer: Any, where: Where, curvature: Curvature | None
     ) -> None:
@@ -39,9 +41,9 @@ class Step:
             raise ValueError(
                 "The model has no trainable parameters: they are all frozen, or it holds no floating arrays."
             )
-        self._optimizer = optax.with_extra_args_support(optimizer)
+        self._given = optax.with_extra_args_support(optimizer)
         if curvature is not None:
-            self._optimizer = optax.chain(self._optimizer, curvature._rates())
+            self._given = optax.chain(self._given, curvature._rates())
         self._constrained = [
             node
             for node in dict.fromkeys(self._layout.nodes.values())
@@ -50,6 +52,10 @@ class Step:
 
     def start(self, arrays: Sequence[Any]) -> list[Any]:
         """The rest of the first carry, after the model's arrays."""
+        dtypes = [arrays[index].dtype for index in self._part.indices]
+        self._optimizer = self._given
+        if any(dtype.itemsize < 4 for dtype in dtypes):
+            self._optimizer = optax.chain(self._given, carrying_rounding(dtypes, self._part))
         state = self._optimizer.init(self._part.tree(self._widened(arrays)))
         leaves, self.state_treedef = jax.tree.flatten(state)
         # An explicit dtype drops weak typing, which would force a second compilation.
@@ -61,11 +67,13 @@ class Step:
 
         def objective(values: list[Any]) -> tuple[Any, dict[int, Any]]:
             with private_copy(self._layout, self._with(arrays, values)) as model:
-                loss = value_of(self._loss(model.build(), *batch))
+                tree = model.build()
+                before = None if self._layout.is_module else flatten(tree)
+                loss = value_of(self._loss(tree, *batch))
             if not (hasattr(loss, "shape") or isinstance(loss, float)) or jnp.shape(loss) != ():
                 found = f"shape {loss.shape}" if hasattr(loss, "shape") else f"a {type(loss).__name__}"
                 raise TypeError(f"The loss must return one number, but it returned {found}. Take its mean.")
-            return loss, written(model)
+            return loss, written(model) | ({} if before is None else _mutated(before, flatten(tree)))
 
         values = self._widened(arrays)
         (loss, writes), gradients = jax.value_and_grad(objective, has_aux=True)(values)
@@ -78,10 +86,13 @@ class Step:
         updates, new_state = self._optimizer.update(
             uphill, self.state_treedef.unflatten(state), part.tree(values), **extra
         )
-        stepped = self._with(arrays, list(map(operator.add, values, part.values(updates))))
-        stepped = self._constrain(substituted(stepped, list(writes), list(writes.values())))
+        steps = part.values(updates)
+        free = self._with(arrays, list(map(operator.add, values, steps)))
+        stepped = self._constrain(substituted(free, list(writes), list(writes.values())))
+        # The steps are tested, not their results, since a parameter may be infinite on purpose, as a mask is.
+        tested = [step if stepped[i] is free[i] else stepped[i] + 0 * step for i, step in zip(part.indices, steps)]
 
-        new_fault = jnp.where(jnp.isfinite(loss), 2 * ~_all_finite([stepped[i] for i in part.indices]), 1)
+        new_fault = jnp.where(jnp.isfinite(loss), 2 * ~_all_finite(tested), 1)
         fault = jnp.where(fault == 0, new_fault, fault).astype(jnp.int32)
         arrays = [old if new is old else jax.lax.select(fault == 0, new, old) for new, old in zip(stepped, arrays)]
         state = [jnp.asarray(new, old.dtype) for new, old in zip(jax.tree.leaves(new_state), state, strict=True)]
@@ -103,6 +114,14 @@ class Step:
         trained, slots = set(self._part.indices), self._layout.slots
         writes = {i: array for i, array in written(model).items() if i in trained or slots[i].is_state}
         return substituted(arrays, list(writes), list(writes.values()))
+
+
+def _mutated(before: Flat, after: Flat) -> dict[int, Any]:
+    """What the loss changed in a mutable tree, as Flax NNX does with its statistics and random counters."""
+    if before.layout.paths != after.layout.paths:
+        raise ValueError("The loss added, removed or untied arrays of the model, which a training step cannot keep.")
+    pairs = enumerate(zip(before.arrays, after.arrays))
+    return {index: new.astype(old.dtype) for index, (old, new) in pairs if new is not old}
 
 
 def _all_finite(arrays: list[jax.Array]) -> jax.Array:

@@ -31,7 +31,7 @@ class Trainer:
     """Trains `model` to lower `loss(model, *batch)` with any Optax optimiser.
 
     The model may be any pytree, on one device or several. It trains in training mode, and the model that you
-    pass in stays valid. Half-precision parameters are updated in float32.
+    pass in stays valid. Updates to half-precision parameters are computed and accumulated in float32.
 
     Args:
         where: Train only these paths.

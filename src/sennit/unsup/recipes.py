@@ -117,7 +117,7 @@ def evaluate(pipeline: Pipeline, rows: np.ndarray) -> dict[str, float]:
     parts = [
         padded_call(lambda x: measure(pipeline, x), chunk) for chunk in np.array_split(rows, math.ceil(len(rows) / 512))
     ]
-    totals = {name: sum(part[name].sum(0, dtype=float) for part in parts) for name in parts[0]}
+    totals = {name: np.sum([part[name].sum(0, dtype=float) for part in parts], axis=0) for name in parts[0]}
     variance = max(totals["variance"], 1e-30)
     figures = {
         "variance_explained": 1 - totals["error"] / variance,

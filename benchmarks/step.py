@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 from typing import Any
 
 import equinox as eqx
@@ -14,7 +15,7 @@ from flax import nnx
 
 import sennit as sn
 from benchmarks import peers
-from benchmarks.timing import race
+from benchmarks.timing import race, show
 
 
 def loss(model: Any, x: Any) -> jax.Array:
@@ -74,25 +75,31 @@ def adam_step(title: str, sizes: list[int], batch_size: int, calls: int) -> None
     race(title, steppers, peers.same_training(steppers), calls=calls, rounds=15)
 
 
-def whole_run(steps: int = 50_000) -> None:
+def whole_run(steps: int = 5000) -> None:
+    """Each call of `train` compiles, so both are timed from the end of a first epoch to the end of a second."""
     model, data = network([10, 5, 10]), np.random.default_rng(0).normal(size=(2 * steps, 10)).astype(np.float32)
-    optimizer = optax.adam(peers.RATE)
+    clock: list[float] = []
+
+    def tick(*_: Any) -> None:
+        clock.append(time.perf_counter())
 
     def with_sennit() -> float:
-        return sn.train(loss, model, sn.DataLoader(data, batch_size=2), optimizer).losses[-100:].mean()
+        loader, each_epoch = sn.DataLoader(data, batch_size=2), sn.Callback(tick, every="epoch")
+        return sn.train(loss, model, loader, optax.adam(peers.RATE), epochs=2, callbacks=[each_epoch]).loss
 
     def with_torch() -> float:
-        twin, batches = in_torch(model), iter(peers.tensor(data).split(2))
+        twin, batches = in_torch(model), itertools.cycle(peers.tensor(data).split(2))
         step = peers.torch_step(lambda: torch.nn.functional.mse_loss(twin(x := next(batches)), x), twin.parameters())
-        return np.mean([float(value) for value in [step() for _ in range(steps)][-100:]])
+        for _ in range(2):
+            last = float([step() for _ in range(steps)][-1])
+            tick()
+        return last
 
-    race(
-        f"S2. {steps:,} steps of the 10-5-10 MLP from arrays in memory, per step, compilation included",
-        {"Sennit train": with_sennit, "PyTorch, fused Adam": with_torch},
-        lambda losses: np.testing.assert_allclose(*losses.values(), rtol=0.02),
-        rounds=5,
-        per=steps,
-    )
+    for _ in range(5):
+        np.testing.assert_allclose(with_sennit(), with_torch(), rtol=0.02)
+    ours, theirs = np.median(np.diff(clock)[::2].reshape(-1, 2), axis=0) / steps
+    print(f"\nS2. `train` on arrays in memory, MLP 10-5-10, batch 2, per step\n  {'Sennit train':34}{show(ours):>10}")
+    print(f"  {'PyTorch, fused Adam':34}{show(theirs):>10}{theirs / ours:>9.2f}")
 
 
 PARTS = {

@@ -1,0 +1,64 @@
+"""Time and peak memory of the command line, at the usual size and at ten times it."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks import photos
+
+# A child's peak memory starts at its parent's size, so a small process stands in between.
+_LAUNCHER = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.executable, sys.argv[1:]), 0)[2].ru_maxrss)"
+
+
+def measure(*arguments: object) -> tuple[float, float]:
+    """Seconds, start-up included, and the peak of resident memory in MiB."""
+    command = [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", "sennit", *map(str, arguments)]
+    start = time.perf_counter()
+    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Wrote" in finished.stderr, finished.stderr
+    return time.perf_counter() - start, int(finished.stdout) / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def write_matrix(folder: Path, factor: int) -> Path:
+    patches = photos.patches()[0]
+    rows = np.lib.format.open_memmap(folder / "rows.npy", "w+", np.float32, (4 * factor * len(patches), 144))
+    for start in range(0, len(rows), len(patches)):
+        rows[start : start + len(patches)] = patches
+    rows.flush()
+    return folder / "rows.npy"
+
+
+def write_images(folder: Path, factor: int) -> Path:
+    (folder / "images").mkdir()
+    for number in range(60 * factor):
+        photo = np.roll(photos.photos()[number % 6][..., 0], number, axis=1)
+        Image.fromarray((255 * photo).astype(np.uint8)).save(folder / "images" / f"{number}.jpg", quality=95)
+    return folder / "images"
+
+
+def compare(title: str, write: object) -> None:
+    print(f"\n{title}; ten times the data gets ten times the steps")
+    print(f"  {'':10}{'usual':>20}{'ten times':>20}{'growth':>16}")
+    results: dict[str, list[tuple[float, float]]] = {"train": [], "encode": []}
+    for factor in (1, 10):
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            data = write(folder, factor)
+            os.sync()
+            results["train"].append(measure("train", data, "--out", folder / "run", "--steps", 3000 * factor))
+            results["encode"].append(measure("encode", folder / "run", data, "--out", folder / "codes.npy"))
+    for command, (usual, tenfold) in results.items():
+        cells = "".join(f"{seconds:>9.1f} s{memory:>5.0f} MiB" for seconds, memory in (usual, tenfold))
+        print(f"  {command:10}{cells}{tenfold[0] / usual[0]:>8.1f}×{tenfold[1] / usual[1]:>6.2f}×")
+
+
+PARTS = {
+    "matrix": lambda: compare("A matrix of 200,000 rows of 144", write_matrix),
+    "images": lambda: compare("A folder of 60 JPEG photos", write_images),
+}

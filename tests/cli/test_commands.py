@@ -1,0 +1,211 @@
+import json
+import typing
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+from skimage import data as photos
+
+import sennit as sn
+from sennit.cli import datasets
+from sennit.cli.main import run
+from sennit.cli.train import Kind
+from sennit.io.sources import open_data
+from sennit.unsup.recipes import RECIPES
+from tests.models import assert_same
+
+QUICK = ("--steps", 30, "--atoms", 8, "--patch", 6, "--samples", 600, "--batch-size", 32)
+
+
+@pytest.fixture(scope="module")
+def pictures(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("Fotos é")
+    (folder / "nested").mkdir()
+    Image.fromarray(photos.astronaut()[:60, 200:272]).save(folder / "Ångström.PNG")
+    Image.fromarray(photos.camera()[100:148, 200:230]).save(folder / "nested" / "b.jpg")
+    (folder / "notes.txt").write_text("not a picture")
+    (folder / "._b.jpg").write_bytes(b"\0")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def matrix_run(tmp_path_factory, matrix):
+    out = tmp_path_factory.mktemp("run")
+    assert run(["train", str(matrix), "--out", str(out), "--atoms", "16", "--lam", "0.1", "--steps", "1500"]) == 0
+    return out
+
+
+def test_the_main_job_learns_oriented_edges_from_the_bundled_photos(sennit, tmp_path):
+    status, printed = sennit("train", "--out", tmp_path, "--steps", 1500)
+    assert (status, "step 1/1500" in printed) == (0, True)
+    metrics, model = json.loads((tmp_path / "metrics.json").read_text()), sn.load(tmp_path / "model.safetensors")
+    assert metrics["variance_explained"] > 0.5
+    assert 0.02 < metrics["active_fraction"] < 0.15
+    assert metrics["dead_fraction"] < 0.05
+    assert sn.ties(model) == [["model.encoder.weight", "model.decoder.weight"]]
+    # The coherence of a filter's gradients is 1 for a straight edge, and about 0.1 for noise.
+    dy, dx = np.gradient(np.asarray(model.model.atoms).reshape(-1, 12, 12), axis=(1, 2))
+    coherence = np.abs(((dx + 1j * dy) ** 2).sum((1, 2))) / (dx**2 + dy**2).sum((1, 2))
+    assert np.median(coherence) > 0.6
+    for name in ("filters", "reconstructions", "loss"):
+        with Image.open(tmp_path / f"{name}.png") as picture:
+            assert np.asarray(picture).std() > 10
+
+
+@pytest.mark.parametrize("kind", typing.get_args(Kind))
+def test_every_model_trains_on_a_folder_and_encodes_it(sennit, kind, pictures, tmp_path):
+    assert set(typing.get_args(Kind)) == set(RECIPES)
+    assert sennit("train", pictures, "--model", kind, "--color", "--out", tmp_path, *QUICK)[0] == 0
+    model = sn.load(tmp_path / "model.safetensors")
+    with Image.open(pictures / "Ångström.PNG") as picture:
+        last_patch = np.asarray(picture)[None, 54:60, 66:72] / np.float32(255)
+    for flags, method in [((), model.encode), (("--exact",), model.infer)][: 1 if kind == "topk" else 2]:
+        assert sennit("encode", tmp_path, pictures, "--out", tmp_path / "codes.npy", *flags)[0] == 0
+        codes = np.load(tmp_path / "codes.npy")
+        assert len(codes) == 8 * 5 + 10 * 12
+        np.testing.assert_allclose(codes[-1], method(last_patch)[0], atol=0.05)
+
+
+def test_a_matrix_is_reconstructed_in_its_own_units_and_the_metrics_are_of_held_out_rows(sennit, matrix, matrix_run):
+    rows, model = np.load(matrix), sn.load(matrix_run / "model.safetensors")
+    held_out, mean = rows[::10], np.delete(rows, np.s_[::10], axis=0).mean(0)
+    explained = 1 - ((model(held_out) - held_out) ** 2).sum() / ((held_out - mean) ** 2).sum()
+    metrics = json.loads((matrix_run / "metrics.json").read_text())
+    assert explained > 0.95
+    assert metrics["variance_explained"] == pytest.approx(float(explained), abs=1e-4)
+    codes = {}
+    for name, flags in {"quick": (), "exact": ("--exact",)}.items():
+        assert sennit("encode", matrix_run / "model.safetensors", matrix, "--out", matrix_run / "c.npy", *flags)[0] == 0
+        codes[name] = np.load(matrix_run / "c.npy")
+    assert metrics["active_fraction"] == pytest.approx((codes["quick"][::10] > 0).mean(), abs=2e-3)
+    norms = np.linalg.norm(model.model.atoms, axis=1)
+    quick, exact = (
+        ((model.model.decoder(z) - model.prepare(rows)) ** 2).sum() / 2 + 0.1 * (z @ norms).sum()
+        for z in codes.values()
+    )
+    assert exact < quick
+
+
+def test_inspect_shows_ties_even_of_classes_that_it_does_not_know(sennit, matrix_run, tmp_path):
+    assert "tied to model.encoder.weight.T" in sennit("inspect", matrix_run)[1]
+    assert "checkpoint at step 1500" in sennit("inspect", matrix_run / "checkpoint.safetensors")[1]
+    own = type("Own", (sn.Group,), {})(part=sn.Dense(2, 3), **{"[bold]\x1b[2J": sn.Param([1.0])})
+    sn.save(tmp_path / "own", own)
+    status, printed = sennit("inspect", tmp_path / "own")
+    assert (status, "10 parameters" in printed, "[bold]" in printed, "\x1b" in printed) == (0, True, True, False)
+
+
+def test_the_same_picture_gives_the_same_model_in_each_lossless_form_and_the_seed_matters(sennit, tmp_path):
+    grey, models = photos.camera()[100:160, 200:260], []
+    forms = {"a.png": grey, "b.tif": grey.astype(np.uint16) * 257, "c.webp": np.dstack([grey] * 3), "d.png": grey}
+    for name, pixels in forms.items():
+        Image.fromarray(pixels).save(tmp_path / name, lossless=True)
+        out = tmp_path / name[0]
+        assert sennit("train", tmp_path / name, "--out", out, "--seed", int(name == "d.png"), *QUICK)[0] == 0
+        models.append(sn.load(out / "model.safetensors"))
+    assert_same(models[1], models[0], atol=1e-5)
+    assert_same(models[2], models[0], atol=1e-5)
+    assert not np.allclose(models[3].model.atoms, models[0].model.atoms, atol=0.01)
+
+
+@pytest.mark.parametrize(("count", "side"), [(1, 30), (3, 7), (25, 30)])
+def test_no_held_out_pixel_is_trained_on(tmp_path, count, side):
+    np.save(tmp_path / "stack.npy", np.arange(count * side * side, dtype=np.float32).reshape(count, side, side, 1))
+    dataset = datasets.from_images(open_data([tmp_path / "stack.npy"]), 5, False, 300, 0)
+    assert len(dataset.training) == 300
+    assert np.ptp(dataset.training, axis=1).all()
+    assert not np.intersect1d(dataset.training, dataset.held_out).size
+
+
+def test_an_earlier_run_is_kept_unless_asked_and_a_finished_one_can_go_on(sennit, matrix, tmp_path):
+    def train(name, *flags):
+        return sennit("train", matrix, "--out", tmp_path / name, "--atoms", 4, *flags)
+
+    assert train("long", "--steps", 40)[0] == train("short", "--steps", 25)[0] == 0
+    before = {path: path.read_bytes() for path in (tmp_path / "short").iterdir()}
+    assert "already holds a run" in train("short")[1]
+    assert "--lam 1.2, not 0.5" in train("short", "--resume", "--lam", 0.5)[1]
+    np.save(tmp_path / "other.npy", np.load(matrix)[::-1])
+    assert "checksum of the data" in sennit("train", tmp_path / "other.npy", "--out", tmp_path / "short", "--resume")[1]
+    assert sennit("train", "missing.npy", "--out", tmp_path / "short", "--overwrite")[0] == 1
+    assert before == {path: path.read_bytes() for path in (tmp_path / "short").iterdir()}
+    assert sennit("train", "--out", tmp_path / "short", "--resume", "--steps", 40)[0] == 0
+    assert_same(sn.load(tmp_path / "short/model.safetensors"), sn.load(tmp_path / "long/model.safetensors"))
+    assert train("short", "--steps", 5, "--overwrite")[0] == 0
+    assert json.loads((tmp_path / "short/metrics.json").read_text())["steps"] == 5
+
+
+@pytest.mark.parametrize("kind", ["tied", "dictionary"])
+def test_all_devices_and_another_device_give_the_same_model(sennit, matrix, tmp_path, kind):
+    models = []
+    for flags in ((), ("--devices", "all"), ("--device", "cpu:1"))[: 3 if jax.default_backend() == "cpu" else 2]:
+        assert (
+            sennit(
+                "train", matrix, "--model", kind, "--out", tmp_path, "--overwrite", "--atoms", 4, "--steps", 20, *flags
+            )[0]
+            == 0
+        )
+        models.append(sn.load(tmp_path / "model.safetensors"))
+    for model in models[1:]:
+        # A mesh uses another solver, whose codes agree only to its tolerance.
+        assert_same(model, models[0], atol=1e-4 if kind == "tied" else 0.1)
+
+
+@pytest.fixture(scope="module")
+def bad(tmp_path_factory, pictures):
+    folder = tmp_path_factory.mktemp("bad")
+    (folder / "empty").mkdir()
+    (folder / "broken.png").write_bytes((pictures / "Ångström.PNG").read_bytes()[:500])
+    (folder / "table\n[red].csv").write_text("1,2")
+    Image.new("L", (11, 40)).save(folder / "small.png")
+    Image.new("L", (60, 60), 9).save(folder / "flat.png")
+    np.save(folder / "constant.npy", np.full((50, 4), 0.1))
+    np.save(folder / "nan.npy", np.where(np.arange(200).reshape(50, 4) == 150, np.nan, np.arange(4)))
+    np.save(folder / "wide.npy", np.eye(30))
+    sn.save(folder / "dense.safetensors", sn.Dense(30, 2))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("train empty", ["empty", "no images"]),
+        ("train broken.png", ["broken.png"]),
+        ("train table\n[red].csv", ["table [red].csv", "unknown format"]),
+        ("train small.png", ["small.png", "smaller than a patch"]),
+        ("train flat.png", ["flat.png", "constant"]),
+        ("train constant.npy", ["constant.npy", "is constant"]),
+        ("train nan.npy", ["nan.npy", "NaN"]),
+        ("train absent.npy", ["absent.npy", "does not exist"]),
+        ("train wide.npy --model conv-psd", ["wide.npy", "for images"]),
+        ("train wide.npy --out wide.npy", ["must be a folder"]),
+        ("train --model pca", ["--model"]),
+        ("train --steps 0", ["--steps"]),
+        ("train --lam nan", ["--lam"]),
+        ("train --k 3", ["--k", "topk"]),
+        ("train --patch 100", ["4096"]),
+        ("train --atoms 999999999", ["--atoms"]),
+        ("train --device tpu:9", ["tpu:9"]),
+        ("train --process-id 0", ["together"]),
+        ("train --colour", ["--colour"]),
+        ("encode RUN wide.npy", ["wide.npy", "width of 30", "20"]),
+        ("encode RUN flat.png", ["flat.png", "trained on a matrix"]),
+        ("encode RUN wide.npy --out wide.npy", ["overwrite the data"]),
+        ("encode broken.png wide.npy", ["broken.png", "not a safetensors"]),
+        ("encode dense.safetensors wide.npy", ["dense.safetensors", "Dense"]),
+        ("inspect absent", ["absent", "No such file"]),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing_behind(sennit, bad, matrix_run, monkeypatch, arguments, words):
+    monkeypatch.chdir(bad)
+    before = sorted(bad.iterdir())
+    arguments = [matrix_run if word == "RUN" else word for word in arguments.split(" ")]
+    out = (
+        [] if "--out" in arguments else {"train": ["--out", "run"], "encode": ["--out", "c.npy"]}.get(arguments[0], [])
+    )
+    status, printed = sennit(*arguments, *out)
+    assert status in (1, 2)
+    assert (printed.startswith("sennit: error: "), printed.count("\n")) == (True, 1)
+    assert all(word in printed for word in words), printed
+    assert sorted(bad.iterdir()) == before

@@ -20,17 +20,17 @@ def test_the_network_finds_the_exact_solution_of_the_boundary_value_problem():
 
 
 def test_the_classifier_reads_held_out_digits():
-    assert digits.main(epochs=6) > 0.97
+    assert digits.main(epochs=3) > 0.97
 
 
 def test_the_transformer_learns_and_stays_tied():
-    model, accuracy = transformer.main(steps=300, length=4, depth=1)
+    model, accuracy = transformer.main(steps=200, length=4, depth=1)
     assert accuracy > 0.9
     assert sn.ties(model) == [["embed.weight", "head.weight"]]
 
 
 def test_images_drive_neurons_on_another_device():
-    result = image_to_action.main(steps=60)
+    result = image_to_action.main(steps=50)
     model, rng = result.model, np.random.default_rng(1)
     films, actions = image_to_action.moving_spots(16, rng)
     # Below the variance, the decoder must be using what the encoder saw.
@@ -46,4 +46,4 @@ def test_images_drive_neurons_on_another_device():
         assert homes(copy.circuit) == homes(copy.decoder) == {jax.devices("cpu")[0]}
         assert homes(copy.encoder) == vector.devices() != homes(copy.circuit)
     assert sn.params(rebuilt)["circuit.rhs.synapses.weight"].size == 4 * image_to_action.NEURONS
-    assert sn.losses.mse(rebuilt(films), actions) < actions.var(0).mean() / 2
+    assert image_to_action.loss(rebuilt, films, actions) < actions.var(0).mean() / 2

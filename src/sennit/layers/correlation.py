@@ -129,4 +129,4 @@ def _windows(x: jax.Array, size: Axes, stride: Axes, dilation: Axes) -> jax.Arra
 
 @_windows.defjvp
 def _windows_jvp(size: Axes, stride: Axes, dilation: Axes, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _windows(*primals, size, stride, dilation), _sliced_windows(*tangents, size, stride, dilation)
+    return _windows(primals[0], size, stride, dilation), _sliced_windows(tangents[0], size, stride, dilation)

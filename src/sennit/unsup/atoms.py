@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sennit.core.param import Variable
+from sennit.core.param import Param, Variable
 from sennit.layers.chain import Chain
 from sennit.layers.conv import Conv, ConvTranspose, dense_value
 from sennit.layers.dense import Dense
@@ -47,6 +47,19 @@ def normalise_atoms(decoder: Any) -> None:
     """For `after_step`."""
     if (layer := atom_layer(decoder)) is not None:
         layer.weight.value = unit_atoms(layer)
+
+
+def on_sphere(layer: Any) -> Any:
+    """A linear layer with the same values, whose gradient has no part along each atom.
+
+    That part, which `normalise_atoms` undoes, is large and never vanishes. Adam scales it entry by entry, and so
+    would bend every atom towards its signs.
+    """
+    weight, unit = layer.weight, unit_atoms(layer)
+    fixed = jax.lax.stop_gradient(weight.stored if weight.pattern else weight.value)
+    values = fixed + (unit - jax.lax.stop_gradient(unit)).astype(fixed.dtype)
+    projected = Param(weight.pattern.matrix(values) if weight.pattern else values)
+    return type(layer).from_weights(projected, False if layer.bias is None else layer.bias)
 
 
 def as_dictionary(weight: Variable) -> jax.Array:

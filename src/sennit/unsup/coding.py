@@ -16,10 +16,10 @@ from sennit.layers.conv import ConvTranspose
 from sennit.layers.dense import Dense
 from sennit.layers.tables import Table
 from sennit.layers.windows import Sizes, per_axis
-from sennit.unsup.atoms import as_dictionary, atom_layer, normalise_atoms, unit_atoms
+from sennit.unsup.atoms import as_dictionary, atom_layer, normalise_atoms, on_sphere, unit_atoms
 from sennit.unsup.backtracking import run_fista, warn_unless
 from sennit.unsup.problem import Problem, per_sample
-from sennit.unsup.solvers import solve, take_steps
+from sennit.unsup.solvers import checked_mask, solve, take_steps
 
 _MAX_ITER = 10_000
 
@@ -28,7 +28,8 @@ class SparseCoder(Module):
     """A decoder d with the energy ½‖M ⊙ (x − d(z))‖² + λ‖z‖₁, whose minimiser is the code of `x`.
 
     Under `train`, the decoder's atoms stay at unit norm. A linear `Dense` or plain 2-D `ConvTranspose` is solved by
-    `lasso` or `conv_lasso`. Any other decoder is solved by `fista`, and needs `init=` or an encoder (`PSD`).
+    `lasso` or `conv_lasso`, and in training mode its gradient has no part that would only lengthen an atom. Any
+    other decoder is solved by `fista`, and needs `init=` or an encoder (`PSD`).
 
     Args:
         tol: The solver's tolerance while training. A rough code gives nearly the same gradient.
@@ -57,8 +58,11 @@ class SparseCoder(Module):
             raise ValueError(f"{name}: steps= needs a linear Dense or ConvTranspose decoder. Use tol=.")
         self.decoder = decoder
         self.mask = mask if mask is None or isinstance(mask, State) else State(jnp.asarray(mask, float))
+        if self.mask is not None and isinstance(decoder, Dense) and self.mask.shape != decoder.weight.shape[1:]:
+            raise ValueError(f"{name}: the mask must have shape {decoder.weight.shape[1:]}, not {self.mask.shape}.")
         self.lam, self.tol, self.steps = float(lam), float(tol), steps
         self.nonnegative, self.border = bool(nonnegative), bool(border)
+        self.training = False
 
     @property
     def atoms(self) -> jax.Array:
@@ -104,14 +108,15 @@ class SparseCoder(Module):
         return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
     def _weights(self, x: jax.Array) -> Any:
-        weights = None if self.mask is None else jnp.broadcast_to(self.mask.value, x.shape)
+        weights = None if self.mask is None else checked_mask(self.mask.value, x.shape, x.ndim - 1)
         if self.border:
             border = jnp.broadcast_to(border_weights(x.shape[1:3], self.decoder.weight.shape[:2]), x.shape)
             weights = border if weights is None else weights * border
         return weights
 
     def _misfit(self, x: jax.Array, codes: jax.Array) -> jax.Array:
-        reconstruction, weights = self.decoder(codes), self._weights(x)
+        decoder = on_sphere(self.decoder) if self.training and _is_linear(self.decoder) else self.decoder
+        reconstruction, weights = decoder(codes), self._weights(x)
         if reconstruction.shape != x.shape:
             raise ValueError(f"The decoder gives shape {reconstruction.shape} for samples of shape {x.shape}.")
         return reconstruction - x if weights is None else weights * (reconstruction - jnp.where(weights != 0, x, 0))
@@ -121,6 +126,7 @@ class SparseCoder(Module):
         return model._solve(x, start, beta, anchor, self.tol, self.steps)
 
     def _solve(self, x: jax.Array, start: Any, beta: float, anchor: Any, tol: float, steps: int | None) -> jax.Array:
+        start = None if start is None else jnp.asarray(start)
         if not _is_linear(self.decoder):
             return self._solve_generally(x, start, beta, anchor, tol)
         bias, weights = self.decoder.bias, self._weights(x)

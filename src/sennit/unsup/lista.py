@@ -26,7 +26,8 @@ class LISTA(Module):
         atoms = jnp.asarray(value_of(dictionary), float)
         if atoms.ndim != 2 or not lam >= 0:
             raise ValueError(f"LISTA needs a dictionary (atoms, features) and lam ≥ 0, got {atoms.shape} and {lam}.")
-        rate = 1 / jnp.linalg.norm(atoms, 2) ** 2
+        largest = jnp.linalg.norm(atoms, 2) ** 2
+        rate = 1 / jnp.where(largest > 0, largest, 1)
         self.drive = Dense.from_weights(Param(rate * atoms.T), bias=False)
         self.lateral = Dense.from_weights(Param(jnp.eye(len(atoms)) - rate * atoms @ atoms.T), bias=False)
         self.threshold = Param(jnp.full(len(atoms), rate * lam))

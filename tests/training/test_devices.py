@@ -120,3 +120,21 @@ def test_sennits_jit_keeps_ties_in_plain_trees_and_honours_a_move_of_several_arr
     assert gradient["x"] is gradient["z"]
     assert gradient["x"] == 16
     assert homes(sn.jit(lambda x: jax.device_put([x + 1, x + 2], [device, CPU]))(s)) == [device, CPU]
+
+
+def test_an_optimiser_that_joins_all_parameters_trains_on_two_devices(device):
+    model = sn.Chain(sn.to(sn.Dense(1, 1), device), sn.cpu, sn.cpu(sn.Dense(1, 1)))
+    joined, apart = (
+        sn.train(reconstruction, model, [X] * 2, wrap(optax.adam(0.1))).model for wrap in (optax.flatten, optax.chain)
+    )
+    assert homes(joined) == homes(model)
+    assert_same(joined, apart, atol=1e-6)
+
+
+def test_a_users_layer_with_an_input_on_the_wrong_device_is_named():
+    with pytest.raises(ValueError, match=r"Counter combines.*\[1\] on platform CPU and .*\[0\].*sn.jit"):
+        sn.Chain(sn.to(Counter(), "cpu:1"))(sn.cpu(X[0]))
+
+
+def test_a_stage_may_hold_a_function_that_cannot_be_compiled():
+    assert sn.Chain(sn.cpu, lambda x: np.asarray(x).tolist())(jnp.ones(1)) == [1]

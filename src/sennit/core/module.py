@@ -2,7 +2,9 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+import re
+import types
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
@@ -20,6 +22,25 @@ _set = object.__setattr__
 class _SealAfterInit(abc.ABCMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(*args, **kwargs)._seal()
+
+
+def _naming_device_errors(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Built-in layers move their inputs. For a user's own arithmetic, JAX names the devices but not the layer."""
+
+    @functools.wraps(call)
+    def named_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return call(self, *args, **kwargs)
+        except ValueError as error:
+            if not str(error).startswith("Received incompatible devices"):
+                raise
+            devices = " and ".join(re.findall(r"device ids \[.*?\] on platform \w+", str(error)))
+            raise ValueError(
+                f"{type(self).__name__} combines arrays on different devices: {devices}. Move one with "
+                "sn.to(x, device), or call the model through sn.jit, which moves them for you."
+            ) from error
+
+    return named_call
 
 
 class Module(Record, metaclass=_SealAfterInit):
@@ -67,6 +88,8 @@ class Module(Record, metaclass=_SealAfterInit):
         jax.tree_util.register_pytree_with_keys(cls, cls.__keyed_leaves, cls._from_leaves, cls.__plain_leaves)
         if cls.__module__.startswith("sennit."):
             built_in(cls)
+        elif isinstance(call := vars(cls).get("__call__"), types.FunctionType):
+            cls.__call__ = _naming_device_errors(call)  # type: ignore[method-assign]
 
     def after_step(self) -> None:
         """Override to constrain parameters: a `Trainer` calls this after each update, outer modules first.

@@ -7,6 +7,7 @@ import jax
 
 from sennit.core.arrays import committed_device, concrete
 from sennit.core.module import Module
+from sennit.core.names import name_of
 from sennit.core.placement import cpu, find_device, gpu, to
 from sennit.core.stateful import call_pure, call_through
 from sennit.core.traversal import flatten
@@ -94,7 +95,9 @@ def _run_stage(layers: tuple[Layer, ...], x: Any) -> Any:
     arrays = [*flatten(stage).arrays, *jax.tree.leaves(x)]
     devices = {committed_device(array) for array in arrays} - {None}
     is_traced = any(isinstance(array, jax.Array) and concrete(array) is None for array in arrays)
-    if not layers or is_traced or len(devices) > 1:
+    # A function of the user's may call NumPy or draw random numbers, which compiling would break or freeze.
+    can_compile = layers and all(isinstance(layer, Module) or name_of(layer) for layer in layers)
+    if not can_compile or is_traced or len(devices) > 1:
         return _run(layers, x)
     return call_through(_compiled, stage, x)
 

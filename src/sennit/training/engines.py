@@ -138,7 +138,11 @@ class SplitEngine(Engine):
     def _start(self, step: Step, arrays: Sequence[Any]) -> list[Any]:
         self._home = None
         arrays = [jax.device_put(array, array.sharding) for array in arrays]
-        return [copied(array, array.sharding) for array in [*arrays, *step.start(arrays)]]
+        try:
+            rest = step.start(arrays)  # Run directly, each part of the state is made beside its parameter.
+        except ValueError:  # The optimiser joins parameters from both devices.
+            rest = staged(step.start)(arrays)
+        return [copied(array, array.sharding) for array in [*arrays, *rest]]
 
     def _packed_groups(self, carry: list[Any]) -> list[list[int]]:
         return []

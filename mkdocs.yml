@@ -1,0 +1,39 @@
+site_name: Sennit
+exclude_docs: "*.py"
+theme:
+  name: readthedocs
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            extensions: [docs/fence_examples.py]
+            show_source: false
+            show_root_toc_entry: false
+            show_if_no_docstring: false
+            merge_init_into_class: true
+            inherited_members: true
+            heading_level: 3
+            filters: ["!^_"]
+            docstring_options:
+              warnings: false
+nav:
+  - Tour: index.md
+  - ties.md
+  - training.md
+  - layers.md
+  - devices.md
+  - flat.md
+  - sparse-coding.md
+  - preprocessing.md
+  - command-line.md
+  - data.md
+  - machines.md
+  - coming-from.md
+  - format.md
+  - benchmarks.md
+  - limits.md
+  - architecture.md
+  - api.md

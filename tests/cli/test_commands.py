@@ -1,4 +1,5 @@
 import json
+import shutil
 import typing
 
 import jax
@@ -69,7 +70,8 @@ def test_every_model_trains_on_a_folder_and_encodes_it(sennit, kind, pictures, t
 
 def test_a_matrix_is_reconstructed_in_its_own_units_and_the_metrics_are_of_held_out_rows(sennit, matrix, matrix_run):
     rows, model = np.load(matrix), sn.load(matrix_run / "model.safetensors")
-    held_out, mean = rows[::10], np.delete(rows, np.s_[::10], axis=0).mean(0)
+    held = datasets.from_matrix(open_data([matrix])).training.held_out
+    held_out, mean = rows[held], np.delete(rows, held, axis=0).mean(0)
     explained = 1 - ((model(held_out) - held_out) ** 2).sum() / ((held_out - mean) ** 2).sum()
     metrics = json.loads((matrix_run / "metrics.json").read_text())
     assert explained > 0.95
@@ -78,7 +80,7 @@ def test_a_matrix_is_reconstructed_in_its_own_units_and_the_metrics_are_of_held_
     for name, flags in {"quick": (), "exact": ("--exact",)}.items():
         assert sennit("encode", matrix_run / "model.safetensors", matrix, "--out", matrix_run / "c.npy", *flags)[0] == 0
         codes[name] = np.load(matrix_run / "c.npy")
-    assert metrics["active_fraction"] == pytest.approx((codes["quick"][::10] > 0).mean(), abs=2e-3)
+    assert metrics["active_fraction"] == pytest.approx((codes["quick"][held] > 0).mean(), abs=2e-3)
     norms = np.linalg.norm(model.model.atoms, axis=1)
     quick, exact = (
         ((model.model.decoder(z) - model.prepare(rows)) ** 2).sum() / 2 + 0.1 * (z @ norms).sum()
@@ -209,3 +211,39 @@ def test_bad_input_gets_one_line_and_leaves_nothing_behind(sennit, bad, matrix_r
     assert (printed.startswith("sennit: error: "), printed.count("\n")) == (True, 1)
     assert all(word in printed for word in words), printed
     assert sorted(bad.iterdir()) == before
+
+
+@pytest.mark.parametrize("count", [3, 10, 19, 1009])
+def test_every_row_is_trained_on_or_held_out_and_no_class_is_lost(tmp_path, count):
+    np.save(tmp_path / "rows.npy", np.arange(count)[:, None] * [1, 1])
+    dataset = datasets.from_matrix(open_data([tmp_path / "rows.npy"]))
+    trained = dataset.training[np.arange(len(dataset.training))][:, 0]
+    assert sorted([*trained, *dataset.held_out[:, 0]]) == list(range(count))
+    assert count < 100 or len(set(trained % 10)) == 10
+
+
+def test_pixels_in_other_units_train_alike_and_are_noticed_when_encoding(sennit, tmp_path):
+    stack, explained = photos.camera()[100:180, 200:240].reshape(2, 40, 40), []
+    for name, pixels in {"bytes": stack, "floats": stack.astype(float)}.items():
+        (tmp_path / name).mkdir()
+        np.save(tmp_path / name / "a.npy", pixels)
+        assert sennit("train", tmp_path / name, "--out", tmp_path / name / "run", *QUICK)[0] == 0
+        explained.append(json.loads((tmp_path / name / "run/metrics.json").read_text())["variance_explained"])
+    assert explained[0] == pytest.approx(explained[1], abs=0.01)
+    run_folder, model = tmp_path / "bytes/run", sn.load(tmp_path / "bytes/run/model.safetensors")
+    np.testing.assert_allclose(model(stack[:, :6, :6]), 255 * model(stack[:, :6, :6] / 255), rtol=1e-4)
+    for name, is_warned in {"bytes": False, "floats": True}.items():
+        status, printed = sennit("encode", run_folder, tmp_path / name, "--out", run_folder / "codes.npy")
+        assert (status, "(72, 8)" in printed, "Check the units" in printed) == (0, True, is_warned)
+    assert (
+        "overwrite the data" in sennit("encode", run_folder, tmp_path / "bytes", "--out", tmp_path / "bytes/a.npy")[1]
+    )
+
+
+def test_a_failed_overwrite_leaves_nothing_of_the_old_run_to_be_mistaken_for_the_new(
+    sennit, matrix, matrix_run, tmp_path
+):
+    out = shutil.copytree(matrix_run, tmp_path / "run")
+    status, printed = sennit("train", matrix, "--out", out, "--overwrite", "--atoms", 5, "--rate", 1e30)
+    assert (status, "not finite at step" in printed) == (1, True)
+    assert "float32[20, 5]" in sennit("inspect", out)[1]

@@ -222,3 +222,8 @@ def test_a_function_of_a_global_number_is_compiled_for_each_value(monkeypatch):
 def test_numpy_values_do_not_overflow_on_the_way_in(values):
     with pytest.raises(ValueError, match="beyond the range"):
         sn.State(values)
+
+
+def test_a_model_with_numpy_leaves_still_runs():
+    model = sn.Embedding(3, 2)
+    np.testing.assert_array_equal(jax.device_get(model)(np.array([1])), model.weight[1:2])

@@ -8,7 +8,7 @@ import numpy as np
 
 from sennit.io.arrays import Rows
 from sennit.io.errors import DataError
-from sennit.io.samples import EveryRowBut, rows_at_once, scan
+from sennit.io.samples import TrainingRows, checksum, rows_at_once
 from sennit.io.sources import Images
 from sennit.training.processes import from_all, own_share
 from sennit.unsup.patches import grid_patches, sample_patches
@@ -28,6 +28,7 @@ class Dataset(NamedTuple):
     held_out: np.ndarray
     fitting: np.ndarray
     sample_shape: tuple[int, ...]
+    checksum: int
 
 
 def describe(data: Rows | Images) -> str:
@@ -39,12 +40,11 @@ def describe(data: Rows | Images) -> str:
 def from_matrix(rows: Rows) -> Dataset:
     if len(rows) < 3:
         raise DataError(f"{describe(rows)} has {len(rows)} rows, but training and holding out need at least 3.")
-    scan(rows, own_share(len(rows)))
+    total = from_all(np.array(checksum(rows, own_share(len(rows))), np.uint32)).sum(dtype=np.uint32)
     most = max(16, _SAMPLE_VALUES // rows.shape[1])
-    period = max(10, math.ceil(len(rows) / min(HELD_OUT, most)))
-    training = EveryRowBut(rows, period)
+    training = TrainingRows(rows, max(min(10, len(rows)), math.ceil(len(rows) / min(HELD_OUT, most))))
     fitted = np.sort(np.random.default_rng(0).choice(len(training), min(len(training), FITTED, most), replace=False))
-    return Dataset(training, _shared(rows, np.arange(0, len(rows), period)), _shared(training, fitted), rows.shape[1:])
+    return Dataset(training, _shared(rows, training.held_out), _shared(training, fitted), rows.shape[1:], int(total))
 
 
 def _shared(matrix: Any, indices: np.ndarray) -> np.ndarray:
@@ -77,7 +77,7 @@ def from_images(images: Images, patch: int, color: bool, count: int, seed: int) 
                 result[start : end[index]] = patches.reshape(len(patches), -1)
     training, held_out = (from_all(result).sum(0) for result in results)
     most = min(FITTED, max(16, _SAMPLE_VALUES // math.prod(shape)))
-    return Dataset(training, held_out, training[:: math.ceil(count / most)], shape)
+    return Dataset(training, held_out, training[:: math.ceil(count / most)], shape, checksum(training, range(count)))
 
 
 def _all_split(images: Images, share: range, patch: int) -> bool:
@@ -94,7 +94,9 @@ def _read(images: Images, index: int, patch: int, color: bool) -> np.ndarray:
     image = images.read(index, color=color)
     if min(image.shape[:2]) < patch:
         height, width, _ = image.shape
-        raise DataError(f"{images.name(index)} is {width}×{height} pixels, smaller than a patch of {patch}×{patch}.")
+        raise DataError(
+            f"{images.name(index)} is {width}×{height} pixels, smaller than a patch of {patch}×{patch} (see --patch)."
+        )
     return image
 
 

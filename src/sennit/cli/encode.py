@@ -11,12 +11,14 @@ from typer import Argument, Option
 
 from sennit.cli import cluster, datasets
 from sennit.cli.messages import say
+from sennit.cli.reports import model_file
 from sennit.core.placement import to
+from sennit.io.arrays import Rows
 from sennit.io.container import replacing
 from sennit.io.models import load
-from sennit.io.sources import open_data
+from sennit.io.sources import data_files, open_data
 from sennit.unsup.pipeline import Pipeline
-from sennit.unsup.recipes import padded_call
+from sennit.unsup.recipes import padded_call, pixel_range
 
 _VALUES_AT_ONCE = 1 << 19
 
@@ -33,14 +35,15 @@ def encode(
     if out.suffix.lower() != ".npy" or out.is_dir():
         raise ValueError(f"--out must name a .npy file, got {out}.")
     cluster.keep_to(device)
-    pipeline = load(model / "model.safetensors" if model.is_dir() else model)
+    pipeline = load(model_file(model))
     if not isinstance(pipeline, Pipeline):
         raise ValueError(f"{model} holds a {type(pipeline).__name__}, not a model from `sennit train`.")
-    source, shape = open_data(data), pipeline.preprocess.sample_shape
-    if out.exists() and any(
-        out.resolve().is_relative_to(path.resolve()) for path in data if path.is_file() or hasattr(source, "names")
-    ):
+    files = data_files(data)
+    if out.exists() and any(file.exists() and out.samefile(file) for file in files):
         raise ValueError(f"--out {out} would overwrite the data.")
+    source, shape, spread = open_data(files), pipeline.preprocess.sample_shape, 0.0
+    if stride and isinstance(source, Rows):
+        raise ValueError(f"--stride is for images, but {datasets.describe(source)} is a matrix.")
     run = functools.partial(jax.jit(Pipeline.infer if exact else Pipeline.encode), to(pipeline, device))
     code = jax.eval_shape(run, np.zeros((1, math.prod(shape)), np.float32))
     size, count = max(1, _VALUES_AT_ONCE // max(code.size, math.prod(shape))), 0
@@ -56,7 +59,13 @@ def encode(
 
         write_header()
         for rows in datasets.stream(source, shape, stride, size):
-            file.write(padded_call(run, rows, size).astype("<f4").tobytes())
-            count += len(rows)
+            codes = padded_call(run, rows, size).astype("<f4")
+            if not np.isfinite(codes).all():
+                bad = count + np.argwhere(~np.isfinite(codes))[0, 0]
+                raise ValueError(f"{datasets.describe(source)}: sample {bad} has values too large for the model.")
+            file.write(codes.tobytes())
+            count, spread = count + len(rows), max(spread, float(rows.max()) - float(rows.min()))
         write_header()
+    if (usual := pixel_range(pipeline.preprocess)) and not usual / 10 < spread < usual * 10:
+        say(f"sennit: warning: these pixels span {spread:.3g}, but the model's spanned {usual:.3g}. Check the units.")
     say(f"Wrote codes of shape {(count, *code.shape[1:])} to {out}.")

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument
 
 from sennit.cli.messages import printable
+from sennit.cli.reports import model_file
 from sennit.core.arrays import signature
 from sennit.core.summary import describe
 from sennit.io.container import read_file, reading
@@ -14,7 +15,7 @@ from sennit.io.encoding import decode
 
 def inspect(model: Annotated[Path, Argument(help="A model file or a checkpoint, or the folder of a run.")]) -> None:
     """Show a model's layers, shapes and ties."""
-    path = model / "model.safetensors" if model.is_dir() else model
+    path = model_file(model)
     tensors, document = read_file(path)
     if document is None:
         lines = ["Not written by Sennit.", *(f"{name}: {signature(array)}" for name, array in tensors.items())]

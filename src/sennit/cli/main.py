@@ -16,7 +16,10 @@ from sennit.cli.train import train
 from sennit.training.trainer import NonFiniteError
 
 app = typer.Typer(
-    add_completion=False, pretty_exceptions_enable=False, help="Learn sparse codes from images and arrays."
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    help="Learn sparse codes from images and arrays.",
 )
 for command in (train, encode, inspect):
     app.command()(command)
@@ -28,7 +31,9 @@ def run(arguments: Sequence[str]) -> int:
     except typer.TyperException as error:
         return _fail(error.format_message(), error.exit_code)
     except NonFiniteError as error:
-        return _fail(f"The loss or the update is not finite at step {error.step}. Lower --rate.")
+        return _fail(
+            f"The loss or the update is not finite at step {error.step}. Lower --rate and --overwrite the run."
+        )
     except (KeyboardInterrupt, typer.Abort):
         return 130
     except SystemExit as signalled:

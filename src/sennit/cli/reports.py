@@ -12,7 +12,15 @@ from sennit.io.container import replacing
 from sennit.unsup.pipeline import Pipeline
 
 FILES = ("model.safetensors", "filters.png", "reconstructions.png", "loss.png", "metrics.json")
+CHECKPOINT = "checkpoint.safetensors"
 _MOST_FILTERS, _PAIRS = 1024, 48
+
+
+def model_file(path: Path) -> Path:
+    """A file, or the model in a run's folder: the checkpoint if the run has not finished."""
+    if not path.is_dir():
+        return path
+    return next((path / name for name in (FILES[0], CHECKPOINT) if (path / name).exists()), path / FILES[0])
 
 
 def write_json(path: Path, contents: dict[str, Any]) -> None:

@@ -18,12 +18,16 @@ def resolve(given: dict[str, Any], out: Path, resume: bool) -> dict[str, Any]:
         return given
     try:
         earlier = dict(json.loads((out / FILE).read_text()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{out / FILE} is damaged ({error}). Remove it and give the run's options again.") from None
+        for name, default in {"data": [], "seed": 0, **RECIPES[earlier["model"]]._asdict()}.items():
+            if not isinstance(earlier.get(name, default), type(default)):
+                raise TypeError(f"{name} is not of type {type(default).__name__}")
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(f"{out / FILE} is damaged ({error!r}). Remove it and give the run's options again.") from None
     for name, value in given.items():
         # The data may have moved, and the checkpoint checks its contents.
         if name not in ("steps", "data") and earlier.get(name) != value:
-            raise ValueError(f"Cannot resume {out}: it was run with {_flag(name)} {earlier.get(name)}, not {value}.")
+            was = f"with {_flag(name)} {earlier[name]}, not {value}" if name in earlier else f"without {_flag(name)}"
+            raise ValueError(f"Cannot resume {out}: it was run {was}.")
     return earlier | given
 
 

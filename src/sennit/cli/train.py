@@ -2,7 +2,8 @@
 
 import math
 import sys
-import zlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,6 +13,7 @@ from typer import Argument, Option
 
 from sennit.cli import cluster, datasets, reports, settings
 from sennit.cli.messages import say
+from sennit.cli.reports import CHECKPOINT
 from sennit.core.placement import to
 from sennit.core.traversal import flatten, unflatten
 from sennit.io.arrays import Rows
@@ -20,18 +22,27 @@ from sennit.io.errors import DataError
 from sennit.io.models import save
 from sennit.io.sources import bundled_photos, open_data
 from sennit.training.batches import DataLoader
-from sennit.training.callbacks import Progress, throttle
+from sennit.training.callbacks import Callback, Progress, throttle
 from sennit.training.loop import train as run_training
 from sennit.training.processes import from_first
 from sennit.unsup import recipes
 from sennit.unsup.pipeline import Pipeline
 
-CHECKPOINT = "checkpoint.safetensors"
 MAX_WEIGHTS = 1 << 28
 # Rows on disk are shuffled within windows of this many values.
 _WINDOW_VALUES = 1 << 23
 
 Kind = Literal["tied", "topk", "dictionary", "psd", "conv-psd"]
+
+
+class _AtStart(Callback):
+    def __init__(self, function: Callable[[Progress], None]) -> None:
+        super().__init__(lambda _: None, every=None)
+        self._start = function
+
+    def _during(self, progress: Progress) -> AbstractContextManager[Any]:
+        self._start(progress)
+        return nullcontext()
 
 
 def train(
@@ -41,7 +52,9 @@ def train(
     ] = None,
     *,
     out: Annotated[Path, Option(help="The folder for the results.")],
-    model: Annotated[Kind | None, Option(help="The kind of model.", show_default="tied")] = None,
+    model: Annotated[
+        Kind | None, Option(metavar="KIND", help=f"One of {', '.join(recipes.RECIPES)}.", show_default="tied")
+    ] = None,
     steps: Annotated[int | None, Option(min=1, max=10**9, help="Optimiser steps.", show_default="2000 or 3000")] = None,
     atoms: Annotated[int | None, Option(min=1, help="Filters to learn.", show_default="256; conv-psd 16")] = None,
     patch: Annotated[int | None, Option(min=2, help="Side of a patch.", show_default="12; conv-psd 25")] = None,
@@ -86,15 +99,20 @@ def train(
     is_writer = jax.process_index() == 0
     if is_writer:
         out.mkdir(parents=True, exist_ok=True)
-        if overwrite:
-            (out / CHECKPOINT).unlink(missing_ok=True)
-        if not (out / CHECKPOINT).exists():
-            reports.write_json(out / settings.FILE, chosen)
-    origin = datasets.describe(source) if paths else "the bundled photos"
-    fixed["the checksum of the data"] = zlib.crc32(dataset.held_out.tobytes(), zlib.crc32(dataset.fitting.tobytes()))
+        for name in (*reports.FILES, CHECKPOINT) if overwrite else ():
+            (out / name).unlink(missing_ok=True)
+    fixed["the checksum of the data"] = dataset.checksum
     checkpoint = Checkpoint(out / CHECKPOINT, checkpoint_every, seconds=5, resume=resume, settings=fixed)
-    say(f"Training {chosen['model']} on {len(dataset.training):,} samples from {origin}.")
-    result = _fit(to(pipeline, home), dataset, chosen, checkpoint, spread)
+
+    def announce(progress: Progress) -> None:
+        """The checkpoint, if any, has been accepted, so the settings may now replace the earlier ones."""
+        if is_writer:
+            reports.write_json(out / settings.FILE, chosen)
+        origin = datasets.describe(source) if paths else "the bundled photos"
+        start = f", from step {progress.step}" if progress.step else ", with nothing to resume" if resume else ""
+        say(f"Training {chosen['model']} on {len(dataset.training):,} samples from {origin}{start}.")
+
+    result = _fit(to(pipeline, home), dataset, chosen, [checkpoint, _AtStart(announce)], spread)
     trained = result.model
     if is_writer:
         _report(out, to(trained, home or jax.local_devices()[0]), result, dataset, chosen)
@@ -129,7 +147,7 @@ def _prepare(source: Any, chosen: dict[str, Any]) -> tuple[datasets.Dataset, Pip
     try:
         preprocess = recipes.fit_preprocessor(dataset.fitting, dataset.sample_shape, chosen["whiten"])
     except ValueError as error:
-        raise DataError(f"{datasets.describe(source)}: {error}") from None
+        raise DataError(f"{datasets.describe(source)}, read as float32: {error}") from None
     options = {name: chosen.get(name, 0) for name in ("atoms", "lam", "k", "kernel", "seed")}
     flat = flatten(recipes.build(chosen["model"], preprocess, dataset.fitting, **options))
     # Different machines may round the preprocessing differently.
@@ -137,7 +155,7 @@ def _prepare(source: Any, chosen: dict[str, Any]) -> tuple[datasets.Dataset, Pip
 
 
 def _fit(
-    pipeline: Pipeline, dataset: datasets.Dataset, chosen: dict[str, Any], checkpoint: Checkpoint, devices: Any
+    pipeline: Pipeline, dataset: datasets.Dataset, chosen: dict[str, Any], callbacks: list[Any], devices: Any
 ) -> Progress:
     rows, features = dataset.training.shape
     size = min(chosen["batch_size"], rows)
@@ -154,12 +172,12 @@ def _fit(
             loader,
             recipes.optimizer(chosen["rate"], atom_size),
             steps=chosen["steps"],
-            callbacks=[checkpoint] if sys.stderr.isatty() else [checkpoint, log],
+            callbacks=callbacks if sys.stderr.isatty() else [*callbacks, log],
             devices=devices,
         )
     except (KeyboardInterrupt, SystemExit):
-        if checkpoint.path.exists():
-            say(f"The run is saved in {checkpoint.path}. Pass --resume to go on.")
+        if (path := callbacks[0].path).exists():
+            say(f"The run is saved in {path}. Pass --resume to go on.")
         raise
 
 
@@ -167,7 +185,6 @@ def _report(out: Path, pipeline: Pipeline, result: Progress, dataset: datasets.D
     save(out / "model.safetensors", pipeline)
     figures = recipes.evaluate(pipeline, dataset.held_out)
     reports.write_pictures(out, pipeline, dataset.held_out, result.losses)
-    reports.write_json(out / settings.FILE, chosen | {"steps": result.step})
     counts = {
         "steps": result.step,
         "training_samples": len(dataset.training),
@@ -178,4 +195,6 @@ def _report(out: Path, pipeline: Pipeline, result: Progress, dataset: datasets.D
         f"On held-out data: {figures['variance_explained']:.1%} of the variance explained, "
         f"{figures['active_fraction']:.1%} of units active, {figures['dead_fraction']:.1%} dead."
     )
+    if figures["variance_explained"] < 0.01:
+        say("sennit: warning: the model explains nothing. Try more --steps, or a lower --lam or --rate.")
     say(f"Wrote {', '.join(reports.FILES)} in {out}.")

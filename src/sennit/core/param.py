@@ -81,6 +81,8 @@ class Variable:
     def stored(self) -> Any:
         """The array before any view; of a sparse parameter, the vector of its stored values."""
         cell = self._cell
+        if isinstance(cell.array, np.ndarray):  # As `jax.device_get` leaves a model.
+            return jnp.asarray(cell.array)
         constant = is_traced(cell.array) and not (cell.slot.trainable or cell.written)
         return jax.lax.stop_gradient(cell.array) if constant else cell.array
 

@@ -64,7 +64,7 @@ def _describe(flat: Flat, node: Node, path: str) -> str:
 
 def _setting(node: Any) -> str:
     if isinstance(node, Branch):
-        return f"({', '.join(map(_setting, node.children))})"
+        return f"({', '.join(map(_setting, node.children))}{',' * (len(node.children) == 1)})"
     value = node.value
     if isinstance(value, functools.partial):
         arguments = [*map(repr, value.args), *(f"{key}={item!r}" for key, item in value.keywords.items())]

@@ -122,8 +122,8 @@ def untie(tree: T, where: Where = None) -> T:
             return KEEP
         cell = flat.cells[node.slot]
         slot = cell.slot._replace(pattern=variable(cell, node.view).pattern)
-        own = variable(Cell(apply_view(cell.array, layout.view(node.slot, node)).copy(), slot))
-        return own.value if node.bare else own
+        own = Cell(apply_view(cell.array, layout.view(node.slot, node)).copy(), slot)
+        return Builder([own]).build(Site(0, bare=node.bare), path, False)
 
     return _renewed(flat.build(separate))
 

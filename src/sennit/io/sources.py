@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
@@ -63,7 +64,7 @@ class Images:
 
 def open_data(paths: Sequence[Path]) -> Rows | Images:
     """The data in these files and folders, in order: matrices as `Rows`, pictures and stacks of them as `Images`."""
-    files = [file for path in paths for file in _files(Path(path))]
+    files = data_files(paths)
     if not files:
         raise DataError("No data files were named.")
     array_files = [file for file in files if not _has_suffix(split_member(file)[0], IMAGE_SUFFIXES)]
@@ -76,6 +77,10 @@ def open_data(paths: Sequence[Path]) -> Rows | Images:
     return Rows(arrays[file] for file in files)
 
 
+def data_files(paths: Sequence[Path]) -> list[Path]:
+    return [file for path in paths for file in _files(Path(path))]
+
+
 def bundled_photos() -> Images:
     """Six photos that are installed with scikit-image: camera, astronaut, chelsea, coffee, rocket and grass."""
     return Images(_ImageFile(Path(str(resources.files("skimage") / "data" / name))) for name in _PHOTOS)
@@ -85,9 +90,15 @@ def _files(path: Path) -> list[Path]:
     with reading(path):
         if path.is_dir():
             found = list(_walk(path, ()))
-            for suffixes in (IMAGE_SUFFIXES, ARRAY_SUFFIXES):
-                if files := [file for file in found if _has_suffix(file, suffixes)]:
-                    return files
+            images, arrays = (
+                [file for file in found if _has_suffix(file, s)] for s in (IMAGE_SUFFIXES, ARRAY_SUFFIXES)
+            )
+            if images and arrays:
+                logging.getLogger("sennit").warning(
+                    "%r and any other arrays beside the images are skipped.", str(arrays[0])
+                )
+            if images or arrays:
+                return images or arrays
             raise DataError(f"{path} is a folder with no images or arrays in it ({_FORMATS}).")
         file, _ = split_member(path)
         if not file.exists():
@@ -103,7 +114,10 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         return
     with reading(folder), os.scandir(folder) as listing:
         entries = sorted((entry.name, entry.is_dir()) for entry in listing)
-    results = _RUN_FILES if (folder / "checkpoint.safetensors").exists() else ()
+    is_run = any((folder / name).exists() for name in _RUN_FILES[:2]) and (folder / "settings.json").exists()
+    if is_run and above:
+        return
+    results = _RUN_FILES if is_run else ()
     for name, is_folder in entries:
         if not name.startswith(".") and name != "__MACOSX" and name not in results:
             yield from _walk(folder / name, (*above, real)) if is_folder else [folder / name]

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sennit.core.module import Module
 from sennit.core.placement import beside
@@ -19,7 +20,8 @@ from sennit.unsup.whitening import Standardize, Whitening
 class Preprocessor(Module):
     """Raw samples of shape `sample_shape` to what a model sees: contrast normalisation, whitening, then scaling.
 
-    A sample is an image patch `(h, w, c)`, with values from 0 to 1, or a row `(features,)`. It may be flattened.
+    A sample is an image patch `(h, w, c)`, or a row `(features,)`, and may be flattened. Pixels of 8 or 16 bits are
+    scaled to run from 0 to 1, as they are when read from a file.
     """
 
     def __init__(
@@ -40,7 +42,7 @@ class Preprocessor(Module):
         if self.contrast is not None:
             mean = rows.mean(1, keepdims=True)
             y = mean + y * jnp.sqrt(((rows - mean) ** 2).sum(1, keepdims=True) + self.contrast.eps)
-        return y.reshape(jnp.shape(x))
+        return y.reshape(np.shape(x)) * self._unit(x)
 
     def _rows(self, x: Any) -> jax.Array:
         x, features = beside(x, self.scale.scale), math.prod(self.sample_shape)
@@ -50,7 +52,11 @@ class Preprocessor(Module):
             or x.shape[1:] not in ((features,), self.sample_shape[: x.ndim - 1])
         ):
             raise ValueError(f"The model needs a batch of samples of shape {self.sample_shape}, got {x.shape}.")
-        return x.reshape(len(x), features)
+        return x.reshape(len(x), features) / self._unit(x)
+
+    def _unit(self, x: Any) -> int:
+        is_pixels = len(self.sample_shape) > 1 and getattr(x, "dtype", None) in (jnp.uint8, jnp.uint16)
+        return int(jnp.iinfo(x.dtype).max) if is_pixels else 1
 
 
 class Pipeline(Module):
@@ -74,7 +80,7 @@ class Pipeline(Module):
         if isinstance(model, SparseCoder):
             return model.infer(y, joint=False) if isinstance(model, PSD) else model.infer(y)
         if not model.lam or model.k is not None:
-            raise ValueError("This model has no L1 penalty, so there is no exact solver for its codes.")
+            raise ValueError("Only a model with an L1 penalty and no top-k rule has an exact solver for its codes.")
         norms = atom_norms(model.decoder)
         norms = jnp.where(norms > 0, norms, 1)[None]
         return lasso(y - model.decoder.bias[None], model.atoms / norms.T, model.lam, nonnegative=True) / norms

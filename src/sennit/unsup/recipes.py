@@ -20,6 +20,8 @@ from sennit.unsup.psd import PSD, ConvPSD, LinearPSD
 from sennit.unsup.whitening import standardization, zca_whitening
 
 MAX_WHITENED_FEATURES = 4096
+# A patch whose variance is below this share of the pixels' squared range is mostly noise, and should stay small.
+_FLAT = 0.1 / 144
 
 
 class Recipe(NamedTuple):
@@ -45,16 +47,22 @@ RECIPES = {
 def fit_preprocessor(rows: np.ndarray, sample_shape: tuple[int, ...], whiten: bool) -> Preprocessor:
     contrast = whitening = None
     if len(sample_shape) > 1:
-        # 0.1 for a 12×12 patch: flatter ones are mostly noise, and should stay small.
-        contrast = PatchNorm(0.1 * rows.shape[1] / 144)
         if not np.ptp(rows, axis=1).any():
             raise ValueError("The data is constant: every patch is flat, so there is nothing to learn.")
+        span = float(np.ptp(np.quantile(rows[:: math.ceil(len(rows) / 2000)], [0.001, 0.999])) or np.ptp(rows))
+        contrast = PatchNorm(_FLAT * rows.shape[1] * span**2)
         rows = np.asarray(contrast(rows))
     if whiten:
         # A smaller ridge would amplify the noise of JPEG photos until the filters learn that.
         whitening = zca_whitening(rows, ridge=1.0, relative=True)
         rows = np.asarray(whitening(rows))
     return Preprocessor(sample_shape, contrast, whitening, standardization(rows))
+
+
+def pixel_range(preprocess: Preprocessor) -> float | None:
+    """How widely the pixels of the training images ranged."""
+    contrast = preprocess.contrast
+    return None if contrast is None else math.sqrt(contrast.eps / _FLAT / math.prod(preprocess.sample_shape))
 
 
 def build(

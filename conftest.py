@@ -22,6 +22,16 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU")
 
 
+# Most programs here are so small that optimising them would take most of the time. These run long, or check what
+# survives XLA's optimisations.
+OPTIMISED = {"test_commands", "test_processes", "test_examples", "test_pooling", "test_trainer", "test_loop"}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _optimisations(request):
+    jax.config.update("jax_disable_most_optimizations", request.path.stem not in OPTIMISED)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_start(doctest_namespace):
     sn.seed(0)

@@ -135,13 +135,13 @@ def dictionary_learning(lam: float = 0.1) -> None:
 
     def quickest(learn: Callable[[int, int], Any]) -> tuple[int, int]:
         """The batch size and the number of steps that reach the goal soonest, on a grid."""
-        best = (np.inf, 0, 0)
-        for batch in (512, 1024, 256):
-            for samples in (50_000, 70_000, 100_000, 140_000, 200_000, 280_000, 400_000, 560_000):
+        best, ladder = (np.inf, 0, 0), [50_000, 70_000, 100_000, 140_000, 200_000, 280_000, 400_000]
+        for batch in (1024, 512, 256):
+            for samples in ladder:
                 seconds, atoms = timed(functools.partial(learn, batch, samples // batch))
                 if measure(atoms) <= goal * (1 + TOL):
                     best = min(best, (seconds, batch, samples // batch))
-                if seconds >= best[0]:
+                if 1.3 * seconds >= best[0]:  # The next rung could not be quicker.
                     break
         return best[1:]
 

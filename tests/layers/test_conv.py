@@ -11,7 +11,6 @@ from sennit.layers import correlation
 from sennit.layers.correlation import Geometry, by_convolution, by_products
 from sennit.training.engines import Engine
 from tests.layers.test_agreement import assert_agrees, normal, randomised
-from tests.layers.test_every_layer import quick_compilation  # noqa: F401
 from tests.models import reconstruction
 
 TABLE = [(0, 0), (2, 0), (1, 1), (0, 3), (1, 3)]

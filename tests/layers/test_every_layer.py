@@ -12,15 +12,6 @@ from tests.models import assert_same
 ROWS, SEQUENCES, IMAGES = normal(2, 4), normal(2, 3, 4), normal(2, 4, 4, 4)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def quick_compilation():
-    """For files whose programs are so small that optimising them would take most of the time."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 def dense():
     return sn.Dense(4, 4, jnp.tanh)
 

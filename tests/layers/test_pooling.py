@@ -124,3 +124,22 @@ def test_half_precision_stays_half_and_integers_become_floats(kind, case):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("size", "lengths", "options"),
+    [
+        ((3,), (40,), {"activation": jax.nn.relu, "padding": "same"}),
+        ((3, 2), (9, 12), {"stride": (1, 2), "dilation": (2, 1), "padding": [(2, 0), 1], "table": [(0, 0), (1, 1)]}),
+        ((2, 2, 2), (3, 4, 5), {"bias": False}),
+    ],
+)
+def test_a_convolution_and_its_global_maximum_give_the_same_in_a_chain_as_apart(size, lengths, options):
+    conv, pool, x = sn.Conv(size, 2, 3, **options), sn.GlobalMaxPool(), normal(2, *lengths, 2)
+
+    def derivatives(network):
+        return jax.jit(jax.value_and_grad(lambda c, x: jnp.sin(network(c, x)).sum(), (0, 1)))(conv, x)
+
+    together, apart = derivatives(lambda c, x: sn.Chain(c, pool)(x)), derivatives(lambda c, x: pool(c(x)))
+    for found, expected in zip(jax.tree.leaves(together), jax.tree.leaves(apart), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -92,6 +92,14 @@ def find_device(device: Device) -> Any:
     return candidates[int(number or 0)]
 
 
+def find_devices(devices: Any) -> list[Any]:
+    """The devices of a mesh, or of a list of devices and names."""
+    listed = list(devices.devices.flat if isinstance(devices, jax.sharding.Mesh) else map(find_device, devices))
+    if not listed or len(set(listed)) < len(listed):
+        raise ValueError(f"devices must list one or more distinct devices, got {listed}.")
+    return listed
+
+
 def beside(x: Any, parameter: Variable) -> jax.Array:
     """A layer's input as an array, moved to the device on which the layer's parameter was put."""
     x = jnp.asarray(value_of(x))

@@ -11,6 +11,7 @@ from sennit.core.names import name_of
 from sennit.core.placement import cpu, find_device, gpu, to
 from sennit.core.stateful import call_pure, call_through
 from sennit.core.traversal import flatten
+from sennit.layers.fusion import fused
 
 Layer = Callable[..., Any]
 
@@ -84,7 +85,7 @@ class Chain(Module):
 
 
 def _run(layers: tuple[Layer, ...], x: Any) -> Any:
-    for layer in layers:
+    for layer in fused(layers):
         x = layer(x)
     return x
 

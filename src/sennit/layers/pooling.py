@@ -104,14 +104,7 @@ class GlobalMaxPool(Module):
 
     def __call__(self, x: Any) -> jax.Array:
         x = _images(self, x)
-        # Finding the row by a plain maximum leaves XLA's slow argmax little to search.
-        rows = x.reshape(len(x), x.shape[1], math.prod(x.shape[2:-1]), x.shape[-1])
-        # On the CPU, XLA's `max` of a large array skips NaN, but a sum does not.
-        has_nan = jnp.isnan(jnp.abs(rows).sum(2, keepdims=True))
-        row = jnp.argmax(jnp.where(has_nan, jnp.nan, rows.max(2, keepdims=True)), 1, keepdims=True)
-        column = jnp.argmax(jnp.take_along_axis(rows, row, 1, mode="promise_in_bounds"), 2)
-        winner = row[:, 0] * rows.shape[2] + column
-        peaks = _pick(rows.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1]), winner)
+        peaks = _pick(x.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1]), first_peaks(x))
         return peaks.reshape(len(x), *[1] * (x.ndim - 2), x.shape[-1])
 
 
@@ -121,6 +114,17 @@ class GlobalMeanPool(Module):
     def __call__(self, x: Any) -> jax.Array:
         x = _images(self, x)
         return x.mean(tuple(range(1, x.ndim - 1)), keepdims=True)
+
+
+def first_peaks(x: jax.Array) -> jax.Array:
+    """Where each channel has its first maximum or NaN, counted over all spatial axes: `(n, 1, channels)`."""
+    # Finding the row by a plain maximum leaves XLA's slow argmax little to search.
+    rows = x.reshape(len(x), x.shape[1], math.prod(x.shape[2:-1]), x.shape[-1])
+    # On the CPU, XLA's `max` of a large array skips NaN, but a sum does not.
+    has_nan = jnp.isnan(jnp.abs(rows).sum(2, keepdims=True))
+    row = jnp.argmax(jnp.where(has_nan, jnp.nan, rows.max(2, keepdims=True)), 1, keepdims=True)
+    column = jnp.argmax(jnp.take_along_axis(rows, row, 1, mode="promise_in_bounds"), 2)
+    return row[:, 0] * rows.shape[2] + column
 
 
 def _constant(value: Any) -> Any:

@@ -10,7 +10,7 @@ import optax
 
 from sennit.core.arrays import signature
 from sennit.core.paths import Where
-from sennit.core.placement import find_device
+from sennit.core.placement import find_devices
 from sennit.core.traversal import flatten, unflatten
 from sennit.training.curvature import Curvature
 from sennit.training.engines import Engine, MeshEngine, SplitEngine
@@ -175,10 +175,7 @@ class Trainer:
 
 def _engine(step: Step, arrays: list[jax.Array], devices: Devices, shard: bool) -> Engine:
     if devices is not None:
-        listed = list(devices.devices.flat if isinstance(devices, jax.sharding.Mesh) else map(find_device, devices))
-        if not listed or len(set(listed)) < len(listed):
-            raise ValueError(f"devices must list one or more distinct devices, got {listed}.")
-        return MeshEngine(step, arrays, listed, shard)
+        return MeshEngine(step, arrays, find_devices(devices), shard)
     if shard:
         raise ValueError("shard=True needs devices= to shard over.")
     places = {frozenset(array.devices()) for array in arrays}

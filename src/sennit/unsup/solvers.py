@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sennit.core.arrays import committed_device, is_traced
 from sennit.core.param import value_of
-from sennit.core.placement import find_device
+from sennit.core.placement import find_devices
 from sennit.unsup.backtracking import warn_unless
 from sennit.unsup.descent import conv_fista_steps, solve_descent
 from sennit.unsup.problem import Problem, SolverInfo, per_sample
@@ -237,9 +237,7 @@ def _solve_concrete(
     rows = whole = home
     multiple = 1
     if devices is not None:
-        listed = list(devices.devices.flat if isinstance(devices, Mesh) else map(find_device, devices))
-        if not listed or len(set(listed)) < len(listed):
-            raise ValueError(f"devices must list one or more distinct devices, got {listed}.")
+        listed = find_devices(devices)
         mesh, multiple = Mesh(np.array(listed), ("samples",)), len(listed)
         rows, whole = NamedSharding(mesh, PartitionSpec("samples")), NamedSharding(mesh, PartitionSpec())
     size = multiple * math.ceil(min(count / multiple, _CODES_AT_ONCE / math.prod(problem.code_shape[1:])))

@@ -285,3 +285,8 @@ def test_samples_are_split_over_devices(kind):
     assert_optimal(x[:2], rows, codes, LAM)
     assert codes.sharding.is_equivalent_to(sharding, codes.ndim)
     assert "pure_callback" not in str(jax.make_jaxpr(lambda x: solver(kind)(x, atoms, LAM))(sharded))
+
+
+def test_a_dense_warm_start_leaves_no_tiny_codes_behind():
+    codes = lasso(np.array([[3.0, 0.1, 0.1]]), np.eye(3), 1.0, init=np.array([[2, 1e-6, -1e-6]]), method="cd")
+    assert codes.tolist() == [[2, 0, 0]]

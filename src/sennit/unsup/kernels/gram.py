@@ -53,12 +53,17 @@ def descend(
             is_last = updates >= max_iter * atoms or move == 0
             if is_last or abs(move) <= check_below:
                 objective, gap = _objective_and_gap(z, slope, correlation, energies[sample], lower, upper)
-                if is_last or gap <= tol * (objective - gap):
+                if is_last:
                     break
-                # The gap shrinks in proportion to the moves, which says when it is worth taking again.
-                check_below = abs(move) * min(0.8, max(1.2 * tol * objective / gap, 0.01))
+                if gap > tol * (objective - gap):
+                    # The gap shrinks in proportion to the moves, which says when it is worth taking again.
+                    check_below = abs(move) * min(0.8, max(1.2 * tol * objective / gap, 0.01))
+                else:
+                    k, new, check_below = np.int32(_stray(z, slope, lower, upper)), real(0), np.inf
+                    if k < 0:
+                        break
             relaxed = z[k] + real(_RELAXATION) * move
-            new = relaxed if relaxed * new > 0 else new
+            new = relaxed if relaxed * new > 0 and z[k] != 0 else new
             move, z[k] = new - z[k], new
             updates += 1
         report[sample, 0], report[sample, 1], report[sample, 2] = -(-updates // atoms), objective, max(gap, 0)
@@ -80,3 +85,12 @@ def _objective_and_gap(
     scale = 1 / (1 + np.float64(np.int32(excess).view(np.float32)))
     residual = max(energy - explained - along_slope, 0) / 2
     return residual + penalty, (1 - scale) ** 2 * residual + penalty - scale * along_slope
+
+
+@inner_kernel
+def _stray(z: np.ndarray, slope: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> int:
+    """A code that should be zero but is too small to have been picked, as a dense warm start leaves; or −1."""
+    for j in range(len(z)):
+        if z[j] != 0 and lower[j] <= slope[j] + z[j] <= upper[j]:
+            return j
+    return -1

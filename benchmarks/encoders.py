@@ -15,7 +15,7 @@ from sennit.io.pictures import save_filters
 from sennit.unsup.problem import Problem
 from sennit.unsup.proximal import fista_steps
 
-LAM, STEPS = 0.1, 4000
+LAM, STEPS = 0.1, 2000
 PICTURES = Path(__file__).parent.parent / "docs" / "pictures"
 
 
@@ -34,7 +34,7 @@ def draw(name: str, filters: Any) -> None:
 
 def psd() -> None:
     x = jax.device_put(photos.patches(whitened=True)[1])
-    for encoder in ("linear", "tanh", "tanh_shrink", "lista"):
+    for encoder in ("linear", "tanh_shrink", "lista"):
         model = fit(lambda m, x: m.loss(x), sn.unsup.LinearPSD(144, 256, lam=LAM, encoder=encoder), 0.01)
         contenders = {
             "encode": functools.partial(jax.jit(type(model).encode), model, x),

@@ -28,7 +28,15 @@ def identity(values, step):
 @pytest.mark.parametrize("lipschitz", [None, 1e-6])
 @pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning")  # Its successor needs scikit-learn 1.10.
 def test_sparse_logistic_regression_agrees_with_scikit_learn(lipschitz):
-    fit = LogisticRegression(C=1 / 3, l1_ratio=1, solver="liblinear", fit_intercept=False, tol=1e-10, random_state=0)
+    fit = LogisticRegression(
+        C=1 / 3,
+        l1_ratio=1,
+        solver="saga",
+        max_iter=100_000,
+        random_state=0,
+        fit_intercept=False,
+        tol=1e-10,
+    )
     expected = fit.fit(X.astype(float), Y).coef_[0]
     result = jax.jit(lambda start: fista(logistic, shrink, start, tol=1e-5, lipschitz=lipschitz))(jnp.zeros(6))
     assert result.converged

@@ -17,7 +17,7 @@ from sennit.layers.weights import finish
 def fused(layers: Sequence[Any]) -> list[Any]:
     result: list[Any] = []
     for layer in layers:
-        last = result[-1] if result else None
+        last: Any = result[-1] if result else None
         is_plain_conv = type(last) is Conv and last.groups == 1 and last.activation in (None, jax.nn.relu)
         if is_plain_conv and type(layer) is GlobalMaxPool:
             result[-1] = functools.partial(_peaks_of_convolution, last, layer)

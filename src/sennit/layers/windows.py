@@ -28,7 +28,7 @@ def checked_padding(layer: str, padding: Padding, rank: int) -> str | Margins:
             return padding.lower()
     else:
         sides = padding if isinstance(padding, Sequence) else [padding] * rank
-        pairs = [tuple(side) if isinstance(side, Sequence) else (side, side) for side in sides]
+        pairs: list[Any] = [tuple(side) if isinstance(side, Sequence) else (side, side) for side in sides]
         is_margin = [len(p) == 2 and all(isinstance(n, int | np.integer) and n >= 0 for n in p) for p in pairs]
         if len(pairs) == rank and all(is_margin):
             return tuple((int(before), int(after)) for before, after in pairs)

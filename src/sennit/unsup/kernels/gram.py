@@ -59,7 +59,7 @@ def descend(
                     # The gap shrinks in proportion to the moves, which says when it is worth taking again.
                     check_below = abs(move) * min(0.8, max(1.2 * tol * objective / gap, 0.01))
                 else:
-                    k, new, check_below = np.int32(_stray(z, slope, lower, upper)), real(0), np.inf
+                    k, new, check_below = _stray(z, slope, lower, upper), real(0), np.inf
                     if k < 0:
                         break
             relaxed = z[k] + real(_RELAXATION) * move

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from sennit.core.arrays import committed_device
 from sennit.core.names import built_in
-from sennit.core.param import value_of
+from sennit.core.param import as_array
+from sennit.core.placement import beside
 from sennit.labels import onehot
 
 __all__ = [
@@ -244,7 +244,7 @@ def label_smoothing(target: Any, alpha: float, *, binary: bool = False) -> jax.A
     """
     if isinstance(alpha, int | float) and not 0 <= alpha <= 1:
         raise ValueError(f"label_smoothing: alpha must lie between 0 and 1, got {alpha}.")
-    y = _array(target)
+    y = as_array(target)
     y = y.astype(jnp.result_type(y, jnp.float32))
     if binary:
         return (1 - alpha) * y + alpha / 2
@@ -253,25 +253,19 @@ def label_smoothing(target: Any, alpha: float, *, binary: bool = False) -> jax.A
     return optax.smooth_labels(y, alpha)
 
 
-def _array(value: Any) -> jax.Array:
-    return value if isinstance(value, jax.Array) else jnp.asarray(value_of(value))
-
-
 def _pair(loss: str, prediction: Any, target: Any, *, allow_complex: bool = False) -> tuple[jax.Array, jax.Array]:
     """Both arrays on the prediction's device and in one dtype, in which nothing wraps around or overflows."""
-    p, y = _array(prediction), _array(target)
+    p, y = as_array(prediction), as_array(target)
     if p.shape != y.shape:
         raise ValueError(f"{loss}: the prediction has shape {p.shape} but the target {y.shape}.")
     dtype = jnp.promote_types(jnp.promote_types(p.dtype, y.dtype), jnp.float32)
     if not allow_complex and jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError(f"{loss} needs real values, got {dtype}. For complex ones, use mse or mae.")
-    if (home := committed_device(p)) is not None and committed_device(y) not in (None, home):
-        y = jax.device_put(y, home)
-    return p.astype(dtype), y.astype(dtype)
+    return p.astype(dtype), beside(y, p).astype(dtype)
 
 
 def _class_pair(loss: str, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array]:
-    p, y = _array(prediction), _array(target)
+    p, y = as_array(prediction), as_array(target)
     if p.ndim == 0 or p.shape[-1] < 2:
         raise ValueError(
             f"{loss} needs two or more classes on the last axis, got a prediction of shape {p.shape}. "
@@ -289,7 +283,7 @@ def _class_pair(loss: str, prediction: Any, target: Any) -> tuple[jax.Array, jax
 
 def _epsilon(prediction: Any, headroom: int = 1) -> float:
     """What a logarithm adds. Its slope at zero is 1/ε, which must fit the prediction's dtype with room to spare."""
-    dtype = jnp.result_type(_array(prediction), float)
+    dtype = jnp.result_type(as_array(prediction), float)
     return max(float(jnp.finfo(jnp.promote_types(dtype, jnp.float32)).eps), headroom * float(jnp.finfo(dtype).tiny))
 
 

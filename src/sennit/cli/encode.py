@@ -11,14 +11,15 @@ from typer import Argument, Option
 
 from sennit.cli import cluster, datasets
 from sennit.cli.messages import say
-from sennit.cli.reports import model_file
 from sennit.core.placement import to
 from sennit.io.arrays import Rows
-from sennit.io.container import replacing
 from sennit.io.models import load
+from sennit.io.runs import model_file
 from sennit.io.sources import data_files, open_data
+from sennit.io.writing import growing_npy, remove_leftovers
+from sennit.training.batches import in_blocks
 from sennit.unsup.pipeline import Pipeline
-from sennit.unsup.recipes import padded_call, pixel_range
+from sennit.unsup.recipes import pixel_range
 
 _VALUES_AT_ONCE = 1 << 19
 
@@ -48,24 +49,15 @@ def encode(
     code = jax.eval_shape(run, np.zeros((1, math.prod(shape)), np.float32))
     size, count = max(1, _VALUES_AT_ONCE // max(code.size, math.prod(shape))), 0
     out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out) as temporary, temporary.open("wb") as file:
-
-        def write_header() -> None:
-            # NumPy leaves room in the header for the first axis to grow.
-            file.seek(0)
-            np.lib.format.write_array_header_1_0(
-                file, {"descr": "<f4", "fortran_order": False, "shape": (count, *code.shape[1:])}
-            )
-
-        write_header()
+    remove_leftovers(out)
+    with growing_npy(out, code.shape[1:]) as append:
         for rows in datasets.stream(source, shape, stride, size):
-            codes = padded_call(run, rows, size).astype("<f4")
+            codes = in_blocks(run, rows, size)
             if not np.isfinite(codes).all():
                 bad = count + np.argwhere(~np.isfinite(codes))[0, 0]
                 raise ValueError(f"{datasets.describe(source)}: sample {bad} has values too large for the model.")
-            file.write(codes.tobytes())
+            append(codes)
             count, spread = count + len(rows), max(spread, float(rows.max()) - float(rows.min()))
-        write_header()
     if (usual := pixel_range(pipeline.preprocess)) and not usual / 10 < spread < usual * 10:
         say(f"sennit: warning: these pixels span {spread:.3g}, but the model's spanned {usual:.3g}. Check the units.")
     say(f"Wrote codes of shape {(count, *code.shape[1:])} to {out}.")

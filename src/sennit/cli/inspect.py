@@ -6,11 +6,11 @@ from typing import Annotated
 from typer import Argument
 
 from sennit.cli.messages import printable
-from sennit.cli.reports import model_file
 from sennit.core.arrays import signature
 from sennit.core.summary import describe
-from sennit.io.container import read_file, reading
+from sennit.io.container import interpreting, read_file
 from sennit.io.encoding import decode
+from sennit.io.runs import model_file
 
 
 def inspect(model: Annotated[Path, Argument(help="A model file or a checkpoint, or the folder of a run.")]) -> None:
@@ -20,7 +20,7 @@ def inspect(model: Annotated[Path, Argument(help="A model file or a checkpoint, 
     if document is None:
         lines = ["Not written by Sennit.", *(f"{name}: {signature(array)}" for name, array in tensors.items())]
     else:
-        with reading(path):
+        with interpreting(path):
             lines = describe(decode(tensors, document)).split("\n")
             if "training" in document:
                 lines.append(f"A checkpoint at step {document['training']['position'][0]}.")

@@ -1,46 +1,54 @@
 """The files that a finished training run leaves."""
 
-import json
 import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from sennit.io import pictures
-from sennit.io.container import replacing
+from sennit.cli.datasets import Dataset
+from sennit.cli.messages import say
+from sennit.io import pictures, runs
+from sennit.io.models import save
+from sennit.io.writing import replacing, write_json
+from sennit.training.callbacks import Progress
 from sennit.unsup.pipeline import Pipeline
+from sennit.unsup.recipes import evaluate
 
-FILES = ("model.safetensors", "filters.png", "reconstructions.png", "loss.png", "metrics.json")
-CHECKPOINT = "checkpoint.safetensors"
 _MOST_FILTERS, _PAIRS = 1024, 48
 
 
-def model_file(path: Path) -> Path:
-    """A file, or the model in a run's folder: the checkpoint if the run has not finished."""
-    if not path.is_dir():
-        return path
-    return next((path / name for name in (FILES[0], CHECKPOINT) if (path / name).exists()), path / FILES[0])
+def report(out: Path, pipeline: Pipeline, result: Progress, dataset: Dataset) -> None:
+    save(out / runs.MODEL, pipeline)
+    figures = evaluate(pipeline, dataset.held_out)
+    _write_pictures(out, pipeline, dataset.held_out, result.losses)
+    counts = {
+        "steps": result.step,
+        "training_samples": len(dataset.training),
+        "held_out_samples": len(dataset.held_out),
+    }
+    write_json(out / runs.METRICS, figures | {"loss": float(result.losses[-100:].mean())} | counts)
+    say(
+        f"On held-out data: {figures['variance_explained']:.1%} of the variance explained, "
+        f"{figures['active_fraction']:.1%} of units active, {figures['dead_fraction']:.1%} dead."
+    )
+    if figures["variance_explained"] < 0.01:
+        say("sennit: warning: the model explains nothing. Try more --steps, or a lower --lam or --rate.")
+    say(f"Wrote {', '.join(runs.RESULTS)} in {out}.")
 
 
-def write_json(path: Path, contents: dict[str, Any]) -> None:
-    with replacing(path) as temporary:
-        temporary.write_text(json.dumps(contents, indent=2) + "\n")
-
-
-def write_pictures(out: Path, pipeline: Pipeline, held_out: np.ndarray, losses: np.ndarray) -> None:
+def _write_pictures(out: Path, pipeline: Pipeline, held_out: np.ndarray, losses: np.ndarray) -> None:
     atoms, shape = np.asarray(pipeline.model.atoms), _picture_shape(pipeline.preprocess.sample_shape)
     atoms = (atoms if atoms.ndim == 2 else np.moveaxis(atoms, -1, 0))[:_MOST_FILTERS]
     originals = held_out[:: math.ceil(len(held_out) / _PAIRS)]
     reconstructions = np.asarray(pipeline(originals))
-    with replacing(out / "filters.png") as filters, replacing(out / "reconstructions.png") as pairs:
+    with replacing(out / runs.FILTERS) as filters, replacing(out / runs.RECONSTRUCTIONS) as pairs:
         if shape is None:
             pictures.save_curves(filters, atoms)
             pictures.save_curves(pairs, originals, reconstructions)
         else:
             pictures.save_filters(filters, atoms if atoms.ndim == 4 else atoms.reshape(-1, *shape))
             pictures.save_pairs(pairs, originals.reshape(-1, *shape), reconstructions.reshape(-1, *shape))
-    with replacing(out / "loss.png") as curve:
+    with replacing(out / runs.LOSS) as curve:
         pictures.save_loss_curve(curve, losses)
 
 

@@ -5,24 +5,26 @@ import math
 from pathlib import Path
 from typing import Any
 
+from sennit.io.runs import SETTINGS
 from sennit.unsup.recipes import RECIPES
 
-FILE = "settings.json"
 _IMAGES_ONLY = ("patch", "color", "samples", "kernel")
 
 
 def resolve(given: dict[str, Any], out: Path, resume: bool) -> dict[str, Any]:
     """Fill in what the user left out, from the run in `out` if it is to be resumed."""
     given = {name: value for name, value in given.items() if value is not None}
-    if not (resume and (out / FILE).exists()):
+    if not (resume and (out / SETTINGS).exists()):
         return given
     try:
-        earlier = dict(json.loads((out / FILE).read_text()))
+        earlier = dict(json.loads((out / SETTINGS).read_text()))
         for name, default in {"data": [], "seed": 0, **RECIPES[earlier["model"]]._asdict()}.items():
             if not isinstance(earlier.get(name, default), type(default)):
                 raise TypeError(f"{name} is not of type {type(default).__name__}")
     except (ValueError, TypeError, KeyError) as error:
-        raise ValueError(f"{out / FILE} is damaged ({error!r}). Remove it and give the run's options again.") from None
+        raise ValueError(
+            f"{out / SETTINGS} is damaged ({error!r}). Remove it and give the options again."
+        ) from None
     for name, value in given.items():
         # The data may have moved, and the checkpoint checks its contents.
         if name not in ("steps", "data") and earlier.get(name) != value:

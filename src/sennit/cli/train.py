@@ -2,8 +2,6 @@
 
 import math
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,16 +11,16 @@ from typer import Argument, Option
 
 from sennit.cli import cluster, datasets, reports, settings
 from sennit.cli.messages import say
-from sennit.cli.reports import CHECKPOINT
 from sennit.core.placement import to
 from sennit.core.traversal import flatten, unflatten
+from sennit.io import runs
 from sennit.io.arrays import Rows
 from sennit.io.checkpoints import Checkpoint
 from sennit.io.errors import DataError
-from sennit.io.models import save
 from sennit.io.sources import bundled_photos, open_data
+from sennit.io.writing import remove_leftovers, write_json
 from sennit.training.batches import DataLoader
-from sennit.training.callbacks import Callback, Progress, throttle
+from sennit.training.callbacks import AtStart, Progress, throttle
 from sennit.training.loop import train as run_training
 from sennit.training.processes import from_first
 from sennit.unsup import recipes
@@ -33,16 +31,6 @@ MAX_WEIGHTS = 1 << 28
 _WINDOW_VALUES = 1 << 23
 
 Kind = Literal["tied", "topk", "dictionary", "psd", "conv-psd"]
-
-
-class _AtStart(Callback):
-    def __init__(self, function: Callable[[Progress], None]) -> None:
-        super().__init__(lambda _: None, every=None)
-        self._start = function
-
-    def _during(self, progress: Progress) -> AbstractContextManager[Any]:
-        self._start(progress)
-        return nullcontext()
 
 
 def train(
@@ -79,7 +67,7 @@ def train(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in the folder.")] = False,
 ) -> None:
     """Learn a tied or sparse autoencoder, or a dictionary, from images or arrays."""
-    _require_free(out, data or [], resume, overwrite, is_writer=not process_id)
+    _require_free(out, resume, overwrite, is_writer=not process_id)
     options = {"model": model, "steps": steps, "atoms": atoms, "patch": patch, "lam": lam, "k": k, "kernel": kernel}
     options |= {"color": color, "whiten": whiten, "samples": samples, "batch_size": batch_size, "rate": rate}
     options |= {"seed": seed, "data": [str(path.absolute()) for path in data] if data else None}  # type: ignore[dict-item]
@@ -99,35 +87,39 @@ def train(
     is_writer = jax.process_index() == 0
     if is_writer:
         out.mkdir(parents=True, exist_ok=True)
-        for name in (*reports.FILES, CHECKPOINT) if overwrite else ():
-            (out / name).unlink(missing_ok=True)
+        for name in runs.FILES:
+            remove_leftovers(out / name)
+            if overwrite:
+                (out / name).unlink(missing_ok=True)
     fixed["the checksum of the data"] = dataset.checksum
-    checkpoint = Checkpoint(out / CHECKPOINT, checkpoint_every, seconds=5, resume=resume, settings=fixed)
+    checkpoint = Checkpoint(out / runs.CHECKPOINT, checkpoint_every, seconds=5, resume=resume, settings=fixed)
 
     def announce(progress: Progress) -> None:
         """The checkpoint, if any, has been accepted, so the settings may now replace the earlier ones."""
         if is_writer:
-            reports.write_json(out / settings.FILE, chosen)
+            write_json(out / runs.SETTINGS, chosen)
         origin = datasets.describe(source) if paths else "the bundled photos"
         start = f", from step {progress.step}" if progress.step else ", with nothing to resume" if resume else ""
         say(f"Training {chosen['model']} on {len(dataset.training):,} samples from {origin}{start}.")
 
-    result = _fit(to(pipeline, home), dataset, chosen, [checkpoint, _AtStart(announce)], spread)
+    result = _fit(to(pipeline, home), dataset, chosen, [checkpoint, AtStart(announce)], spread)
     trained = result.model
     if is_writer:
-        _report(out, to(trained, home or jax.local_devices()[0]), result, dataset, chosen)
+        reports.report(out, to(trained, home or jax.local_devices()[0]), result, dataset)
 
 
-def _require_free(out: Path, data: list[Path], resume: bool, overwrite: bool, is_writer: bool) -> None:
+def _require_free(out: Path, resume: bool, overwrite: bool, is_writer: bool) -> None:
     if resume and overwrite:
         raise ValueError("Give --resume or --overwrite, not both.")
     if (existing := next(path for path in (out, *out.absolute().parents) if path.exists())) and not existing.is_dir():
         raise ValueError(f"--out must be a folder, but {existing} is a file.")
-    earlier = [name for name in (*reports.FILES, CHECKPOINT, settings.FILE) if (out / name).exists()]
+    earlier = [name for name in runs.FILES if (out / name).exists()]
     if is_writer and earlier and not (resume or overwrite):
         raise ValueError(f"{out} already holds a run ({earlier[0]}). Pass --resume or --overwrite, or another --out.")
-    if is_writer and resume and reports.FILES[0] in earlier and CHECKPOINT not in earlier:
-        raise ValueError(f"{out} holds a model but no {CHECKPOINT} to resume from. Pass --overwrite to replace it.")
+    if is_writer and resume and runs.MODEL in earlier and runs.CHECKPOINT not in earlier:
+        raise ValueError(
+            f"{out} holds a model but no checkpoint to resume from. Pass --overwrite to replace it."
+        )
 
 
 def _prepare(source: Any, chosen: dict[str, Any]) -> tuple[datasets.Dataset, Pipeline]:
@@ -179,22 +171,3 @@ def _fit(
         if (path := callbacks[0].path).exists():
             say(f"The run is saved in {path}. Pass --resume to go on.")
         raise
-
-
-def _report(out: Path, pipeline: Pipeline, result: Progress, dataset: datasets.Dataset, chosen: dict[str, Any]) -> None:
-    save(out / "model.safetensors", pipeline)
-    figures = recipes.evaluate(pipeline, dataset.held_out)
-    reports.write_pictures(out, pipeline, dataset.held_out, result.losses)
-    counts = {
-        "steps": result.step,
-        "training_samples": len(dataset.training),
-        "held_out_samples": len(dataset.held_out),
-    }
-    reports.write_json(out / "metrics.json", figures | {"loss": float(result.losses[-100:].mean())} | counts)
-    say(
-        f"On held-out data: {figures['variance_explained']:.1%} of the variance explained, "
-        f"{figures['active_fraction']:.1%} of units active, {figures['dead_fraction']:.1%} dead."
-    )
-    if figures["variance_explained"] < 0.01:
-        say("sennit: warning: the model explains nothing. Try more --steps, or a lower --lam or --rate.")
-    say(f"Wrote {', '.join(reports.FILES)} in {out}.")

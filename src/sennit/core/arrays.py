@@ -37,6 +37,20 @@ def committed_device(value: Any) -> jax.Device | None:
     return next(iter(array.devices()))
 
 
+def first_device(array: Any) -> jax.Device:
+    return min(array.sharding.addressable_devices, key=lambda device: device.id)
+
+
+def is_on_cpu(array: Any) -> bool:
+    """True of a NumPy array too."""
+    return not isinstance(array, jax.Array) or all(device.platform == "cpu" for device in array.devices())
+
+
+def widened(array: Any) -> Any:
+    """`array` in at least float32."""
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
 def device_name(device: jax.Device) -> str:
     return f"{device.platform}:{device.id}"
 

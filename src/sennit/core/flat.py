@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sennit.core.arrays import concrete, is_array, is_traced, on_device
+from sennit.core.arrays import concrete, first_device, is_array, is_traced, on_device
 from sennit.core.cell import Cell
 from sennit.core.layout import Layout, Site, descend
 from sennit.core.maps import Merge, merged_values
@@ -197,10 +197,10 @@ class Rebuild:
             return jnp.zeros(0, self.dtype)
         first = concrete(self._originals[0])
         are_traced = any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, arrays)))
-        if first is not None and not are_traced and _first_device(first).platform == "cpu":
+        if first is not None and not are_traced and first_device(first).platform == "cpu":
             return join_on_host(arrays, self._placement)
         if first is not None and (self._is_spread or self._placement):
-            arrays = jax.device_put(arrays, _first_device(first))
+            arrays = jax.device_put(arrays, first_device(first))
         return join_arrays(arrays)
 
     @functools.cached_property
@@ -227,7 +227,7 @@ class Rebuild:
     def _placement(self) -> Any:
         """The first parameter's device; None if it lies unplaced on the default device."""
         first = concrete(self._originals[0]) if self._originals else None
-        return _first_device(first) if first is not None and first.committed else None
+        return first_device(first) if first is not None and first.committed else None
 
     @functools.cached_property
     def _split(self) -> Any:
@@ -235,7 +235,3 @@ class Rebuild:
         for number, view in self._viewed:
             shapes[number] = view_shape(shapes[number], view)
         return splitter(tuple(shapes), self._dtypes, self._placement)
-
-
-def _first_device(array: Any) -> Any:
-    return min(array.sharding.addressable_devices, key=lambda device: device.id)

@@ -67,7 +67,7 @@ class Variable:
     @value.setter
     def value(self, new: Any) -> None:
         cell = self._cell
-        new = new.data if isinstance(new, BCOO) else jnp.asarray(value_of(new))
+        new = new.data if isinstance(new, BCOO) else as_array(new)
         expected = cell.array.shape if cell.slot.pattern else self.shape
         if new.shape != expected:
             raise ValueError(f"Cannot write shape {new.shape} into a {type(self).__name__} of shape {expected}.")
@@ -225,6 +225,10 @@ def variable(cell: Cell, view: View = ()) -> Any:
 
 def value_of(value: Any) -> Any:
     return value.value if isinstance(value, Variable) else value
+
+
+def as_array(value: Any) -> jax.Array:
+    return jnp.asarray(value_of(value))
 
 
 def is_bare(value: Any) -> bool:

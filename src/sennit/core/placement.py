@@ -12,7 +12,7 @@ import numpy as np
 from sennit.core.arrays import X64_SWITCH, committed_device, is_traced, on_device
 from sennit.core.cell import Cell
 from sennit.core.names import built_in
-from sennit.core.param import Variable, value_of
+from sennit.core.param import Variable, as_array
 from sennit.core.traversal import Flat, flatten
 
 T = TypeVar("T")
@@ -100,10 +100,10 @@ def find_devices(devices: Any) -> list[Any]:
     return listed
 
 
-def beside(x: Any, parameter: Variable) -> jax.Array:
-    """A layer's input as an array, moved to the device on which the layer's parameter was put."""
-    x = jnp.asarray(value_of(x))
-    home = committed_device(parameter._cell.array)
+def beside(x: Any, other: Any) -> jax.Array:
+    """`x` as an array, moved to the device on which a parameter or another array was put."""
+    x = as_array(x)
+    home = committed_device(other._cell.array if isinstance(other, Variable) else other)
     return x if home is None or committed_device(x) in (None, home) else jax.device_put(x, home)
 
 

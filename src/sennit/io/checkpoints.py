@@ -1,7 +1,6 @@
 """Checkpoints: a model file that also holds all that `train` needs to go on."""
 
 import contextlib
-import glob
 import json
 import signal
 import threading
@@ -15,9 +14,10 @@ import numpy as np
 
 from sennit.core.random import resume_stream, stream_position
 from sennit.core.traversal import flatten, unflatten
-from sennit.io.container import FormatError, PathLike, read_file, reading, write_file
+from sennit.io.container import FormatError, interpreting, read_file, write_file
 from sennit.io.encoding import decode_array, encode, encode_array
 from sennit.io.models import model_from
+from sennit.io.writing import PathLike, remove_leftovers
 from sennit.training.callbacks import Callback, Interval, Progress
 from sennit.training.processes import from_all, from_first
 
@@ -59,7 +59,8 @@ class Checkpoint(Callback):
             if exists:
                 self._restore(progress)
             self._saved_step = progress.step if exists else None
-            self._remove_leftovers()
+            if jax.process_index() == 0:
+                remove_leftovers(self.path)
             self._save(progress)
             yield
             self._save(progress)
@@ -129,7 +130,7 @@ class Checkpoint(Callback):
         tensors, document = contents = read_file(self.path)
         if document is None or "training" not in document:
             raise FormatError(f"{self.path} holds a model but no training state, so there is nothing to resume.")
-        with reading(self.path):
+        with interpreting(self.path):
             training = document["training"]
             saved_settings, position = dict(training["settings"]), list(map(int, training["position"]))
             state = {name: decode_array(entry, tensors) for name, entry in training["optimizer"].items()}
@@ -143,12 +144,6 @@ class Checkpoint(Callback):
 
     def _all_settings(self, progress: Progress) -> dict[str, Any]:
         return json.loads(json.dumps({**self._settings, **progress._feed.identity()}))
-
-    def _remove_leftovers(self) -> None:
-        """A process that is killed while it writes leaves its temporary file behind."""
-        if jax.process_index() == 0:
-            for leftover in self.path.parent.glob(f".{glob.escape(self.path.stem)}.????????.partial*"):
-                leftover.unlink(missing_ok=True)
 
 
 def _named_leaves(state: Any) -> tuple[list[str], list[Any]]:

@@ -1,9 +1,8 @@
-"""The safetensors container: atomic writes, checksums and the format version."""
+"""The safetensors container: checksums, limits and the format version."""
 
 import contextlib
 import json
 import os
-import secrets
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,9 +12,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from sennit.io.writing import PathLike, replacing
+
 FORMAT_VERSION = 1
 MAX_HEADER_BYTES = 32 << 20
-PathLike = str | os.PathLike[str]
 
 
 class FormatError(ValueError):
@@ -27,26 +27,6 @@ class Contents(NamedTuple):
 
     tensors: dict[str, np.ndarray]
     document: dict[str, Any] | None
-
-
-@contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """A temporary path that takes the place of `path`, all at once, if the block succeeds."""
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
-    temporary = target.with_name(f".{target.stem[:100]}.{secrets.token_hex(4)}.partial{target.suffix}")
-    try:
-        yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    except OSError as error:
-        if error.errno and error.filename in (None, str(temporary)):
-            raise OSError(error.errno, error.strerror, str(path)) from None
-        raise
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def write_file(path: PathLike, tensors: dict[str, np.ndarray], document: dict[str, Any]) -> None:
@@ -101,13 +81,13 @@ def _document(path: PathLike, metadata: dict[str, str]) -> dict[str, Any] | None
         )
     if metadata.get("checksum") != str(zlib.crc32(text.encode())):
         raise FormatError(f"{path} is damaged: its structure does not match its checksum.")
-    with reading(path):
+    with interpreting(path):
         document = json.loads(text)
         return {**document, "checksums": dict(document["checksums"])}
 
 
 @contextlib.contextmanager
-def reading(path: PathLike) -> Iterator[None]:
+def interpreting(path: PathLike) -> Iterator[None]:
     """Report a structure that Sennit cannot have written, whichever way it trips the reader."""
     try:
         yield

@@ -15,8 +15,9 @@ from sennit.core.param import variable
 from sennit.core.surgery import wrapped
 from sennit.core.traversal import KEEP, Flat, flatten, unflatten
 from sennit.core.views import apply_view, invert
-from sennit.io.container import Contents, FormatError, PathLike, read_file, reading, write_file
+from sennit.io.container import Contents, FormatError, interpreting, read_file, write_file
 from sennit.io.encoding import Foreign, decode, encode
+from sennit.io.writing import PathLike
 
 
 def save(path: PathLike, tree: Any) -> None:
@@ -40,7 +41,7 @@ def model_from(path: PathLike, contents: Contents, like: Any) -> Any:
         if like is None:
             raise FormatError(f"{path} was not written by Sennit. Pass like= to read its tensors by path.")
         return _fill(path, _by_name(tensors), flatten(like), from_sennit=False)
-    with reading(path):
+    with interpreting(path):
         saved = decode(tensors, document)
     if like is not None:
         return _fill(path, saved, flatten(like), from_sennit=True)

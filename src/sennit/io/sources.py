@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sennit.io import runs
 from sennit.io.arrays import Rows
 from sennit.io.errors import DataError, reading
 from sennit.io.images import IMAGE_SUFFIXES, image_pages, read_image
@@ -17,8 +18,6 @@ from sennit.io.stacks import Stack
 from sennit.io.stored import ARRAY_SUFFIXES, open_arrays, split_member
 
 _PHOTOS = ("camera.png", "astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg", "grass.png")
-# The results of a run are not data, even if they were written into the data's folder.
-_RUN_FILES = ("checkpoint.safetensors", "model.safetensors", "filters.png", "reconstructions.png", "loss.png")
 _FORMATS = " ".join(IMAGE_SUFFIXES + ARRAY_SUFFIXES)
 
 
@@ -114,10 +113,11 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         return
     with reading(folder), os.scandir(folder) as listing:
         entries = sorted((entry.name, entry.is_dir()) for entry in listing)
-    is_run = any((folder / name).exists() for name in _RUN_FILES[:2]) and (folder / "settings.json").exists()
+    # The results of a run are not data, even if they were written into the data's folder.
+    is_run = runs.is_run(folder)
     if is_run and above:
         return
-    results = _RUN_FILES if is_run else ()
+    results = runs.FILES if is_run else ()
     for name, is_folder in entries:
         if not name.startswith(".") and name != "__MACOSX" and name not in results:
             yield from _walk(folder / name, (*above, real)) if is_folder else [folder / name]

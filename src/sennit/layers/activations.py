@@ -8,7 +8,7 @@ import numpy as np
 
 from sennit.core.arrays import is_traced
 from sennit.core.names import built_in
-from sennit.core.param import value_of
+from sennit.core.param import as_array, value_of
 
 
 @built_in
@@ -18,7 +18,7 @@ def tanh_shrink(x: Any) -> jax.Array:
     >>> round(float(sn.tanh_shrink(1.0)), 4)
     0.2384
     """
-    x = jnp.asarray(value_of(x))
+    x = as_array(x)
     return x - jnp.tanh(x)
 
 
@@ -31,7 +31,7 @@ def soft_shrink(x: Any, threshold: Any = 0.5) -> jax.Array:
     >>> sn.soft_shrink(jnp.array([-2.0, 0.3, 1.0])).tolist()
     [-1.5, 0.0, 0.5]
     """
-    x, threshold = jnp.asarray(value_of(x)), value_of(threshold)
+    x, threshold = as_array(x), value_of(threshold)
     if not is_traced(threshold) and np.any(np.asarray(threshold) < 0):
         raise ValueError(f"soft_shrink: the threshold must not be negative, got {threshold}.")
     x = x.astype(jnp.result_type(x, float))

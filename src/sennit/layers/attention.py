@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable
 from sennit.core.placement import beside
@@ -20,7 +21,6 @@ from sennit.layers.weights import (
     checked_weight,
     glorot_uniform,
     new_weight,
-    require_sizes,
 )
 
 _NAME = "MultiHeadAttention"

@@ -5,6 +5,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable
 from sennit.core.placement import beside
@@ -19,7 +20,7 @@ from sennit.layers.weights import (
     finish,
     glorot_uniform,
     new_weight,
-    require_sizes,
+    require_unstacked,
 )
 
 
@@ -57,8 +58,7 @@ class Bilinear(Module):
 
     def __call__(self, x: Any, y: Any = None) -> jax.Array:
         shape = self.weight.shape
-        if len(shape) != 3:
-            raise ValueError(f"Bilinear has a stacked weight of shape {shape}. Call it under jax.vmap.")
+        require_unstacked("Bilinear", self.weight, 3)
         if y is None:
             if isinstance(x, tuple) and len(x) != 2:
                 raise ValueError(f"Bilinear{shape} takes two inputs, got a tuple of {len(x)}.")

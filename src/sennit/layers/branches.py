@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from sennit.core.arrays import committed_device
 from sennit.core.module import Module
-from sennit.core.param import value_of
+from sennit.core.param import as_array
 from sennit.layers.chain import Layer, require_layers
 
 _ELEMENTWISE = (jnp.add, jnp.subtract, jnp.multiply, jnp.maximum, jnp.minimum)
@@ -112,7 +112,7 @@ class Maxout(Module):
 
 
 def _require_equal_shapes(layer: str, what: str, arrays: Sequence[Any]) -> None:
-    shapes = [jnp.asarray(value_of(array)).shape for array in arrays]
+    shapes = [as_array(array).shape for array in arrays]
     if len(set(shapes)) > 1:
         raise ValueError(f"{layer} needs one shape for {what}, got shapes {shapes}.")
 
@@ -122,7 +122,7 @@ def _connect(layer: str, connection: Callable[..., Any], outputs: Sequence[Any])
     outputs = _on_one_device(outputs)
     if not any(function is known for known in (*_ELEMENTWISE, *_JOINING)):
         return connection(*outputs)
-    arrays = [jnp.asarray(value_of(output)) for output in outputs]
+    arrays = [as_array(output) for output in outputs]
     shapes = [array.shape for array in arrays]
     problem = f"{layer} cannot {function.__name__} outputs of shapes {shapes}."
     if len(set(map(len, shapes))) > 1:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable
 from sennit.core.placement import beside
@@ -22,7 +23,7 @@ from sennit.layers.weights import (
     finish,
     glorot_uniform,
     new_weight,
-    require_sizes,
+    require_unstacked,
 )
 from sennit.layers.windows import Margins, Padding, Sizes, checked_padding, margins, per_axis, positions, spans_of
 
@@ -113,8 +114,7 @@ class _Convolution(Module):
 
     def _input(self, x: Any) -> jax.Array:
         x, rank, n_in = beside(x, self.weight), len(self.stride), self.weight.shape[-2] * self.groups
-        if self.weight.ndim != rank + 2:
-            raise ValueError(f"{type(self).__name__} has a stacked weight. Call it under jax.vmap.")
+        require_unstacked(type(self).__name__, self.weight, rank + 2)
         if x.ndim != rank + 2 or x.shape[-1] != n_in:
             problem = f"{self._name} needs the shape (batch, {'length, ' * rank}{n_in}), got {x.shape}."
             if rank == 1 and x.ndim in (4, 5):

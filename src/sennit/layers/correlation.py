@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sennit.core.arrays import widened
 from sennit.layers.windows import Margins, positions, spans_of
 
 # Windows are cut for this many values at a time, which keeps them in the cache.
@@ -77,7 +78,7 @@ def _by_windows(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Arra
     chunks = next((count for count in range(chunks, 2 * chunks) if len(x) % count == 0), chunks)
     parts = jnp.pad(x, [(0, -len(x) % chunks)] + [(0, 0)] * (x.ndim - 1)).reshape(chunks, -1, *x.shape[1:])
     # The loop adds up the kernel's gradient in this dtype. In half precision, the sum would soon stop growing.
-    wide = kernel.astype(jnp.promote_types(kernel.dtype, jnp.float32))
+    wide = widened(kernel)
     y = jax.lax.map(lambda part: products(part, wide.astype(kernel.dtype)), parts)
     return y.reshape(-1, *counts, n_out)[: len(x)]
 

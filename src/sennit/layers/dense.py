@@ -5,6 +5,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable
 from sennit.core.placement import beside
@@ -19,7 +20,7 @@ from sennit.layers.weights import (
     finish,
     glorot_uniform,
     new_weight,
-    require_sizes,
+    require_unstacked,
 )
 
 
@@ -60,8 +61,7 @@ class Dense(Module):
 
     def __call__(self, x: Any) -> jax.Array:
         x = beside(x, self.weight)
-        if self.weight.ndim != 2:
-            raise ValueError(f"Dense has a stacked weight of shape {self.weight.shape}. Call it under jax.vmap.")
+        require_unstacked("Dense", self.weight, 2)
         n_in, n_out = self.weight.shape
         if x.shape[-1:] != (n_in,):
             raise ValueError(f"Dense({n_in}, {n_out}) needs {n_in} features on the last axis, got shape {x.shape}.")

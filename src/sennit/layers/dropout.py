@@ -11,6 +11,7 @@ from sennit.core.module import Module
 from sennit.core.param import State
 from sennit.core.placement import beside
 from sennit.core.random import next_key
+from sennit.layers.weights import require_unstacked
 
 
 class Dropout(Module):
@@ -55,7 +56,6 @@ def _new_state(key: jax.Array) -> jax.Array:
 
 
 def _key_of(state: jax.Array) -> jax.Array:
-    if state.shape != (4,):
-        raise ValueError(f"Dropout has a stacked random state of shape {state.shape}. Call it under jax.vmap.")
+    require_unstacked("Dropout", state, 1, "random state")
     halves = state.astype(jnp.uint32)
     return jax.random.wrap_key_data(halves[:2] << 16 | halves[2:], impl="threefry2x32")

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from sennit.core.arrays import is_traced
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable, value_of
 from sennit.core.placement import beside
 from sennit.layers.dense import Dense
-from sennit.layers.weights import Activation, Bias, Initializer, assemble, checked_weight, new_weight, require_sizes
+from sennit.layers.weights import Activation, Bias, Initializer, assemble, checked_weight, new_weight, require_unstacked
 
 _standard_normal = jax.nn.initializers.normal(1.0)
 
@@ -47,8 +48,7 @@ class Embedding(Module):
         return Dense.from_weights(self.weight.T, bias, activation)
 
     def __call__(self, indices: Any) -> jax.Array:
-        if self.weight.ndim != 2:
-            raise ValueError(f"Embedding has a stacked weight of shape {self.weight.shape}. Call it under jax.vmap.")
+        require_unstacked("Embedding", self.weight, 2)
         n, features = self.weight.shape
         indices = value_of(indices)
         # Checked in NumPy, since JAX would first wrap a 64-bit index around to 32 bits.

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from sennit.core.arrays import committed_device
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
-from sennit.core.param import Param, State, Variable, value_of
+from sennit.core.param import Param, State, Variable, as_array
 from sennit.core.placement import beside
 from sennit.layers.weights import (
     Activation,
@@ -19,7 +20,6 @@ from sennit.layers.weights import (
     checked_activation,
     checked_weight,
     new_weight,
-    require_sizes,
 )
 
 _ones = jax.nn.initializers.ones
@@ -51,7 +51,7 @@ class _Norm(Module):
 
     def __call__(self, x: Any) -> jax.Array:
         anchor = self._anchor()
-        x = jnp.asarray(value_of(x)) if anchor is None else beside(x, anchor)
+        x = as_array(x) if anchor is None else beside(x, anchor)
         if x.shape[-len(self.shape) :] != self.shape:
             raise ValueError(f"{self._label()} needs an input whose shape ends in {self.shape}, got shape {x.shape}.")
         affine = [part for part in (self.weight, self.bias) if part is not None]

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from sennit.core.arrays import concrete
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
-from sennit.core.param import Variable, value_of, variable
+from sennit.core.param import Variable, as_array
 from sennit.core.placement import beside
 from sennit.core.stateful import call_pure
 from sennit.core.traversal import flatten
 from sennit.layers.chain import Layer, require_layers
-from sennit.layers.weights import checked_weight, require_sizes
+from sennit.layers.weights import checked_weight
 
 _EXPLICIT = ("euler", "heun", "bosh3", "tsit5", "dopri5", "dopri8")
 _IMPLICIT = ("kvaerno3", "kvaerno5")
@@ -124,7 +125,7 @@ class ODE(Module):
         cells = flatten(self).cells
 
         def placed(array: Any) -> jax.Array:
-            return beside(array, variable(cells[0])) if cells else jnp.asarray(value_of(array))
+            return beside(array, cells[0].array) if cells else as_array(array)
 
         if isinstance(x, tuple) and len(x) == 2 and inputs is None:
             x, inputs = x
@@ -162,7 +163,7 @@ class ODE(Module):
             raise ValueError(f"ODE: the right-hand side must return the state's shape {y.shape}, got {found}.")
         if jnp.iscomplexobj(slope) and not jnp.iscomplexobj(y):
             raise TypeError("ODE: the right-hand side is complex but the state is real. Pass a complex state.")
-        return jnp.asarray(value_of(slope)).astype(y.dtype)
+        return as_array(slope).astype(y.dtype)
 
     def _leg(self, y: jax.Array, start: jax.Array, saves: jax.Array) -> tuple[jax.Array, jax.Array]:
         """One trajectory from `start` through `saves`, and whether the solver got there."""

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sennit.core.arrays import widened
 from sennit.core.module import Module
-from sennit.core.param import value_of
+from sennit.core.param import as_array
 from sennit.layers.windows import Margins, Padding, Sizes, checked_padding, margins, per_axis, positions
 
 # Each entry of a tile is a term of the compiled code.
@@ -65,7 +66,7 @@ class MeanPool(_Pool):
         return tiles.mean(_within_tiles(tiles))
 
     def _of_windows(self, x: jax.Array, windows: tuple[Any, ...]) -> jax.Array:
-        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        wide = widened(x)
         return (jax.lax.reduce_window(wide, 0.0, jax.lax.add, *windows) / math.prod(windows[0])).astype(x.dtype)
 
 
@@ -132,7 +133,7 @@ def _constant(value: Any) -> Any:
 
 
 def _images(layer: Module, x: Any) -> jax.Array:
-    x = jnp.asarray(value_of(x))
+    x = as_array(x)
     if not 3 <= x.ndim <= 5:
         raise ValueError(f"{type(layer).__name__} needs a batch, 1 to 3 spatial axes and channels, got {x.shape}.")
     if 0 in x.shape[1:-1]:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable
 from sennit.core.placement import beside
@@ -21,7 +22,7 @@ from sennit.layers.weights import (
     finish,
     glorot_uniform,
     new_weight,
-    require_sizes,
+    require_unstacked,
 )
 
 
@@ -63,8 +64,7 @@ class _Cell(Module):
     def _drive(self, layer: Module, x: Any) -> jax.Array:
         """The input's contribution to every gate."""
         x = beside(x, self.input_weight)
-        if self.input_weight.ndim != 2:
-            raise ValueError(f"{self._label(layer)} has stacked weights. Call it under jax.vmap.")
+        require_unstacked(self._label(layer), self.input_weight, 2)
         n_in = self.input_weight.shape[0]
         if x.shape[-1:] != (n_in,):
             raise ValueError(f"{self._label(layer)} needs {n_in} features on the last axis, got shape {x.shape}.")

@@ -6,7 +6,6 @@ import jax
 
 from sennit.core.arrays import committed_device
 from sennit.core.module import Module
-from sennit.core.param import variable
 from sennit.core.placement import beside
 from sennit.core.stateful import call_pure, call_through
 from sennit.core.traversal import flatten
@@ -29,9 +28,8 @@ class Remat(Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if cells := flatten(self).cells:
             # Inside the trace, layers can no longer see where their input lies.
-            first = variable(cells[0])
             args, kwargs = jax.tree.map(
-                lambda x: x if committed_device(x) is None else beside(x, first),
+                lambda x: x if committed_device(x) is None else beside(x, cells[0].array),
                 (args, kwargs),
                 is_leaf=lambda x: isinstance(x, Module),
             )

@@ -1,19 +1,17 @@
 """Layers without parameters that change an array's shape."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.names import built_in
-from sennit.core.param import value_of
-from sennit.layers.weights import require_sizes
-
-Sizes = int | tuple[int, ...]
+from sennit.core.param import as_array
+from sennit.layers.windows import Sizes, per_axis
 
 
 @built_in
@@ -23,7 +21,7 @@ def flatten(x: Any) -> jax.Array:
     >>> sn.flatten(jnp.ones((2, 4, 4, 3))).shape
     (2, 48)
     """
-    x = jnp.asarray(value_of(x))
+    x = as_array(x)
     if x.ndim == 0:
         raise ValueError("flatten needs a batch axis, got a scalar.")
     return x.reshape(len(x), math.prod(x.shape[1:]))
@@ -41,10 +39,10 @@ class Upsample(Module):
 
     def __init__(
         self,
-        scale: int | Sequence[int] | None = None,
+        scale: Sizes | None = None,
         mode: str = "nearest",
         *,
-        size: int | Sequence[int] | None = None,
+        size: Sizes | None = None,
         align_corners: bool = False,
     ) -> None:
         if mode not in ("nearest", "linear"):
@@ -59,8 +57,8 @@ class Upsample(Module):
         self.align_corners = bool(align_corners)
 
     def __call__(self, x: Any) -> jax.Array:
-        x = jnp.asarray(value_of(x))
-        numbers = _per_axis("Upsample", self.scale or self.size or (), x)
+        x = as_array(x)
+        numbers = _for_axes_of("Upsample", self.scale or self.size or (), x)
         dtype = x.dtype if self.mode == "nearest" else jnp.result_type(x, float)
         for axis, number in enumerate(numbers, 1):
             length = number * x.shape[axis] if self.scale else number
@@ -80,12 +78,12 @@ class PixelShuffle(Module):
     [[0, 1], [2, 3]]
     """
 
-    def __init__(self, scale: int | Sequence[int]) -> None:
+    def __init__(self, scale: Sizes) -> None:
         self.scale = _checked_sizes("PixelShuffle", "scale", scale)
 
     def __call__(self, x: Any) -> jax.Array:
-        x = jnp.asarray(value_of(x))
-        factors = _per_axis("PixelShuffle", self.scale, x)
+        x = as_array(x)
+        factors = _for_axes_of("PixelShuffle", self.scale, x)
         batch, *size, _ = x.shape
         channels, left_over = divmod(x.shape[-1], math.prod(factors))
         if left_over:
@@ -104,12 +102,10 @@ def _checked_sizes(layer: str, name: str, sizes: Any) -> Sizes:
         return int(sizes)
     if not 1 <= len(sizes) <= 3:
         raise ValueError(f"{layer}: {name} must have one number for each of 1 to 3 axes, got {sizes!r}.")
-    for size in sizes:
-        require_sizes(layer, **{name: size})
-    return tuple(map(int, sizes))
+    return per_axis(layer, name, sizes, len(sizes))
 
 
-def _per_axis(layer: str, sizes: Sizes, x: jax.Array) -> tuple[int, ...]:
+def _for_axes_of(layer: str, sizes: Sizes, x: jax.Array) -> tuple[int, ...]:
     numbers = sizes if isinstance(sizes, tuple) else (sizes,) * (x.ndim - 2)
     if not 1 <= len(numbers) <= 3 or len(numbers) != x.ndim - 2:
         rank = len(sizes) if isinstance(sizes, tuple) else "1 to 3"

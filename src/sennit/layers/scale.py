@@ -5,6 +5,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable
 from sennit.core.placement import beside
@@ -18,7 +19,7 @@ from sennit.layers.weights import (
     checked_weight,
     finish,
     new_weight,
-    require_sizes,
+    require_unstacked,
 )
 
 
@@ -52,8 +53,7 @@ class Scale(Module):
 
     def __call__(self, x: Any) -> jax.Array:
         x = beside(x, self.weight)
-        if self.weight.ndim != 1:
-            raise ValueError(f"Scale has a stacked weight of shape {self.weight.shape}. Call it under jax.vmap.")
+        require_unstacked("Scale", self.weight, 1)
         (n,) = self.weight.shape
         if x.shape[-1:] != (n,):
             raise ValueError(f"Scale({n}) needs {n} features on the last axis, got shape {x.shape}.")

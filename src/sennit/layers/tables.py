@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.experimental.sparse import BCOO
 
+from sennit.core.errors import require_sizes
 from sennit.core.param import Param
 from sennit.core.random import next_key
-from sennit.layers.weights import require_sizes
 
 Table = Iterable[tuple[int, int]]
 

@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from sennit.core.arrays import committed_device
 from sennit.core.module import Module
@@ -25,12 +24,6 @@ def assemble(cls: type[M], **fields: Any) -> M:
     layer = cls.__new__(cls)
     vars(layer).update(fields)
     return layer._seal()
-
-
-def require_sizes(layer: str, **sizes: Any) -> None:
-    for name, size in sizes.items():
-        if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 1:
-            raise ValueError(f"{layer}: {name} must be a positive integer, got {size!r}.")
 
 
 def new_weight(shape: tuple[int, ...], init: Initializer, key: jax.Array | None) -> Param:
@@ -67,6 +60,11 @@ def checked_activation(layer: str, activation: Activation) -> Activation:
     if activation is not None and not callable(activation):
         raise TypeError(f"{layer}: the activation must be a function such as jax.nn.relu, not {activation!r}.")
     return activation
+
+
+def require_unstacked(layer: str, weight: Any, rank: int, name: str = "weight") -> None:
+    if weight.ndim != rank:
+        raise ValueError(f"{layer} has a stacked {name} of shape {weight.shape}. Call it under jax.vmap.")
 
 
 def finish(y: jax.Array, bias: Variable | None, activation: Activation) -> jax.Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sennit.layers.weights import require_sizes
+from sennit.core.errors import require_sizes
 
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]

@@ -1,11 +1,13 @@
 """`DataLoader`: batches of rows from arrays, in an order that depends only on the seed and the epoch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+
+from sennit.core.arrays import is_on_cpu
 
 # With a window, rows are drawn in contiguous blocks, about this many to a window.
 _BLOCKS_PER_WINDOW = 256
@@ -115,8 +117,14 @@ class DataLoader:
         return self._cached[1]
 
 
+def in_blocks(function: Callable[[Any], Any], rows: np.ndarray, size: int) -> Any:
+    """`function` of the rows, `size` at a time. The last block is padded, so that a compiled one meets one shape."""
+    blocks = (rows[first : first + size] for first in range(0, len(rows), size))
+    results = [jax.device_get(function(np.pad(block, [(0, size - len(block)), (0, 0)], "edge"))) for block in blocks]
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *results)
+
+
 def _indexable(data: Any) -> Any:
     """On the CPU, NumPy gathers rows sooner than JAX does, and from the same memory."""
-    is_on_cpu = isinstance(data, jax.Array) and all(device.platform == "cpu" for device in data.devices())
-    is_table = hasattr(data, "to_numpy")
-    return np.asarray(data) if is_table or isinstance(data, list) or is_on_cpu else data
+    is_table = isinstance(data, list) or hasattr(data, "to_numpy")
+    return np.asarray(data) if is_table or (isinstance(data, jax.Array) and is_on_cpu(data)) else data

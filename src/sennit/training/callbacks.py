@@ -147,6 +147,20 @@ class EarlyStopping(Callback):
             progress.stop()
 
 
+class AtStart(Callback):
+    """Calls `function` once, before the first step and after any `Checkpoint` earlier in the list has resumed."""
+
+    def __init__(self, function: Callable[[Progress], Any]) -> None:
+        super().__init__(function, every=None)
+
+    def _during(self, progress: Progress) -> AbstractContextManager[Any]:
+        self(progress)
+        return contextlib.nullcontext()
+
+    def _at_pause(self, progress: Progress, stepped: bool, ended_epoch: bool) -> None:
+        pass
+
+
 class ProgressBar(Callback):
     def __init__(self) -> None:
         super().__init__(throttle(self._draw, 0.1), every=None)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sennit.core.arrays import first_device, is_traced, widened
 from sennit.core.paths import Where
 from sennit.core.traversal import Flat, flatten, unflatten
 from sennit.training.gradients import gradient_tree, substituted
@@ -66,10 +67,10 @@ def _diagonal(
         raise ValueError("diag_hessian needs a batch whose arrays share a first axis, and at least one probe.")
     (count,) = lengths.pop()
     arrays = flat.device_arrays()
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((arrays, batch))):
+    if not any(map(is_traced, jax.tree.leaves((arrays, batch)))):
         # One loop over samples runs on one device.
-        arrays, batch = jax.device_put((arrays, batch), min(arrays[0].devices(), key=lambda device: device.id))
-    values = [arrays[i].astype(jnp.promote_types(arrays[i].dtype, jnp.float32)) for i in indices]
+        arrays, batch = jax.device_put((arrays, batch), first_device(arrays[0]))
+    values = [widened(arrays[i]) for i in indices]
 
     def outputs(values: list[jax.Array], sample: Any) -> jax.Array:
         cast = [value.astype(arrays[i].dtype) for i, value in zip(indices, values)]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from sennit.core.arrays import committed_device
+from sennit.core.arrays import committed_device, is_on_cpu
 from sennit.core.packing import join_arrays, split_vector
 from sennit.core.staging import destination, equations, staged
 from sennit.training.batches import Gather
@@ -47,7 +47,7 @@ class Engine:
         self._step = jax.jit(lambda carry, *batch: step(carry, *batch))
         carry = self._start(step, arrays)
         self.specs = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in carry]
-        self._on_cpu = all(device.platform == "cpu" for array in carry for device in array.devices())
+        self._on_cpu = all(map(is_on_cpu, carry))
         self._groups = self._packed_groups(carry)
         self.carry = self._pack(carry)
         self.waits = self._on_cpu and len(carry) <= _FEW_BUFFERS and sum(a.size for a in carry) <= _FEW_VALUES

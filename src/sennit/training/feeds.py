@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from sennit.core.arrays import is_on_cpu
 from sennit.training.batches import DataLoader, padded
 
 # The most that one call to the device is given.
@@ -74,7 +75,7 @@ class _ListFeed(_IndexedFeed):
             isinstance(leaf, np.ndarray | jax.Array)
             and isinstance(leaf.dtype, np.dtype)
             and getattr(leaf, "is_fully_addressable", True)
-            and all(device.platform == "cpu" for device in getattr(leaf, "devices", set)())
+            and is_on_cpu(leaf)
             for leaf in leaves
         )
         self._first = first if leaves and is_stackable else None

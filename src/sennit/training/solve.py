@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sennit.core.arrays import widened
 from sennit.core.flat import destructure
 from sennit.core.paths import Where
 from sennit.core.staging import staged
@@ -40,7 +41,7 @@ class _Problem:
         vector, self._rebuild = destructure(model, where)
         self._is_complex = jnp.iscomplexobj(vector)
         vector = jnp.concatenate([vector.real, vector.imag]) if self._is_complex else vector
-        self.start = vector.astype(jnp.promote_types(vector.dtype, jnp.float32))
+        self.start = widened(vector)
         self._loss = loss
         # Arrays go in as arguments, so that they are not compiled in as constants. The rest may be anything.
         self._leaves, self._treedef = jax.tree.flatten(args)

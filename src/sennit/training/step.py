@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sennit.core.arrays import widened
 from sennit.core.layout import Branch, Layout, is_module
 from sennit.core.module import Module
 from sennit.core.param import value_of
@@ -100,7 +101,7 @@ class Step:
 
     def _widened(self, arrays: Sequence[Any]) -> list[Any]:
         """The trainable arrays in at least float32: in half precision, Adam's epsilon is zero."""
-        return [arrays[i].astype(jnp.promote_types(arrays[i].dtype, jnp.float32)) for i in self._part.indices]
+        return [widened(arrays[i]) for i in self._part.indices]
 
     def _with(self, arrays: Sequence[Any], values: list[Any]) -> list[Any]:
         indices = self._part.indices

@@ -4,7 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from sennit.core.arrays import widened
 from sennit.core.param import Param, Variable
 from sennit.layers.chain import Chain
 from sennit.layers.conv import Conv, ConvTranspose, dense_value
@@ -26,7 +28,7 @@ def atom_norms(layer: Any) -> jax.Array:
     if weight.pattern:
         squares = jax.ops.segment_sum(weight.stored.astype(float) ** 2, _owners(layer), _count(layer))
     else:
-        values = weight.value.astype(jnp.promote_types(weight.dtype, jnp.float32))
+        values = widened(weight.value)
         squares = jnp.abs(values**2).reshape(-1, weight.shape[-2], _groups(layer), weight.shape[-1] // _groups(layer))
         squares = squares.sum((0, 3)).T.ravel()
     # The root has no gradient at zero.
@@ -60,6 +62,14 @@ def on_sphere(layer: Any) -> Any:
     values = fixed + (unit - jax.lax.stop_gradient(unit)).astype(fixed.dtype)
     projected = Param(weight.pattern.matrix(values) if weight.pattern else values)
     return type(layer).from_weights(projected, False if layer.bias is None else layer.bias)
+
+
+def sampled_atoms(data: Any, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Unit atoms that are samples, with a little noise so that repeated and zero samples do no harm."""
+    atoms = np.asarray(data[rng.choice(len(data), count, replace=count > len(data))], np.float64)
+    atoms = np.nan_to_num(atoms, posinf=0, neginf=0)
+    atoms = atoms + rng.normal(size=atoms.shape) * (0.05 * np.abs(atoms).mean() or 1)
+    return atoms / np.linalg.norm(atoms, axis=1, keepdims=True)
 
 
 def as_dictionary(weight: Variable) -> jax.Array:

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sennit.core.arrays import committed_device
+from sennit.core.arrays import committed_device, widened
 from sennit.core.module import Module
 from sennit.core.param import State
+from sennit.core.placement import beside
 from sennit.layers.conv import Conv, ConvTranspose
 from sennit.layers.dense import Dense
 from sennit.unsup.atoms import as_dictionary, atom_layer, atom_norms, normalise_atoms
@@ -201,9 +202,7 @@ class SparseAutoEncoder(AutoEncoder):
 def _difference(reconstruction: jax.Array, target: Any) -> jax.Array:
     if reconstruction.shape != np.shape(target):
         raise ValueError(f"The reconstruction has shape {reconstruction.shape}, but the target {np.shape(target)}.")
-    if (home := committed_device(reconstruction)) is not None:
-        target = jax.device_put(target, home)
-    return reconstruction.astype(jnp.promote_types(reconstruction.dtype, jnp.float32)) - target
+    return widened(reconstruction) - beside(target, reconstruction)
 
 
 def _are_mirror_layers(encoder: Any, decoder: Any) -> bool:

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import State, Variable
 from sennit.core.placement import beside
-from sennit.layers.weights import checked_weight, require_sizes
+from sennit.layers.weights import checked_weight
 from sennit.unsup.moments import sample_chunks
 from sennit.unsup.whitening import flat_samples
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sennit.core.arrays import widened
 from sennit.core.module import Module
-from sennit.core.param import Param, State, value_of
+from sennit.core.param import Param, State, as_array
 from sennit.core.placement import beside
 from sennit.core.random import next_key
 from sennit.layers.activations import soft_shrink
@@ -99,13 +100,13 @@ class SparseCoder(Module):
 
     def _samples(self, x: Any) -> jax.Array:
         layer = atom_layer(self.decoder)
-        x = jnp.asarray(value_of(x)) if layer is None else beside(x, layer.weight)
+        x = as_array(x) if layer is None else beside(x, layer.weight)
         if _is_linear(self.decoder):
             *size, _, width = layer.weight.shape
             if x.ndim != len(size) + 2 or x.shape[-1] != width or any(n < k for n, k in zip(x.shape[1:], size)):
                 expected = ", ".join(["batch", *(f"≥{k}" for k in size), str(width)])
                 raise ValueError(f"{type(self).__name__} needs the shape ({expected}), got {x.shape}.")
-        return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        return widened(x)
 
     def _weights(self, x: jax.Array) -> Any:
         weights = None if self.mask is None else checked_mask(self.mask.value, x.shape, x.ndim - 1)

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sennit.core.arrays import widened
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
-from sennit.core.param import value_of
-from sennit.layers.weights import require_sizes
+from sennit.core.param import as_array
 
 
 class LocalContrastNorm(Module):
@@ -89,5 +90,5 @@ def _positive(name: str, value: float) -> float:
 
 def _widened(x: Any) -> tuple[jax.Array, Any]:
     """`x` in at least float32, where its squares do not overflow, and the dtype of the result."""
-    x = jnp.asarray(value_of(x))
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32)), jnp.result_type(x, 1.0)
+    x = as_array(x)
+    return widened(x), jnp.result_type(x, 1.0)

@@ -15,13 +15,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from sennit.core.param import Param
 from sennit.layers.dense import Dense
+from sennit.training.batches import in_blocks
 from sennit.training.trainer import Trainer
 from sennit.unsup.autoencoders import SparseAutoEncoder
 from sennit.unsup.coding import dense_decoder
 from sennit.unsup.online import learn_dictionary
 from sennit.unsup.psd import LinearPSD
 
-# Rows go through a model in blocks of one size, so that one compilation serves any number of them.
 _BLOCK = 256
 _encode = jax.jit(lambda model, x: model.encode(x))
 _decode = jax.jit(lambda model, codes: model.decoder(codes))
@@ -55,7 +55,7 @@ class _Coder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         codes = check_array(X, dtype=self.components_.dtype)
         if codes.shape[1] != len(self.components_):
             raise ValueError(f"X has {codes.shape[1]} columns, but there are {len(self.components_)} components.")
-        return _in_blocks(_decode, self.model_, codes)
+        return in_blocks(functools.partial(_decode, self.model_), codes, _BLOCK)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -66,7 +66,7 @@ class _Coder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         raise NotImplementedError
 
     def _codes(self, x: np.ndarray) -> np.ndarray:
-        return _in_blocks(_encode, self.model_, x)
+        return in_blocks(functools.partial(_encode, self.model_), x, _BLOCK)
 
     def _trained(self, model: Any, x: np.ndarray, learning_rate: float, seed: int) -> Any:
         check_scalar(learning_rate, "learning_rate", Real, min_val=0, include_boundaries="neither")
@@ -118,7 +118,7 @@ class DictionaryEstimator(_Coder):
         )
 
     def _codes(self, x: np.ndarray) -> np.ndarray:
-        return _in_blocks(lambda model, block: model.infer(block, tol=self.tol), self.model_, x)
+        return in_blocks(functools.partial(self.model_.infer, tol=self.tol), x, _BLOCK)
 
 
 class PSDEstimator(_Coder):
@@ -190,9 +190,3 @@ def _loss(model: Any, x: Any) -> jax.Array:
 def _spare_trainers(*setting: Any) -> list[tuple[Trainer, Any]]:
     """Cross-validation fits one kind of model many times, and compiling its step can take longer than a fit."""
     return []
-
-
-def _in_blocks(function: Any, model: Any, rows: np.ndarray) -> np.ndarray:
-    blocks = (rows[first : first + _BLOCK] for first in range(0, len(rows), _BLOCK))
-    results = [function(model, np.pad(block, [(0, _BLOCK - len(block)), (0, 0)])) for block in blocks]
-    return np.concatenate(results)[: len(rows)]

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Param, value_of
 from sennit.layers.activations import soft_shrink
 from sennit.layers.dense import Dense
-from sennit.layers.weights import require_sizes
 
 
 class LISTA(Module):

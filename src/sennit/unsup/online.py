@@ -6,10 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from sennit.core.errors import require_sizes
 from sennit.core.param import Param
 from sennit.layers.dense import Dense
-from sennit.layers.weights import require_sizes
 from sennit.training.batches import DataLoader
+from sennit.unsup.atoms import sampled_atoms
 from sennit.unsup.coding import SparseCoder
 from sennit.unsup.descent import solve_descent
 from sennit.unsup.problem import Problem
@@ -64,11 +65,3 @@ def learn_dictionary(
             atoms[rare], born[rare] = sampled_atoms(x, len(rare), rng), step
             code_products[rare] = code_products[:, rare] = data_products[rare] = 0
     return SparseCoder(Dense.from_weights(Param(atoms), bias=False), lam=lam, tol=tol, nonnegative=nonnegative)
-
-
-def sampled_atoms(data: Any, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Unit atoms that are samples, with a little noise so that repeated and zero samples do no harm."""
-    atoms = np.asarray(data[rng.choice(len(data), count, replace=count > len(data))], np.float64)
-    atoms = np.nan_to_num(atoms, posinf=0, neginf=0)
-    atoms = atoms + rng.normal(size=atoms.shape) * (0.05 * np.abs(atoms).mean() or 1)
-    return atoms / np.linalg.norm(atoms, axis=1, keepdims=True)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from sennit.layers.weights import require_sizes
+from sennit.core.errors import require_sizes
 
 _DRAWS_AT_ONCE = 4096
 _MOST_DRAWS_PER_PATCH = 1000

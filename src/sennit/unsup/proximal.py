@@ -33,29 +33,27 @@ def rescaled(solver: Callable[..., tuple[jax.Array, SolverInfo]]) -> Callable[..
 
 def solve_fista(problem: Problem, start: jax.Array, tol: Any, max_iter: Any) -> tuple[jax.Array, SolverInfo]:
     """FISTA with a step for each atom, restarting a sample's momentum when it points uphill."""
-    step = step_sizes(problem)
-
-    def iterate(state: Any, _: Any) -> Any:
-        codes, ahead, t = state
-        new = problem.shrink(ahead + step * problem.downhill(ahead)[0], step * problem.lam)
-        t = jnp.where(per_sample((ahead - new) * (new - codes) / step) > 0, 1, t)
-        next_t = (1 + jnp.sqrt(1 + 4 * t**2)) / 2
-        return new, new + for_samples((t - 1) / next_t, new) * (new - codes), next_t
-
-    return _until_certified(problem, iterate, (start, start, jnp.ones(len(start), start.dtype)), tol, max_iter)
+    return _until_certified(problem, *_fista(problem, start, restarts=True), tol, max_iter)
 
 
 def fista_steps(problem: Problem, start: jax.Array, steps: int) -> jax.Array:
     """A fixed number of plain FISTA steps, with no test of convergence."""
+    return jax.lax.fori_loop(0, steps, *_fista(problem, start, restarts=False))[0]
+
+
+def _fista(problem: Problem, start: jax.Array, *, restarts: bool) -> tuple[Callable[[Any, Any], Any], Any]:
+    """One iteration, and the state to begin with."""
     step = step_sizes(problem)
 
     def iterate(_: Any, state: Any) -> Any:
         codes, ahead, t = state
         new = problem.shrink(ahead + step * problem.downhill(ahead)[0], step * problem.lam)
+        if restarts:
+            t = jnp.where(per_sample((ahead - new) * (new - codes) / step) > 0, 1, t)
         next_t = (1 + jnp.sqrt(1 + 4 * t**2)) / 2
-        return new, new + (t - 1) / next_t * (new - codes), next_t
+        return new, new + for_samples((t - 1) / next_t, new) * (new - codes), next_t
 
-    return jax.lax.fori_loop(0, steps, iterate, (start, start, jnp.ones((), start.dtype)))[0]
+    return iterate, (start, start, jnp.ones(len(start), start.dtype))
 
 
 def solve_admm(problem: Problem, start: jax.Array, tol: Any, max_iter: Any) -> tuple[jax.Array, SolverInfo]:
@@ -76,7 +74,7 @@ def solve_admm(problem: Problem, start: jax.Array, tol: Any, max_iter: Any) -> t
     def widen(codes: jax.Array) -> jax.Array:
         return jnp.pad(codes, [(0, full - part) for full, part in zip(whole.code_shape, codes.shape)])
 
-    def iterate(state: Any, number: Any) -> Any:
+    def iterate(number: Any, state: Any) -> Any:
         codes, dual, fitted, rho = state
         codes = widen(codes)
         target = fitted + problem.weighted(problem.x - fitted) / for_samples(weight, fitted)
@@ -120,7 +118,7 @@ def _until_certified(
     def advance(loop: Any) -> Any:
         count, state, best = loop
         stop = jnp.minimum(count + _CHECK_EVERY, max_iter).astype(jnp.int32)
-        state = jax.lax.fori_loop(count, stop, lambda number, state: iterate(state, number), state)
+        state = jax.lax.fori_loop(count, stop, iterate, state)
         done = best[1].converged
         best = jax.tree.map(lambda old, new: jnp.where(for_samples(done, new), old, new), best, certify(state[0], stop))
         return stop, state, best

@@ -1,7 +1,7 @@
 """Settings under which each kind of model learns clean filters, and the figures that judge the result."""
 
+import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +11,11 @@ import optax
 
 from sennit.core.param import Param
 from sennit.layers.dense import Dense
+from sennit.training.batches import in_blocks
+from sennit.unsup.atoms import sampled_atoms
 from sennit.unsup.autoencoders import SparseAutoEncoder
 from sennit.unsup.coding import SparseCoder
 from sennit.unsup.contrast import PatchNorm
-from sennit.unsup.online import sampled_atoms
 from sennit.unsup.pipeline import Pipeline, Preprocessor
 from sennit.unsup.psd import PSD, ConvPSD, LinearPSD
 from sennit.unsup.whitening import standardization, zca_whitening
@@ -122,10 +123,8 @@ def evaluate(pipeline: Pipeline, rows: np.ndarray) -> dict[str, float]:
         squares = {name: ((fit - y) ** 2).reshape(len(x), -1).sum(1) for name, fit in fits.items()}
         return {**squares, "active": is_active.mean(1)}
 
-    parts = [
-        padded_call(lambda x: measure(pipeline, x), chunk) for chunk in np.array_split(rows, math.ceil(len(rows) / 512))
-    ]
-    totals = {name: np.sum([part[name].sum(0, dtype=float) for part in parts], axis=0) for name in parts[0]}
+    measured = in_blocks(functools.partial(measure, pipeline), rows, min(len(rows), 512))
+    totals = {name: values.sum(0, dtype=float) for name, values in measured.items()}
     variance = max(totals["variance"], 1e-30)
     figures = {
         "variance_explained": 1 - totals["error"] / variance,
@@ -135,9 +134,3 @@ def evaluate(pipeline: Pipeline, rows: np.ndarray) -> dict[str, float]:
     if is_psd:
         figures["encoder_variance_explained"] = 1 - totals["encoder error"] / variance
     return {name: float(value) for name, value in figures.items()}
-
-
-def padded_call(function: Callable[[Any], Any], rows: np.ndarray, size: int = 512) -> Any:
-    """`function` on up to `size` rows, padded to that many so that a compiled function meets only one shape."""
-    padded = np.pad(rows, [(0, size - len(rows)), (0, 0)], mode="edge")
-    return jax.tree.map(lambda result: np.asarray(result)[: len(rows)], function(padded))

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import State, Variable
 from sennit.core.placement import beside
-from sennit.layers.weights import checked_weight, require_sizes
+from sennit.layers.weights import checked_weight
 from sennit.unsup.moments import moments
 
 _CONSTANT = "The data is constant: every sample is the same, so there is no variance to scale."

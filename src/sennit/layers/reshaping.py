@@ -96,7 +96,7 @@ class PixelShuffle(Module):
         return x.reshape(batch, *(length * factor for length, factor in zip(size, factors)), channels)
 
 
-def _checked_sizes(layer: str, name: str, sizes: Any) -> Sizes:
+def _checked_sizes(layer: str, name: str, sizes: Any) -> int | tuple[int, ...]:
     if not isinstance(sizes, tuple | list):
         require_sizes(layer, **{name: sizes})
         return int(sizes)
@@ -105,7 +105,7 @@ def _checked_sizes(layer: str, name: str, sizes: Any) -> Sizes:
     return per_axis(layer, name, sizes, len(sizes))
 
 
-def _for_axes_of(layer: str, sizes: Sizes, x: jax.Array) -> tuple[int, ...]:
+def _for_axes_of(layer: str, sizes: int | tuple[int, ...], x: jax.Array) -> tuple[int, ...]:
     numbers = sizes if isinstance(sizes, tuple) else (sizes,) * (x.ndim - 2)
     if not 1 <= len(numbers) <= 3 or len(numbers) != x.ndim - 2:
         rank = len(sizes) if isinstance(sizes, tuple) else "1 to 3"

@@ -10,10 +10,8 @@ import jax
 import numpy as np
 
 from sennit.core.arrays import host_buffer
-from sennit.unsup.problem import Problem, SolverInfo, is_within
+from sennit.unsup.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo, is_within
 
-# Float32 slopes resolve a gap only if tol × λ is at least this share of a sample's size.
-_SINGLE_PRECISION_REACH = 1e-5
 # With λ this many times a sample's size, its square in units of λ would underflow float32.
 _SINGLE_PRECISION_RANGE = 1e10
 
@@ -26,7 +24,7 @@ def solve_descent(problem: Problem, start: Any, tol: Any, max_iter: Any) -> tupl
     if not np.isfinite(peak) or not lam > 0:  # Only under jit, where it could not be refused.
         codes, report = np.full(problem.code_shape, np.nan), report + np.array([0, np.nan, np.nan])
     else:
-        fits_single = _SINGLE_PRECISION_REACH * peak / tol <= lam <= _SINGLE_PRECISION_RANGE * peak
+        fits_single = SINGLE_PRECISION_REACH * peak / tol <= lam <= _SINGLE_PRECISION_RANGE * peak
         real = np.float32 if dtype == np.float32 and fits_single else np.float64
         solve = _on_gram if problem.boundary is None and problem.mask is None else _on_working_set
         # The samples are shared among threads already, and BLAS's own would go on spinning beside them.
@@ -79,7 +77,8 @@ def _on_gram(problem: Problem, start: Any, real: Any, tol: float, max_iter: int,
             correlations += anchor * (beta / scales)
             energies += beta * np.einsum("nk,nk->n", anchor, anchor)
         codes[part] = 0 if start is None else start[part] * (scales / lam)
-        descend(gram, lower, upper, tol, max_iter, correlations, energies, codes[part], report[part])
+        slopes = correlations if start is None else correlations - codes[part] @ gram
+        descend(gram, lower, upper, tol, max_iter, correlations, slopes, energies, codes[part], report[part])
         codes[part] *= lam / scales
 
     _share_out(solve, len(codes), 256)

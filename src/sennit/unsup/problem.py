@@ -9,6 +9,9 @@ import jax.numpy as jnp
 
 from sennit.layers.correlation import Geometry, correlate, correlate_adjoint
 
+# Float32 resolves a gap only if tol × λ is at least this share of the data's size.
+SINGLE_PRECISION_REACH = 1e-5
+
 
 class SolverInfo(NamedTuple):
     """For each sample: how a solver fared. The objective exceeds its minimum by at most `gap`."""

@@ -16,7 +16,7 @@ from sennit.core.param import value_of
 from sennit.core.placement import find_devices
 from sennit.unsup.backtracking import warn_unless
 from sennit.unsup.descent import conv_fista_steps, solve_descent
-from sennit.unsup.problem import Problem, SolverInfo, per_sample
+from sennit.unsup.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo, per_sample
 from sennit.unsup.proximal import fista_steps, rescaled, solve_admm, solve_fista, step_sizes
 
 METHODS = ("auto", "cd", "fista", "admm")
@@ -24,8 +24,8 @@ _IN_JAX = {"fista": jax.jit(rescaled(solve_fista)), "admm": jax.jit(rescaled(sol
 # The Gram matrix of more atoms than this would not fit in any cache.
 _MOST_ATOMS_FOR_GRAM = 8192
 _CODES_AT_ONCE = 1 << 22
-# Rounding in float32 hides the gap if tol is below the first, or tol × λ below that share of the data's size.
-_SINGLE_PRECISION_TOL, _SINGLE_PRECISION_REACH = 5e-5, 1e-6
+# Rounding in float32 hides the gap from a smaller tol than this.
+_SINGLE_PRECISION_TOL = 5e-5
 
 
 def lasso(
@@ -217,7 +217,10 @@ def _chosen(method: str, problem: Problem, devices: Any) -> str:
     on_cpu = devices is None and _is_on_one_cpu(problem.x) and _is_on_one_cpu(problem.atoms)
     if on_cpu and (problem.boundary or len(problem.atoms) <= _MOST_ATOMS_FOR_GRAM):
         return "cd"
-    return "fista"
+    # ADMM needs a half to a tenth of FISTA's iterations. But with a small λ it needs float64 sooner, which a trace
+    # cannot switch to, and with few atoms its iterations cost much more.
+    is_overcomplete = len(problem.atoms) > problem.atoms.shape[-1]
+    return "admm" if problem.boundary or (is_overcomplete and not is_traced(problem.x)) else "fista"
 
 
 def _home(problem: Problem) -> Any:
@@ -261,7 +264,7 @@ def _solve_concrete(
 
 def _needs_double(problem: Problem, tol: float) -> bool:
     size = float(abs(problem.x).max()) * float(problem.atom_norms().max())
-    return tol < _SINGLE_PRECISION_TOL or tol * float(problem.lam) < _SINGLE_PRECISION_REACH * size
+    return tol < _SINGLE_PRECISION_TOL or tol * float(problem.lam) < SINGLE_PRECISION_REACH * size
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))

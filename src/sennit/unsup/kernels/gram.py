@@ -16,14 +16,16 @@ def descend(
     tol: float,
     max_iter: int,
     correlations: np.ndarray,
+    slopes: np.ndarray,
     energies: np.ndarray,
     codes: np.ndarray,
     report: np.ndarray,
 ) -> None:
     """Minimise ½ zᵀ gram z − zᵀ correlation + ½ energy + Σ upper |z| for each row of `codes`, in place.
 
-    The Gram matrix has a unit diagonal. `lower` is −`upper`, or hugely negative where codes may not be. Each row
-    of `report` gets the iterations, the objective and the gap; an iteration is as many updates as there are atoms.
+    The Gram matrix has a unit diagonal. `lower` is −`upper`, or hugely negative where codes may not be. `slopes` is
+    correlations − codes gram. Each row of `report` gets the iterations, the objective and the gap; an iteration is
+    as many updates as there are atoms.
     """
     atoms, real = len(gram), gram.dtype.type
     slope = np.empty(atoms, gram.dtype)
@@ -33,11 +35,8 @@ def descend(
     for sample in range(len(codes)):
         z, correlation = codes[sample], correlations[sample]
         for j in range(atoms):
-            slope[j] = correlation[j]
-        for k in range(atoms):
-            if z[k] != 0:
-                for j in range(atoms):
-                    slope[j] -= z[k] * gram[k, j]
+            slope[j] = slopes[sample, j]
+        _clear_strays(gram, z, slope, lower, upper)
         k, move, updates, check_below = 0, real(0), 0, np.inf
         while True:
             best, row = np.int32(0), gram[k]
@@ -58,10 +57,11 @@ def descend(
                 if gap > tol * (objective - gap):
                     # The gap shrinks in proportion to the moves, which says when it is worth taking again.
                     check_below = abs(move) * min(0.8, max(1.2 * tol * objective / gap, 0.01))
+                elif _clear_strays(gram, z, slope, lower, upper):
+                    move, check_below, updates = real(0), np.inf, updates + 1
+                    continue
                 else:
-                    k, new, check_below = _stray(z, slope, lower, upper), real(0), np.inf
-                    if k < 0:
-                        break
+                    break
             relaxed = z[k] + real(_RELAXATION) * move
             new = relaxed if relaxed * new > 0 and z[k] != 0 else new
             move, z[k] = new - z[k], new
@@ -88,9 +88,13 @@ def _objective_and_gap(
 
 
 @inner_kernel
-def _stray(z: np.ndarray, slope: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> int:
-    """A code that should be zero but is too small to have been picked, as a dense warm start leaves; or −1."""
-    for j in range(len(z)):
-        if z[j] != 0 and lower[j] <= slope[j] + z[j] <= upper[j]:
-            return j
-    return -1
+def _clear_strays(gram: np.ndarray, z: np.ndarray, slope: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> bool:
+    """Zero the codes that should be zero, and say if there were any. The greedy choice overlooks small ones."""
+    found = False
+    for k in range(len(z)):
+        code = z[k]
+        if code != 0 and lower[k] <= slope[k] + code <= upper[k]:
+            for j in range(len(z)):
+                slope[j] += code * gram[k, j]
+            z[k], found = 0, True
+    return found

@@ -14,15 +14,6 @@ from sennit.unsup.proximal import fista_steps
 from sennit.unsup.solvers import take_steps
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _quick_compilation():
-    """These programs are tiny, so optimising them would take longer than running them."""
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 def normal(seed, *shape):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
@@ -46,6 +37,14 @@ class Weighted(sn.Module):
 
     def __call__(self, output, target):
         return jnp.mean(((output - target) ** 2) @ self.weights.value)
+
+
+class Loss(sn.Module):
+    def __init__(self, model):
+        self.model = model
+
+    def __call__(self, x):
+        return self.model.loss(x)
 
 
 MODELS = {
@@ -147,10 +146,12 @@ def test_a_planted_dictionary_is_recovered(way):
     assert_unit_atoms(model)
 
 
-@pytest.mark.parametrize("name", ["dictionary", "conv_psd"])
+@pytest.mark.parametrize("name", ["dictionary", "conv_psd", "top_k", "conv_sparse"])
 def test_training_mode_drops_only_the_gradient_along_each_atom(name):
     model, x = built(name)
-    (value, plain), (same, found) = (jax.jit(jax.value_and_grad(loss))(m, x) for m in (model, sn.trainmode(model)))
+    model = sn.train(loss, model, [x], optax.sgd(0.0)).model
+    differentiate = jax.jit(jax.value_and_grad(lambda m: sn.apply(Loss(m), x)[0]))
+    (value, plain), (same, found) = map(differentiate, (model, sn.trainmode(model)))
     along = (plain.atoms * model.atoms).sum(1 if x.ndim == 2 else (0, 1, 2), keepdims=True)
     assert np.abs(along).max() > 0.01
     assert_same((same, found.atoms), (value, plain.atoms - along * model.atoms))

@@ -22,9 +22,7 @@ def resolve(given: dict[str, Any], out: Path, resume: bool) -> dict[str, Any]:
             if not isinstance(earlier.get(name, default), type(default)):
                 raise TypeError(f"{name} is not of type {type(default).__name__}")
     except (ValueError, TypeError, KeyError) as error:
-        raise ValueError(
-            f"{out / SETTINGS} is damaged ({error!r}). Remove it and give the options again."
-        ) from None
+        raise ValueError(f"{out / SETTINGS} is damaged ({error!r}). Remove it and give the options again.") from None
     for name, value in given.items():
         # The data may have moved, and the checkpoint checks its contents.
         if name not in ("steps", "data") and earlier.get(name) != value:

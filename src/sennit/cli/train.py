@@ -117,9 +117,7 @@ def _require_free(out: Path, resume: bool, overwrite: bool, is_writer: bool) -> 
     if is_writer and earlier and not (resume or overwrite):
         raise ValueError(f"{out} already holds a run ({earlier[0]}). Pass --resume or --overwrite, or another --out.")
     if is_writer and resume and runs.MODEL in earlier and runs.CHECKPOINT not in earlier:
-        raise ValueError(
-            f"{out} holds a model but no checkpoint to resume from. Pass --overwrite to replace it."
-        )
+        raise ValueError(f"{out} holds a model but no checkpoint to resume from. Pass --overwrite to replace it.")
 
 
 def _prepare(source: Any, chosen: dict[str, Any]) -> tuple[datasets.Dataset, Pipeline]:

@@ -78,6 +78,13 @@ def replace(tree: T, path: str, value: Any) -> T:
     return _renewed(flat.build(lambda at, *_: changes.get(at, KEEP)))
 
 
+def with_value(tree: T, parameter: Variable, value: Any) -> T:
+    """`tree` with one parameter showing `value`. Unlike after `replace`, writes to its `State` still reach `tree`."""
+    (layout, cells), old = flatten(tree), parameter._cell
+    new = Cell(value if old.slot.pattern else apply_view(value, invert(parameter._view)), old.slot)
+    return Flat(layout, [new if cell.identity is old.identity else cell for cell in cells]).build()
+
+
 def tie(tree: T, source: str, *targets: str, view: Callable[[Any], Any] | None = None) -> T:
     """Make the parameters at `targets` the same as those at `source`, whose values are kept.
 

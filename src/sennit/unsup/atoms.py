@@ -1,17 +1,19 @@
 """The atoms of a decoder: what each unit of a code adds to the reconstruction."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sennit.core.arrays import widened
-from sennit.core.param import Param, Variable
+from sennit.core.param import Variable
+from sennit.core.surgery import with_value
 from sennit.layers.chain import Chain
 from sennit.layers.conv import Conv, ConvTranspose, dense_value
 from sennit.layers.dense import Dense
 
+M = TypeVar("M")
 Linear = Dense | Conv | ConvTranspose
 
 
@@ -51,17 +53,16 @@ def normalise_atoms(decoder: Any) -> None:
         layer.weight.value = unit_atoms(layer)
 
 
-def on_sphere(layer: Any) -> Any:
-    """A linear layer with the same values, whose gradient has no part along each atom.
+def on_sphere(model: M, layer: Any) -> M:
+    """`model` with the same values, but with no gradient along the atoms of its `layer`, at any site of their tie.
 
     That part, which `normalise_atoms` undoes, is large and never vanishes. Adam scales it entry by entry, and so
     would bend every atom towards its signs.
     """
     weight, unit = layer.weight, unit_atoms(layer)
-    fixed = jax.lax.stop_gradient(weight.stored if weight.pattern else weight.value)
-    values = fixed + (unit - jax.lax.stop_gradient(unit)).astype(fixed.dtype)
-    projected = Param(weight.pattern.matrix(values) if weight.pattern else values)
-    return type(layer).from_weights(projected, False if layer.bias is None else layer.bias)
+    # Zero, with the gradient of the normalised atoms.
+    change = (unit - jax.lax.stop_gradient(unit)).astype(weight.dtype)
+    return with_value(model, weight, jax.lax.stop_gradient(weight.stored if weight.pattern else weight.value) + change)
 
 
 def sampled_atoms(data: Any, count: int, rng: np.random.Generator) -> np.ndarray:

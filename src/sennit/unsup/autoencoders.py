@@ -14,7 +14,7 @@ from sennit.core.param import State
 from sennit.core.placement import beside
 from sennit.layers.conv import Conv, ConvTranspose
 from sennit.layers.dense import Dense
-from sennit.unsup.atoms import as_dictionary, atom_layer, atom_norms, normalise_atoms
+from sennit.unsup.atoms import as_dictionary, atom_layer, atom_norms, normalise_atoms, on_sphere
 from sennit.unsup.problem import per_sample
 
 
@@ -55,6 +55,7 @@ class AutoEncoder(Module):
             raise TypeError(f"{name}: only a decoder that starts with a Dense or a convolution has atoms to normalize.")
         self.criterion, self.penalty = loss, penalty
         self.beta, self.lam, self.normalize = float(beta), float(lam), bool(normalize)
+        self.training = False
 
     @property
     def atoms(self) -> jax.Array:
@@ -71,8 +72,9 @@ class AutoEncoder(Module):
 
     def loss(self, x: Any, target: Any = None) -> jax.Array:
         """The mean energy of a batch. The target is `x` unless another is given, as for denoising."""
-        codes, target = self.encode(x), x if target is None else target
-        reconstruction = self._decode(codes, target)
+        model = on_sphere(self, atom_layer(self.decoder)) if self.normalize and self.training else self
+        codes, target = model.encode(x), x if target is None else target
+        reconstruction = model._decode(codes, target)
         if self.criterion is not None:
             misfit = self.criterion(reconstruction, target)
         else:
@@ -149,7 +151,6 @@ class SparseAutoEncoder(AutoEncoder):
             shape, device = self.encoder.weight.shape, committed_device(self.encoder.weight.stored)
             self.idle = State(jnp.zeros(shape[-1], device=device), full_precision=True)
             self.worst_error = State(jnp.zeros(shape[:-1], device=device), full_precision=True)
-        self.training = False
 
     def encode(self, x: Any) -> jax.Array:
         """The codes of `x`, with at most `k` entries that are not zero."""

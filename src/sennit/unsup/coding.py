@@ -11,7 +11,6 @@ from sennit.core.arrays import widened
 from sennit.core.module import Module
 from sennit.core.param import Param, State, as_array
 from sennit.core.placement import beside
-from sennit.core.random import next_key
 from sennit.layers.activations import soft_shrink
 from sennit.layers.conv import ConvTranspose
 from sennit.layers.dense import Dense
@@ -28,9 +27,9 @@ _MAX_ITER = 10_000
 class SparseCoder(Module):
     """A decoder d with the energy ½‖M ⊙ (x − d(z))‖² + λ‖z‖₁, whose minimiser is the code of `x`.
 
-    Under `train`, the decoder's atoms stay at unit norm. A linear `Dense` or plain 2-D `ConvTranspose` is solved by
-    `lasso` or `conv_lasso`, and in training mode its gradient has no part that would only lengthen an atom. Any
-    other decoder is solved by `fista`, and needs `init=` or an encoder (`PSD`).
+    Under `train`, the decoder's atoms stay at unit norm, and the gradient has no part that would only lengthen one.
+    A linear `Dense` or plain 2-D `ConvTranspose` is solved by `lasso` or `conv_lasso`. Any other decoder is solved
+    by `fista`, and needs `init=` or an encoder (`PSD`).
 
     Args:
         tol: The solver's tolerance while training. A rough code gives nearly the same gradient.
@@ -116,7 +115,8 @@ class SparseCoder(Module):
         return weights
 
     def _misfit(self, x: jax.Array, codes: jax.Array) -> jax.Array:
-        decoder = on_sphere(self.decoder) if self.training and _is_linear(self.decoder) else self.decoder
+        layer = atom_layer(self.decoder)
+        decoder = on_sphere(self.decoder, layer) if self.training and layer is not None else self.decoder
         reconstruction, weights = decoder(codes), self._weights(x)
         if reconstruction.shape != x.shape:
             raise ValueError(f"The decoder gives shape {reconstruction.shape} for samples of shape {x.shape}.")
@@ -202,10 +202,16 @@ def conv_decoder(
     size: Sizes, n_in: int, n_code: int, table: Table | None, bias: bool, key: jax.Array | None
 ) -> ConvTranspose:
     reversed_table = None if table is None else [(code, channel) for channel, code in table]
-    size, init = per_axis("The decoder", "size", size, 2), jax.nn.initializers.normal()
-    random = ConvTranspose(size, n_code, n_in, table=reversed_table, init=init, key=next_key(key))
+    size = per_axis("The decoder", "size", size, 2)
+    random = ConvTranspose(size, n_code, n_in, table=reversed_table, init=_centred_noise, key=key)
     values, pattern = unit_atoms(random), random.weight.pattern
     return ConvTranspose.from_weights(Param(pattern.matrix(values) if pattern else values), bias)
+
+
+def _centred_noise(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """A filter stays near where it first grows, and at the kernel's edge it would be cut off."""
+    rows, columns = (np.exp(-2 * np.linspace(-1, 1, length) ** 2) for length in shape[:2])
+    return jax.random.normal(key, shape, dtype) * np.outer(rows, columns).astype(dtype)[..., None, None]
 
 
 def border_weights(image: tuple[int, ...], kernel: tuple[int, ...]) -> np.ndarray:

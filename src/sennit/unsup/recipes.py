@@ -38,10 +38,10 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "tied": Recipe(),
-    "topk": Recipe(lam=0.0),
+    "topk": Recipe(lam=0.0, rate=0.01),
     "dictionary": Recipe(steps=2000, lam=1.5, rate=0.02),
     "psd": Recipe(lam=1.5, rate=0.02),
-    "conv-psd": Recipe(steps=3000, atoms=16, patch=25, lam=2.0, batch_size=16, rate=0.01),
+    "conv-psd": Recipe(steps=2000, atoms=16, patch=25, lam=1.0, batch_size=16, rate=0.01),
 }
 
 
@@ -75,7 +75,8 @@ def build(
     if kind == "tied":
         model = SparseAutoEncoder(Dense(features, atoms, jax.nn.relu, key=key), lam=lam, normalize=False)
     elif kind == "topk":
-        encoder = Dense(features, atoms, jax.nn.relu, key=key)
+        # With a bias, a few units are seldom chosen, and their filters stay noise.
+        encoder = Dense(features, atoms, jax.nn.relu, bias=False, key=key)
         weight = encoder.weight.value.T
         decoder = Dense.from_weights(Param(weight / jnp.linalg.norm(weight, axis=1, keepdims=True)))
         model = SparseAutoEncoder(encoder, decoder, lam=lam, k=k)
@@ -85,17 +86,8 @@ def build(
     elif kind == "psd":
         model = LinearPSD(features, atoms, lam=lam, beta=0.1, encoder="tanh_shrink", key=key)
     else:
-        model = ConvPSD(
-            kernel,
-            preprocess.sample_shape[-1],
-            atoms,
-            lam=lam,
-            beta=0.1,
-            encoder="tanh_shrink",
-            steps=20,
-            border=False,
-            key=key,
-        )
+        channels = preprocess.sample_shape[-1]
+        model = ConvPSD(kernel, channels, atoms, lam=lam, beta=0.1, encoder="tanh_shrink", steps=20, key=key)
     return Pipeline(preprocess, model)
 
 
@@ -111,7 +103,8 @@ def optimizer(rate: float, features: int) -> optax.GradientTransformation:
 def evaluate(pipeline: Pipeline, rows: np.ndarray) -> dict[str, float]:
     """Figures for held-out rows. Variance is that of the prepared data, about the training mean.
 
-    A PSD encoder's outputs are never exactly zero, so its sparsity is that of the solver's codes.
+    A PSD encoder's outputs are never exactly zero, so its sparsity is that of the solver's codes. Errors are
+    weighted as in the model's loss.
     """
     is_psd = isinstance(pipeline.model, PSD)
 
@@ -120,7 +113,8 @@ def evaluate(pipeline: Pipeline, rows: np.ndarray) -> dict[str, float]:
         y, codes = pipeline.prepare(x), pipeline.infer(x) if is_psd else pipeline.encode(x)
         is_active = (codes != 0).reshape(len(x), -1, codes.shape[-1])
         fits = {"error": pipeline.model.decoder(codes), "variance": 0 * y, "encoder error": pipeline.model(y)}
-        squares = {name: ((fit - y) ** 2).reshape(len(x), -1).sum(1) for name, fit in fits.items()}
+        weights = pipeline.model._weights(y) if is_psd and pipeline.model.border else 1
+        squares = {name: ((weights * (fit - y)) ** 2).reshape(len(x), -1).sum(1) for name, fit in fits.items()}
         return {**squares, "active": is_active.mean(1)}
 
     measured = in_blocks(functools.partial(measure, pipeline), rows, min(len(rows), 512))

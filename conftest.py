@@ -1,10 +1,13 @@
 """Settings shared by the tests and the docstring examples."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
 from hypothesis import settings
+from jax.experimental.compilation_cache import compilation_cache
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -13,6 +16,8 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 import sennit as sn  # noqa: E402
 
+# Tracing makes many short-lived objects, and the usual thresholds spend a tenth of the time collecting them.
+gc.set_threshold(100_000, 50, 100)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
 
@@ -20,6 +25,14 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("no GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _compile_once(tmp_path_factory):
+    """Many tests build the same programs anew."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()
 
 
 # Most programs here are so small that optimising them would take most of the time. These run long, or check what

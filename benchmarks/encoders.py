@@ -1,4 +1,4 @@
-"""What a one-pass encoder gives up against the solver, on held-out patches. Draws the pictures in the docs."""
+"""What a one-pass encoder gives up against the solver, on held-out patches. Draws LISTA's picture in the docs."""
 
 import functools
 from pathlib import Path
@@ -29,12 +29,12 @@ def objectives(model: Any, x: Any) -> Any:
 
 
 def draw(name: str, filters: Any) -> None:
-    save_filters(PICTURES / f"{name}.png", np.reshape(filters, (-1, 12, 12, 1))[:64])
+    save_filters(PICTURES / f"{name}.png", filters[:64])
 
 
 def psd() -> None:
     x = jax.device_put(photos.patches(whitened=True)[1])
-    for encoder in ("linear", "tanh_shrink", "lista"):
+    for encoder in ("linear", "tanh", "tanh_shrink", "lista"):
         model = fit(lambda m, x: m.loss(x), sn.unsup.LinearPSD(144, 256, lam=LAM, encoder=encoder), 0.01)
         contenders = {
             "encode": functools.partial(jax.jit(type(model).encode), model, x),
@@ -47,14 +47,15 @@ def psd() -> None:
 def lista() -> None:
     x, atoms = jax.device_put((photos.patches(whitened=True)[1], photos.dictionary(whitened=True)))
     coder = sn.unsup.SparseCoder(sn.Dense.from_weights(sn.Param(atoms), bias=False), lam=LAM)
-    unrolled = jax.jit(lambda x, steps: fista_steps(Problem(x, atoms, LAM), 0 * (x @ atoms.T), steps))
+    start = jax.numpy.zeros((len(x), len(atoms)))
+    fista = jax.jit(lambda x, start, steps: fista_steps(Problem(x, atoms, LAM), start, steps))
     contenders = {"lasso": functools.partial(sn.unsup.lasso, x, atoms, LAM)}
     for steps in (1, 3, 10):
         model = fit(lambda m, x: coder.energy(x, m(x)).mean(), sn.unsup.LISTA(atoms, LAM, steps=steps), 0.001)
         contenders[f"LISTA, {steps} steps"] = functools.partial(jax.jit(type(model).__call__), model, x)
-        contenders[f"FISTA, {steps} steps"] = functools.partial(unrolled, x, steps)
+        contenders[f"FISTA, {steps} steps"] = functools.partial(fista, x, start, steps)
     race("LISTA against FISTA on one dictionary, 10,000 patches", contenders, objectives(coder, x))
-    draw("lista", model.drive.weight.T)
+    draw("lista", np.reshape(model.drive.weight.T, (-1, 12, 12, 1)))
 
 
 PARTS = {"psd": psd, "lista": lista}

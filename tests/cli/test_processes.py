@@ -27,14 +27,21 @@ on_loopback = pytest.mark.skipif(
 )
 
 
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    """The processes share a cache of compiled programs, which a kill may damage, apart from that of the tests."""
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("compiled"))}
+    kept = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    return kept | cache | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+
+
 @pytest.fixture
-def start(matrix):
+def start(matrix, environment):
     with contextlib.ExitStack() as stack:
 
         def launch(out, *flags, data=matrix, before=""):
             arguments = ["train", str(data), "--out", str(out), *OPTIONS, *map(str, flags)]
             program = f"{before}\nfrom sennit.cli.main import main\nmain()"
-            environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
             command = [sys.executable, "-c", program, *arguments]
             process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment))
             stack.callback(process.kill)
@@ -83,7 +90,8 @@ def test_a_run_that_is_killed_and_signalled_again_and_again_ends_as_an_unbroken_
         code, errors = finish(process)
         assert (code, "--resume" in errors) == (status, status > 0)
     assert saved_step(tmp_path) < STEPS
-    assert finish(start(tmp_path, "--resume"))[0] == 0
+    (tmp_path / ".filters.0123abcd.partial.png").touch()
+    assert run(["train", "--out", str(tmp_path), "--resume"]) == 0
     assert_same(sn.load(tmp_path / "model.safetensors"), unbroken)
     assert not list(tmp_path.glob(".*"))
 
@@ -91,7 +99,8 @@ def test_a_run_that_is_killed_and_signalled_again_and_again_ends_as_an_unbroken_
 def test_running_out_of_room_leaves_the_last_checkpoint_whole(start, unbroken, tmp_path, matrix):
     # The checkpoint holds every loss so far, so it outgrows this limit on the size of a file part of the way in.
     limit = (
-        "import resource, sys; sys.dont_write_bytecode = True; resource.setrlimit(resource.RLIMIT_FSIZE, (14_000,) * 2)"
+        "import os, resource, sys; sys.dont_write_bytecode = True; del os.environ['JAX_COMPILATION_CACHE_DIR']; "
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (14_000,) * 2)"
     )
     code, errors = finish(start(tmp_path, "--checkpoint-every", 200, before=limit))
     assert (code, errors.splitlines()[-1]) == (1, f"sennit: error: {tmp_path}/checkpoint.safetensors: File too large.")

@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from sennit.cli.datasets import Dataset
@@ -40,7 +41,7 @@ def _write_pictures(out: Path, pipeline: Pipeline, held_out: np.ndarray, losses:
     atoms, shape = np.asarray(pipeline.model.atoms), _picture_shape(pipeline.preprocess.sample_shape)
     atoms = (atoms if atoms.ndim == 2 else np.moveaxis(atoms, -1, 0))[:_MOST_FILTERS]
     originals = held_out[:: math.ceil(len(held_out) / _PAIRS)]
-    reconstructions = np.asarray(pipeline(originals))
+    reconstructions = np.asarray(jax.jit(Pipeline.__call__)(pipeline, originals))
     with replacing(out / runs.FILTERS) as filters, replacing(out / runs.RECONSTRUCTIONS) as pairs:
         if shape is None:
             pictures.save_curves(filters, atoms)

@@ -66,3 +66,14 @@ def test_a_checkpoint_is_neither_overwritten_nor_resumed_by_another_run(tmp_path
     with pytest.raises(ValueError, match="another optimiser"):
         run(loader(), sn.Checkpoint(path, resume=True), optimizer=optax.sgd(0.1))
     assert path.read_bytes() == saved
+
+
+def test_early_stopping_judges_only_the_steps_since_resuming(tmp_path):
+    def fit(steps, *callbacks):
+        saving = sn.Checkpoint(tmp_path / "run.safetensors", resume=True)
+        data, model = [np.ones(1, np.float32)], sn.Group(w=sn.Param(0.0))
+        return sn.train(lambda m, x: -m.w, model, data, optax.sgd(1.0), steps=steps, callbacks=[*callbacks, saving])
+
+    fit(4)
+    fit(6, stopping := sn.EarlyStopping(every=2))
+    assert stopping.best == (-4 - 5) / 2

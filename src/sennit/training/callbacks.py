@@ -90,6 +90,9 @@ class Callback:
         """What surrounds the whole run."""
         return contextlib.nullcontext()
 
+    def _begin(self, progress: Progress) -> None:
+        """Before the first step, once any checkpoint has been restored."""
+
     def _at_pause(self, progress: Progress, stepped: bool, ended_epoch: bool) -> None:
         if ended_epoch if self.every == "epoch" else stepped and progress.step % (self.every or 1) == 0:
             self(progress)
@@ -134,9 +137,8 @@ class EarlyStopping(Callback):
         self._metric, self._patience, self._min_delta = metric, patience, min_delta
         self.best, self.best_model = math.inf, None
 
-    def _during(self, progress: Progress) -> AbstractContextManager[Any]:
-        self.best, self.best_model, self._waited, self._checked = math.inf, None, 0, 0
-        return contextlib.nullcontext()
+    def _begin(self, progress: Progress) -> None:
+        self.best, self.best_model, self._waited, self._checked = math.inf, None, 0, progress.step
 
     def _check(self, progress: Progress) -> None:
         value = float(self._metric(progress.model) if self._metric else progress.losses[self._checked :].mean())
@@ -148,14 +150,13 @@ class EarlyStopping(Callback):
 
 
 class AtStart(Callback):
-    """Calls `function` once, before the first step and after any `Checkpoint` earlier in the list has resumed."""
+    """Calls `function` once, before the first step."""
 
     def __init__(self, function: Callable[[Progress], Any]) -> None:
         super().__init__(function, every=None)
 
-    def _during(self, progress: Progress) -> AbstractContextManager[Any]:
+    def _begin(self, progress: Progress) -> None:
         self(progress)
-        return contextlib.nullcontext()
 
     def _at_pause(self, progress: Progress, stepped: bool, ended_epoch: bool) -> None:
         pass

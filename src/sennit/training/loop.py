@@ -69,6 +69,8 @@ def train(
     with contextlib.ExitStack() as stack:
         for hook in hooks:
             stack.enter_context(hook._during(progress))
+        for hook in hooks:
+            hook._begin(progress)
         _run(progress, hooks, last_epoch, last_step)
     return progress
 

@@ -138,3 +138,14 @@ def test_a_users_layer_with_an_input_on_the_wrong_device_is_named():
 
 def test_a_stage_may_hold_a_function_that_cannot_be_compiled():
     assert sn.Chain(sn.cpu, lambda x: np.asarray(x).tolist())(jnp.ones(1)) == [1]
+
+
+def test_training_on_a_mesh_leaves_what_it_was_given_valid():
+    model, x = sn.Dense(3, 3), np.ones((4, 3), np.float32)
+    before = np.asarray(model(x))
+    trainer = sn.Trainer(lambda m, x: m(x).sum(), model, optax.adam(0.1), devices=jax.devices())
+    state = optax.adam(0.1).init(model)
+    for _ in range(2):
+        trainer.step(x)
+        np.testing.assert_array_equal(model(x), before)
+        trainer.restore(model, state, 0)

@@ -1,5 +1,7 @@
 """Autoencoders, dictionaries and PSD: their energies, their training, and moving and saving them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -146,16 +148,35 @@ def test_a_planted_dictionary_is_recovered(way):
     assert_unit_atoms(model)
 
 
-@pytest.mark.parametrize("name", ["dictionary", "conv_psd", "top_k", "conv_sparse"])
+@pytest.mark.parametrize("name", ["dictionary", "conv_psd", "top_k", "conv_sparse", "tied_psd"])
 def test_training_mode_drops_only_the_gradient_along_each_atom(name):
-    model, x = built(name)
-    model = sn.train(loss, model, [x], optax.sgd(0.0)).model
+    decoder = sn.Dense(8, 6)
+    model, x = (unsup.PSD(decoder.transposed(), decoder), ROWS) if name == "tied_psd" else built(name)
     differentiate = jax.jit(jax.value_and_grad(lambda m: sn.apply(Loss(m), x)[0]))
     (value, plain), (same, found) = map(differentiate, (model, sn.trainmode(model)))
-    along = (plain.atoms * model.atoms).sum(1 if x.ndim == 2 else (0, 1, 2), keepdims=True)
+    axes = 1 if x.ndim == 2 else (0, 1, 2)
+    along = (plain.atoms * model.atoms).sum(axes, keepdims=True) / (model.atoms**2).sum(axes, keepdims=True)
     assert np.abs(along).max() > 0.01
     assert_same((same, found.atoms), (value, plain.atoms - along * model.atoms))
     assert_same(found.decoder.bias, plain.decoder.bias)
+
+
+def test_psd_trains_a_decoder_with_dropout():
+    model = unsup.PSD(sn.Dense(6, 8), sn.Chain(sn.Dense(8, 7), sn.Dropout(0.2), sn.Dense(7, 6)))
+    trained = sn.train(loss, model, [ROWS], optax.sgd(0.01)).model
+    assert_unit_atoms(trained)
+    assert (trained.decoder[1].random_state != model.decoder[1].random_state).any()
+
+
+@pytest.mark.parametrize("kind", [unsup.PSD, functools.partial(unsup.SparseAutoEncoder, normalize=False)])
+def test_encoder_and_decoder_may_lie_on_different_devices(kind, device):
+    encoder, decoder = sn.Dense(6, 8), sn.Dense(8, 6)
+    assert_same(kind(sn.to(encoder, device), sn.cpu(decoder)).loss(ROWS), kind(encoder, decoder).loss(ROWS))
+
+
+def test_the_atoms_of_a_grouped_convolution_are_what_each_unit_adds():
+    model = unsup.SparseAutoEncoder(sn.Conv((3, 3), 2, 4, groups=2))
+    assert_same(np.moveaxis(model.atoms, -1, 0), model.decoder(np.eye(4).reshape(4, 1, 1, 4)))
 
 
 def test_planted_filters_are_recovered():

@@ -290,3 +290,9 @@ def test_samples_are_split_over_devices(kind):
 def test_a_dense_warm_start_leaves_no_tiny_codes_behind():
     codes = lasso(np.array([[3.0, 0.1, 0.1]]), np.eye(3), 1.0, init=np.array([[2, 1e-6, -1e-6]]), method="cd")
     assert codes.tolist() == [[2, 0, 0]]
+
+
+def test_a_wild_warm_start_does_no_harm():
+    rng = np.random.default_rng(0)
+    x, atoms, start = rng.normal(size=(5, 16)), rng.normal(size=(32, 16)), 1e5 * rng.normal(size=(5, 32))
+    np.testing.assert_allclose(lasso(x, atoms, 2.0, init=start), lasso(x, atoms, 2.0), atol=1e-3)

@@ -23,7 +23,8 @@ _FEW_BUFFERS, _FEW_VALUES = 64, 200_000
 
 
 def copied(arrays: Any, placement: Any = None) -> Any:
-    return jax.device_put(arrays, placement, may_alias=False)
+    # In two moves, since one that spreads an array over more devices keeps its first buffer despite `may_alias`.
+    return jax.device_put(jax.device_put(arrays, placement), placement, may_alias=False)
 
 
 @functools.cache

@@ -1,19 +1,17 @@
 """The atoms of a decoder: what each unit of a code adds to the reconstruction."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sennit.core.arrays import widened
-from sennit.core.param import Variable
 from sennit.core.surgery import with_value
 from sennit.layers.chain import Chain
 from sennit.layers.conv import Conv, ConvTranspose, dense_value
 from sennit.layers.dense import Dense
 
-M = TypeVar("M")
 Linear = Dense | Conv | ConvTranspose
 
 
@@ -39,12 +37,7 @@ def atom_norms(layer: Any) -> jax.Array:
 
 def unit_atoms(layer: Any) -> Any:
     """The layer's weight, or its stored values if it is sparse, with every atom that is not zero at length 1."""
-    weight, norms = layer.weight, atom_norms(layer)
-    norms = jnp.where(norms > 0, norms, 1)
-    if weight.pattern:
-        return weight.stored / norms[_owners(layer)]
-    by_entry = jnp.repeat(norms.reshape(_groups(layer), -1).T, weight.shape[-1] // _groups(layer), axis=1)
-    return weight.value / jnp.broadcast_to(by_entry, weight.shape)
+    return _entries(layer) / _norms_by_entry(layer)
 
 
 def normalise_atoms(decoder: Any) -> None:
@@ -53,16 +46,17 @@ def normalise_atoms(decoder: Any) -> None:
         layer.weight.value = unit_atoms(layer)
 
 
-def on_sphere(model: M, layer: Any) -> M:
-    """`model` with the same values, but with no gradient along the atoms of its `layer`, at any site of their tie.
+def on_sphere(model: Any) -> Any:
+    """In training mode, the same model with no gradient along its decoder's atoms, at any site of their tie.
 
     That part, which `normalise_atoms` undoes, is large and never vanishes. Adam scales it entry by entry, and so
     would bend every atom towards its signs.
     """
-    weight, unit = layer.weight, unit_atoms(layer)
-    # Zero, with the gradient of the normalised atoms.
-    change = (unit - jax.lax.stop_gradient(unit)).astype(weight.dtype)
-    return with_value(model, weight, jax.lax.stop_gradient(weight.stored if weight.pattern else weight.value) + change)
+    if not model.training or (layer := atom_layer(model.decoder)) is None:
+        return model
+    constant, unit = jax.lax.stop_gradient, unit_atoms(layer)
+    zero = (unit - constant(unit)) * constant(_norms_by_entry(layer))
+    return with_value(model, layer.weight, constant(_entries(layer)) + zero.astype(layer.weight.dtype))
 
 
 def sampled_atoms(data: Any, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -73,9 +67,29 @@ def sampled_atoms(data: Any, count: int, rng: np.random.Generator) -> np.ndarray
     return atoms / np.linalg.norm(atoms, axis=1, keepdims=True)
 
 
-def as_dictionary(weight: Variable) -> jax.Array:
-    """A decoder's weight as the solvers take it: `(atoms, features)`, or filters `(kh, kw, c, atoms)`."""
-    return dense_value(weight) if weight.ndim == 2 else dense_value(weight).swapaxes(-1, -2)
+def as_dictionary(decoder: Any) -> jax.Array:
+    """A decoder's atoms as the solvers take them: `(atoms, features)`, or filters `(kh, kw, c, atoms)`."""
+    if (layer := atom_layer(decoder)) is None:
+        raise TypeError("Only a decoder that starts with a Dense or a convolution has atoms.")
+    weight, groups = dense_value(layer.weight), _groups(layer)
+    if groups > 1:  # Each group's atoms are zero in the channels of the others.
+        owner = np.broadcast_to(np.arange(weight.shape[-1]) * groups // weight.shape[-1], weight.shape)
+        weight = jnp.concatenate([jnp.where(owner == group, weight, 0) for group in range(groups)], -2)
+    return weight if weight.ndim == 2 else weight.swapaxes(-1, -2)
+
+
+def _entries(layer: Any) -> jax.Array:
+    return layer.weight.stored if layer.weight.pattern else layer.weight.value
+
+
+def _norms_by_entry(layer: Any) -> jax.Array:
+    """For each of `_entries`, the length of its atom, or 1 if that is zero."""
+    weight, norms = layer.weight, atom_norms(layer)
+    norms = jnp.where(norms > 0, norms, 1)
+    if weight.pattern:
+        return norms[_owners(layer)]
+    by_channel = jnp.repeat(norms.reshape(_groups(layer), -1).T, weight.shape[-1] // _groups(layer), axis=1)
+    return jnp.broadcast_to(by_channel, weight.shape)
 
 
 def _groups(layer: Any) -> int:

@@ -60,7 +60,7 @@ class AutoEncoder(Module):
     @property
     def atoms(self) -> jax.Array:
         """What each unit adds to the reconstruction: `(atoms, features)`, or filters `(*size, c, atoms)`."""
-        return as_dictionary(atom_layer(self.decoder).weight)
+        return as_dictionary(self.decoder)
 
     def encode(self, x: Any) -> jax.Array:
         """The codes of `x`."""
@@ -72,7 +72,7 @@ class AutoEncoder(Module):
 
     def loss(self, x: Any, target: Any = None) -> jax.Array:
         """The mean energy of a batch. The target is `x` unless another is given, as for denoising."""
-        model = on_sphere(self, atom_layer(self.decoder)) if self.normalize and self.training else self
+        model = on_sphere(self) if self.normalize else self
         codes, target = model.encode(x), x if target is None else target
         reconstruction = model._decode(codes, target)
         if self.criterion is not None:
@@ -80,7 +80,7 @@ class AutoEncoder(Module):
         else:
             misfit = per_sample(jnp.square(jnp.abs(_difference(reconstruction, target)))).mean() / 2
         self._observe(codes, reconstruction, target)
-        return self.beta * misfit + (self.lam * self._penalty(codes) if self.lam else 0)
+        return self.beta * misfit + (self.lam * beside(self._penalty(codes), misfit) if self.lam else 0)
 
     def residuals(self, x: Any, target: Any = None) -> jax.Array:
         """For `diag_hessian`: the reconstruction's errors, each scaled by the root of the loss's curvature there."""
@@ -171,7 +171,7 @@ class SparseAutoEncoder(AutoEncoder):
         # sign(0) is 0, where the gradient of abs is 1.
         sizes, layer = codes * jnp.sign(codes), atom_layer(self.decoder)
         if layer is not None and not self.normalize:
-            sizes *= jnp.broadcast_to(atom_norms(layer), sizes.shape)
+            sizes *= jnp.broadcast_to(beside(atom_norms(layer), sizes), sizes.shape)
         return per_sample(sizes).mean()
 
     def _observe(self, codes: jax.Array, reconstruction: jax.Array, target: Any) -> None:

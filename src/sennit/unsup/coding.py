@@ -11,6 +11,7 @@ from sennit.core.arrays import widened
 from sennit.core.module import Module
 from sennit.core.param import Param, State, as_array
 from sennit.core.placement import beside
+from sennit.core.stateful import testmode
 from sennit.layers.activations import soft_shrink
 from sennit.layers.conv import ConvTranspose
 from sennit.layers.dense import Dense
@@ -67,7 +68,7 @@ class SparseCoder(Module):
     @property
     def atoms(self) -> jax.Array:
         """The dictionary `(atoms, features)`, or the filters `(kh, kw, c, atoms)`."""
-        return as_dictionary(atom_layer(self.decoder).weight)
+        return as_dictionary(self.decoder)
 
     def infer(self, x: Any, *, tol: float = 1e-3, init: Any = None) -> jax.Array:
         """The codes that minimise the energy, to a relative error of `tol`."""
@@ -83,12 +84,13 @@ class SparseCoder(Module):
 
     def energy(self, x: Any, codes: Any) -> jax.Array:
         """½‖M ⊙ (x − d(codes))‖² + λ‖codes‖₁ for each sample."""
-        codes = jnp.asarray(codes)
-        return per_sample(self._misfit(self._samples(x), codes) ** 2) / 2 + self.lam * per_sample(jnp.abs(codes))
+        x = self._samples(x)
+        codes = beside(codes, x)
+        return per_sample(self._misfit(x, codes) ** 2) / 2 + self.lam * per_sample(jnp.abs(codes))
 
     def loss(self, x: Any) -> jax.Array:
         """The mean energy at the inferred codes, which count as constants."""
-        return self.energy(x, self._training_codes(x, None, 0.0, None)).mean()
+        return on_sphere(self).energy(x, self._training_codes(x, None, 0.0, None)).mean()
 
     def residuals(self, x: Any) -> Any:
         """The terms that `loss` squares, for `diag_hessian`."""
@@ -115,16 +117,14 @@ class SparseCoder(Module):
         return weights
 
     def _misfit(self, x: jax.Array, codes: jax.Array) -> jax.Array:
-        layer = atom_layer(self.decoder)
-        decoder = on_sphere(self.decoder, layer) if self.training and layer is not None else self.decoder
-        reconstruction, weights = decoder(codes), self._weights(x)
+        reconstruction, weights = self.decoder(codes), self._weights(x)
         if reconstruction.shape != x.shape:
             raise ValueError(f"The decoder gives shape {reconstruction.shape} for samples of shape {x.shape}.")
         return reconstruction - x if weights is None else weights * (reconstruction - jnp.where(weights != 0, x, 0))
 
     def _training_codes(self, x: Any, start: Any, beta: float, anchor: Any) -> jax.Array:
         model, x, start, anchor = jax.lax.stop_gradient((self, self._samples(x), start, anchor))
-        return model._solve(x, start, beta, anchor, self.tol, self.steps)
+        return testmode(model)._solve(x, start, beta, anchor, self.tol, self.steps)
 
     def _solve(self, x: jax.Array, start: Any, beta: float, anchor: Any, tol: float, steps: int | None) -> jax.Array:
         start = None if start is None else jnp.asarray(start)

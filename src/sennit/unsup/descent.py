@@ -14,6 +14,8 @@ from sennit.unsup.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo, is
 
 # With λ this many times a sample's size, its square in units of λ would underflow float32.
 _SINGLE_PRECISION_RANGE = 1e10
+# A start with a code this many times the length of its sample is dropped.
+_WILD_START = 10
 
 
 def solve_descent(problem: Problem, start: Any, tol: Any, max_iter: Any) -> tuple[np.ndarray, SolverInfo]:
@@ -77,7 +79,11 @@ def _on_gram(problem: Problem, start: Any, real: Any, tol: float, max_iter: int,
             correlations += anchor * (beta / scales)
             energies += beta * np.einsum("nk,nk->n", anchor, anchor)
         codes[part] = 0 if start is None else start[part] * (scales / lam)
-        slopes = correlations if start is None else correlations - codes[part] @ gram
+        slopes = correlations
+        if start is not None:
+            # The kernel only updates its slopes, so the rounding errors of a wild start would never leave them.
+            codes[part][np.abs(codes[part]).max(1) > _WILD_START * np.sqrt(energies)] = 0
+            slopes = correlations - codes[part] @ gram
         descend(gram, lower, upper, tol, max_iter, correlations, slopes, energies, codes[part], report[part])
         codes[part] *= lam / scales
 

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from sennit.core.param import Param
+from sennit.core.placement import beside
 from sennit.layers.activations import tanh_shrink
 from sennit.layers.chain import Chain
 from sennit.layers.scale import Scale
 from sennit.layers.tables import Table
 from sennit.layers.windows import Sizes
+from sennit.unsup.atoms import atom_layer, on_sphere
 from sennit.unsup.coding import SparseCoder, conv_decoder, dense_decoder
 from sennit.unsup.lista import LISTA
 from sennit.unsup.problem import per_sample
@@ -40,22 +42,28 @@ class PSD(SparseCoder):
 
     def infer(self, x: Any, *, tol: float = 1e-3, init: Any = None, joint: bool | None = None) -> jax.Array:
         """The codes from the solver. `joint=False` gives the plain lasso codes, whatever the model was built with."""
-        predicted = self.encode(x)
+        predicted = self._prediction(x)
         anchor = predicted if (self.joint if joint is None else joint) else None
         return self._solve(self._samples(x), predicted if init is None else init, self.beta, anchor, tol, None)
 
     def loss(self, x: Any) -> jax.Array:
         """The mean energy at the inferred codes, which count as constants."""
-        predicted, codes = self._predicted_and_inferred(x)
-        return jnp.mean(self.energy(x, codes) + self.beta / 2 * per_sample((predicted - codes) ** 2))
+        model = on_sphere(self)
+        predicted, codes = model._predicted_and_inferred(x)
+        return jnp.mean(model.energy(x, codes) + self.beta / 2 * per_sample((predicted - codes) ** 2))
 
     def residuals(self, x: Any) -> Any:
         """The terms that `loss` squares, for `diag_hessian`."""
         predicted, codes = self._predicted_and_inferred(x)
         return self._misfit(self._samples(x), codes), math.sqrt(self.beta) * (predicted - codes)
 
+    def _prediction(self, x: Any) -> jax.Array:
+        """`encode`, on the decoder's device."""
+        layer = atom_layer(self.decoder)
+        return self.encode(x) if layer is None else beside(self.encode(x), layer.weight)
+
     def _predicted_and_inferred(self, x: Any) -> tuple[jax.Array, jax.Array]:
-        predicted = self.encode(x)
+        predicted = self._prediction(x)
         return predicted, self._training_codes(x, predicted, self.beta, predicted if self.joint else None)
 
 

@@ -217,10 +217,10 @@ def _chosen(method: str, problem: Problem, devices: Any) -> str:
     on_cpu = devices is None and _is_on_one_cpu(problem.x) and _is_on_one_cpu(problem.atoms)
     if on_cpu and (problem.boundary or len(problem.atoms) <= _MOST_ATOMS_FOR_GRAM):
         return "cd"
-    # ADMM needs a half to a tenth of FISTA's iterations. But with a small λ it needs float64 sooner, which a trace
-    # cannot switch to, and with few atoms its iterations cost much more.
-    is_overcomplete = len(problem.atoms) > problem.atoms.shape[-1]
-    return "admm" if problem.boundary or (is_overcomplete and not is_traced(problem.x)) else "fista"
+    # ADMM needs a half to a tenth of FISTA's iterations. But for a dense problem a mask undoes that, few atoms make
+    # each iteration costly, and a small λ needs float64 sooner, which a trace cannot switch to.
+    suits_admm = problem.mask is None and len(problem.atoms) > problem.atoms.shape[-1] and not is_traced(problem.x)
+    return "admm" if problem.boundary or suits_admm else "fista"
 
 
 def _home(problem: Problem) -> Any:

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 import typing
 
 import jax
@@ -128,8 +129,10 @@ def test_an_earlier_run_is_kept_unless_asked_and_a_finished_one_can_go_on(sennit
     before = {path: path.read_bytes() for path in (tmp_path / "short").iterdir()}
     assert "already holds a run" in train("short")[1]
     assert "--lam 1.2, not 0.5" in train("short", "--resume", "--lam", 0.5)[1]
-    np.save(tmp_path / "other.npy", np.load(matrix)[::-1])
+    assert "it has taken 25" in train("short", "--resume", "--steps", 10)[1]
+    np.save(tmp_path / "other.npy", -np.load(matrix))
     assert "checksum of the data" in sennit("train", tmp_path / "other.npy", "--out", tmp_path / "short", "--resume")[1]
+    assert "overwrite the data" in train("short", tmp_path / "short/filters.png", "--overwrite")[1]
     assert sennit("train", "missing.npy", "--out", tmp_path / "short", "--overwrite")[0] == 1
     assert before == {path: path.read_bytes() for path in (tmp_path / "short").iterdir()}
     assert sennit("train", "--out", tmp_path / "short", "--resume", "--steps", 40)[0] == 0
@@ -142,16 +145,11 @@ def test_an_earlier_run_is_kept_unless_asked_and_a_finished_one_can_go_on(sennit
 def test_all_devices_and_another_device_give_the_same_model(sennit, matrix, tmp_path, kind):
     models = []
     for flags in ((), ("--devices", "all"), ("--device", "cpu:1"))[: 3 if jax.default_backend() == "cpu" else 2]:
-        assert (
-            sennit(
-                "train", matrix, "--model", kind, "--out", tmp_path, "--overwrite", "--atoms", 4, "--steps", 20, *flags
-            )[0]
-            == 0
-        )
+        options = ("--model", kind, "--out", tmp_path, "--overwrite", "--atoms", 4, "--steps", 20)
+        assert sennit("train", matrix, *options, *flags)[0] == 0
         models.append(sn.load(tmp_path / "model.safetensors"))
     for model in models[1:]:
-        # A mesh uses another solver, whose codes agree only to its tolerance.
-        assert_same(model, models[0], atol=1e-4 if kind == "tied" else 0.1)
+        assert_same(model, models[0], atol=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -247,3 +245,11 @@ def test_a_failed_overwrite_leaves_nothing_of_the_old_run_to_be_mistaken_for_the
     status, printed = sennit("train", matrix, "--out", out, "--overwrite", "--atoms", 5, "--rate", 1e30)
     assert (status, "not finite at step" in printed) == (1, True)
     assert "float32[20, 5]" in sennit("inspect", out)[1]
+
+
+def test_a_lengthened_run_that_was_interrupted_stands_for_its_checkpoint(sennit, matrix_run, tmp_path, monkeypatch):
+    out = shutil.copytree(matrix_run, tmp_path / "run")
+    assert "A checkpoint" not in sennit("inspect", out)[1]
+    monkeypatch.setattr("sennit.cli.reports.report", lambda *_: sys.exit(143))
+    assert sennit("train", "--out", out, "--resume", "--steps", 1510)[0] == 143
+    assert "A checkpoint at step 1510" in sennit("inspect", out)[1]

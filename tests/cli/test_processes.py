@@ -142,7 +142,7 @@ def test_each_process_reads_only_its_own_images_and_a_signal_to_one_stops_both(s
             folder.mkdir(exist_ok=True)
             picture.save(folder / f"{number}.png")
         (folders[2 - number // 2] / f"{number}.png").write_bytes(b"only the other process may read this")
-    flags = ["--patch", "4", "--samples", "200"]
+    flags = ["--patch", "4", "--samples", "200", "--model", "dictionary"]
 
     def launch(out, *more):
         return start(out, *more, *flags, data=folders[1 + int(out.name)])

@@ -6,6 +6,7 @@ import optax
 import pytest
 
 import sennit as sn
+from sennit.io import checkpoints
 from tests.models import assert_same, normal, reconstruction, tied_autoencoder
 
 
@@ -77,3 +78,22 @@ def test_early_stopping_judges_only_the_steps_since_resuming(tmp_path):
     fit(4)
     fit(6, stopping := sn.EarlyStopping(every=2))
     assert stopping.best == (-4 - 5) / 2
+
+
+def test_a_signal_during_the_last_save_reaches_the_programs_own_handler(tmp_path, monkeypatch):
+    path, seen, write = tmp_path / "run.safetensors", [], checkpoints.write_file
+
+    def interrupted(*arguments):
+        if path.exists():
+            path.chmod(0o600)
+            signal.raise_signal(signal.SIGTERM)
+        write(*arguments)
+
+    monkeypatch.setattr(checkpoints, "write_file", interrupted)
+    before = signal.signal(signal.SIGTERM, lambda number, _: seen.append(number))
+    try:
+        with pytest.raises(SystemExit):
+            sn.train(lambda m: m.w * 1, sn.Group(w=sn.Param(0.0)), [()], optax.sgd(1.0), callbacks=sn.Checkpoint(path))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert (seen, float(sn.load(path).w), path.stat().st_mode & 0o777) == ([signal.SIGTERM], -1, 0o600)

@@ -9,7 +9,7 @@ from PIL import Image
 from sennit.io.arrays import Rows
 from sennit.io.errors import DataError
 from sennit.io.images import read_image
-from sennit.io.sources import bundled_photos, open_data
+from sennit.io.sources import bundled_photos, data_files, open_data
 
 STACK = np.random.default_rng(0).integers(0, 256, (5, 8, 10, 3), np.uint8)
 UNIT = np.float32(STACK / 255)
@@ -188,3 +188,22 @@ def test_bundled_photos_are_scikit_images():
     for i, name in enumerate(names(photos)):
         expected = np.atleast_3d(getattr(skimage.data, Path(name).stem)()) / 255
         np.testing.assert_array_equal(photos.read(i, color=expected.shape[-1] == 3), np.float32(expected))
+
+
+def test_only_the_results_of_a_run_in_the_folder_are_skipped():
+    Path("d/run").mkdir(parents=True)
+    for name in ("photo.png", "filters.png", "model.safetensors", "settings.json"):
+        Path("d/run", name).touch()
+    assert data_files([Path("d")]) == [Path("d/run/photo.png")]
+
+
+def test_a_tiff_stack_under_one_header_is_not_taken_for_its_first_frame():
+    tifffile.imwrite("s.tif", np.zeros((6, 8, 8), np.uint8), imagej=True, truncate=True)
+    with pytest.raises(DataError, match="s.tif is a stack"):
+        open_data([Path("s.tif")])
+
+
+def test_a_tiff_palette_of_eight_bits():
+    palette = np.tile(np.arange(256, dtype=np.uint16)[::-1], (3, 1))
+    tifffile.imwrite("p.tif", np.zeros((8, 8), np.uint8), photometric="palette", colormap=palette)
+    assert (open_data([Path("p.tif")]).read(0, color=True) == 1).all()

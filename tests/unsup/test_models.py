@@ -272,15 +272,14 @@ def test_lista_starts_as_ista_and_shares_its_weights():
     assert not np.any(unsup.LISTA(0 * atoms, 0.3)(ROWS))
 
 
-@pytest.mark.parametrize(("name", "shard"), [("top_k", True), ("psd", True), ("conv_dictionary", False)])
-def test_training_on_a_mesh_uses_no_cpu_kernel(name, shard, monkeypatch):
-    def refuse(*args, **options):
-        raise AssertionError("A callback would gather the batch on one device.")
-
-    monkeypatch.setattr(jax, "pure_callback", refuse)
+@pytest.mark.parametrize(
+    ("name", "shard"), [("top_k", True), ("psd", True), ("conv_dictionary", False), ("conv_psd", True)]
+)
+def test_training_on_a_mesh_equals_one_device(name, shard):
     model, x = built(name)
-    result = sn.train(loss, model, [x] * 6, optax.adam(0.02), devices=jax.devices("cpu"), shard=shard)
-    assert result.losses[-1] < result.losses[0]
+    fit = functools.partial(sn.train, loss, model, [x] * 3 + [x[:3]], optax.sgd(0.02))
+    result = fit(devices=jax.devices("cpu"), shard=shard)
+    assert_same(result.model, fit().model, atol=1e-4)
     assert_unit_atoms(result.model)
 
 

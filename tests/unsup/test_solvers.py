@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from sklearn.linear_model import Lasso
 
-from sennit.unsup import ConvergenceWarning, conv_lasso, lasso
+from sennit import cpu
+from sennit.unsup import ConvergenceWarning, conv_lasso, lasso, solvers
 
 every_method = pytest.mark.parametrize("method", ["cd", "fista", "admm"])
 every_kind = pytest.mark.parametrize("kind", ["dense", "valid", "circular"])
@@ -296,3 +297,17 @@ def test_a_wild_warm_start_does_no_harm():
     rng = np.random.default_rng(0)
     x, atoms, start = rng.normal(size=(5, 16)), rng.normal(size=(32, 16)), 1e5 * rng.normal(size=(5, 32))
     np.testing.assert_allclose(lasso(x, atoms, 2.0, init=start), lasso(x, atoms, 2.0), atol=1e-3)
+
+
+def test_under_jit_each_cpu_of_a_mesh_solves_its_own_samples(monkeypatch):
+    rng, sizes, solve = np.random.default_rng(0), [], solvers.solve_descent
+    x, atoms = rng.normal(size=(6, 4)).astype(np.float32), rng.normal(size=(8, 4)).astype(np.float32)
+    slope = jax.grad(lambda x: lasso(x, atoms, 0.5).sum())
+    expected = slope(x)
+    monkeypatch.setattr(solvers, "solve_descent", lambda task, *rest: sizes.append(len(task.x)) or solve(task, *rest))
+    mesh = Mesh(np.array(jax.devices("cpu")), ("rows",))
+    rows = jax.device_put(x, NamedSharding(mesh, PartitionSpec("rows")))
+    with jax.set_mesh(mesh):
+        np.testing.assert_allclose(jax.jit(slope)(rows), expected, atol=1e-4)
+    np.testing.assert_allclose(jax.jit(slope)(cpu(rows)), expected, atol=1e-4)
+    assert sizes == [3, 3, 6]

@@ -63,7 +63,7 @@ def _wait_for(host: str, port: int) -> None:
 
 def require_agreement(settings: Any) -> None:
     if np.ptp(from_all(np.array(zlib.crc32(repr(settings).encode()), np.uint32))):
-        raise ValueError("The processes were given different options or data. Only --process-id may differ.")
+        raise ValueError("The processes have different options or data. Give each the whole data and every option.")
 
 
 def choose(device: str | None, devices: str | None) -> tuple[Any, list[Any] | None]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,14 +38,21 @@ def describe(data: Rows | Images) -> str:
     return first if count == 1 else f"{first} and {count - 1:,} more"
 
 
+def outline(data: Rows | Images) -> Any:
+    """Enough to tell that two processes have different data, at little cost."""
+    if isinstance(data, Rows):
+        return data.shape, data[np.linspace(0, len(data) - 1, 3).astype(int)].tobytes()
+    return [PurePath(data.name(index)).name for index in range(len(data))]
+
+
 def from_matrix(rows: Rows) -> Dataset:
     if len(rows) < 3:
         raise DataError(f"{describe(rows)} has {len(rows)} rows, but training and holding out need at least 3.")
-    total = from_all(np.array(checksum(rows, own_share(len(rows))), np.uint32)).sum(dtype=np.uint32)
+    total = checksum(rows)
     most = max(16, _SAMPLE_VALUES // rows.shape[1])
     training = TrainingRows(rows, max(min(10, len(rows)), math.ceil(len(rows) / min(HELD_OUT, most))))
     fitted = np.sort(np.random.default_rng(0).choice(len(training), min(len(training), FITTED, most), replace=False))
-    return Dataset(training, _shared(rows, training.held_out), _shared(training, fitted), rows.shape[1:], int(total))
+    return Dataset(training, _shared(rows, training.held_out), _shared(training, fitted), rows.shape[1:], total)
 
 
 def _shared(matrix: Any, indices: np.ndarray) -> np.ndarray:
@@ -77,7 +85,7 @@ def from_images(images: Images, patch: int, color: bool, count: int, seed: int) 
                 result[start : end[index]] = patches.reshape(len(patches), -1)
     training, held_out = (from_all(result).sum(0) for result in results)
     most = min(FITTED, max(16, _SAMPLE_VALUES // math.prod(shape)))
-    return Dataset(training, held_out, training[:: math.ceil(count / most)], shape, checksum(training, range(count)))
+    return Dataset(training, held_out, training[:: math.ceil(count / most)], shape, checksum(training))
 
 
 def _all_split(images: Images, share: range, patch: int) -> bool:

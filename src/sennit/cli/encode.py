@@ -15,7 +15,7 @@ from sennit.core.placement import to
 from sennit.io.arrays import Rows
 from sennit.io.models import load
 from sennit.io.runs import model_file
-from sennit.io.sources import data_files, open_data
+from sennit.io.sources import data_files, is_among, open_data
 from sennit.io.writing import growing_npy, remove_leftovers
 from sennit.training.batches import in_blocks
 from sennit.unsup.pipeline import Pipeline
@@ -36,12 +36,12 @@ def encode(
     if out.suffix.lower() != ".npy" or out.is_dir():
         raise ValueError(f"--out must name a .npy file, got {out}.")
     cluster.keep_to(device)
-    pipeline = load(model_file(model))
+    pipeline = load(model := model_file(model))
     if not isinstance(pipeline, Pipeline):
         raise ValueError(f"{model} holds a {type(pipeline).__name__}, not a model from `sennit train`.")
     files = data_files(data)
-    if out.exists() and any(file.exists() and out.samefile(file) for file in files):
-        raise ValueError(f"--out {out} would overwrite the data.")
+    if is_among(out, files):
+        raise ValueError(f"--out {out} would overwrite the data, which includes every array in a folder of arrays.")
     source, shape, spread = open_data(files), pipeline.preprocess.sample_shape, 0.0
     if stride and isinstance(source, Rows):
         raise ValueError(f"--stride is for images, but {datasets.describe(source)} is a matrix.")
@@ -60,4 +60,4 @@ def encode(
             count, spread = count + len(rows), max(spread, float(rows.max()) - float(rows.min()))
     if (usual := pixel_range(pipeline.preprocess)) and not usual / 10 < spread < usual * 10:
         say(f"sennit: warning: these pixels span {spread:.3g}, but the model's spanned {usual:.3g}. Check the units.")
-    say(f"Wrote codes of shape {(count, *code.shape[1:])} to {out}.")
+    say(f"Wrote codes of shape {(count, *code.shape[1:])} to {out}, with {model}.")

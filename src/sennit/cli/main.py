@@ -43,7 +43,7 @@ def run(arguments: Sequence[str]) -> int:
     except (ValueError, MemoryError, jax.errors.JaxRuntimeError) as error:
         cause = str(error) or "Out of memory."
         if jax.distributed.is_initialized() and any(sign in cause.lower() for sign in ("gloo", "nccl", "unavailable")):
-            return _fail("Lost the connection to another process. Start them all again with --resume.")
+            return _fail("Lost the connection to another process. Repeat the command on each, with --resume.")
         return _fail(cause)
 
 

@@ -21,6 +21,8 @@ def resolve(given: dict[str, Any], out: Path, resume: bool) -> dict[str, Any]:
         for name, default in {"data": [], "seed": 0, **RECIPES[earlier["model"]]._asdict()}.items():
             if not isinstance(earlier.get(name, default), type(default)):
                 raise TypeError(f"{name} is not of type {type(default).__name__}")
+        if not all(isinstance(path, str) for path in earlier.get("data", [])):
+            raise TypeError("data is not a list of paths")
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"{out / SETTINGS} is damaged ({error!r}). Remove it and give the options again.") from None
     for name, value in given.items():

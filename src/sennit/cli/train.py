@@ -17,7 +17,7 @@ from sennit.io import runs
 from sennit.io.arrays import Rows
 from sennit.io.checkpoints import Checkpoint
 from sennit.io.errors import DataError
-from sennit.io.sources import bundled_photos, open_data
+from sennit.io.sources import bundled_photos, data_files, is_among, open_data
 from sennit.io.writing import remove_leftovers, write_json
 from sennit.training.batches import DataLoader
 from sennit.training.callbacks import AtStart, Progress, throttle
@@ -73,15 +73,17 @@ def train(
     options |= {"seed": seed, "data": [str(path.absolute()) for path in data] if data else None}  # type: ignore[dict-item]
     given = settings.resolve(options, out, resume)
     paths = data or list(map(Path, given.get("data", [])))
-    source = open_data(paths) if paths else bundled_photos()
+    files = data_files(paths)
+    if taken := [out / name for name in runs.FILES if is_among(out / name, files)]:
+        raise ValueError(f"The run would overwrite the data in {taken[0]}. Choose another --out.")
+    source = open_data(files) if paths else bundled_photos()
     chosen = settings.with_defaults(given, not isinstance(source, Rows))
 
     cluster.keep_to(device)
     cluster.join(coordinator, num_processes, process_id)
     home, spread = cluster.choose(device, devices)
     fixed = {name: value for name, value in chosen.items() if name not in ("steps", "data")}
-    size = source.shape if isinstance(source, Rows) else len(source)
-    cluster.require_agreement([sorted(fixed.items()), chosen["steps"], checkpoint_every, size])
+    cluster.require_agreement([sorted(fixed.items()), chosen["steps"], checkpoint_every, datasets.outline(source)])
     dataset, pipeline = _prepare(source, chosen)
 
     is_writer = jax.process_index() == 0
@@ -96,7 +98,10 @@ def train(
 
     def announce(progress: Progress) -> None:
         """The checkpoint, if any, has been accepted, so the settings may now replace the earlier ones."""
+        if progress.step > chosen["steps"]:
+            raise ValueError(f"Cannot resume {out} to --steps {chosen['steps']}: it has taken {progress.step}.")
         if is_writer:
+            (out / runs.METRICS).unlink(missing_ok=True)
             write_json(out / runs.SETTINGS, chosen)
         origin = datasets.describe(source) if paths else "the bundled photos"
         start = f", from step {progress.step}" if progress.step else ", with nothing to resume" if resume else ""
@@ -115,7 +120,7 @@ def _require_free(out: Path, resume: bool, overwrite: bool, is_writer: bool) -> 
         raise ValueError(f"--out must be a folder, but {existing} is a file.")
     earlier = [name for name in runs.FILES if (out / name).exists()]
     if is_writer and earlier and not (resume or overwrite):
-        raise ValueError(f"{out} already holds a run ({earlier[0]}). Pass --resume or --overwrite, or another --out.")
+        raise ValueError(f"{out} already holds a run's {earlier[0]}. Pass --resume, another --out, or --overwrite.")
     if is_writer and resume and runs.MODEL in earlier and runs.CHECKPOINT not in earlier:
         raise ValueError(f"{out} holds a model but no checkpoint to resume from. Pass --overwrite to replace it.")
 

@@ -36,7 +36,7 @@ def to(tree: T, device: Device | None = None, dtype: Any = None) -> T:
     if target is not None:
         # A lone NumPy array is data, which enters JAX in the usual way.
         arrays = [cells[0].array] if isinstance(tree, np.ndarray) else Flat(layout, cells).device_arrays()
-        moved = [jax.device_put(array, target) for array in arrays]
+        moved = [_moved(array, target) for array in arrays]
         cells = [dataclasses.replace(cell, array=array, scope=None) for cell, array in zip(cells, moved)]
     return Flat(layout, cells).build()
 
@@ -105,6 +105,13 @@ def beside(x: Any, other: Any) -> jax.Array:
     x = as_array(x)
     home = committed_device(other._cell.array if isinstance(other, Variable) else other)
     return x if home is None or committed_device(x) in (None, home) else jax.device_put(x, home)
+
+
+def _moved(array: Any, target: Any) -> jax.Array:
+    moved = jax.device_put(array, target)
+    if isinstance(target, jax.Device) and not is_traced(moved) and jax.typeof(moved).sharding.mesh.size > 1:
+        return moved.addressable_data(0)  # The same buffer, with a type that no longer names the mesh it left.
+    return moved
 
 
 def _local_devices(platform: str) -> list[Any]:

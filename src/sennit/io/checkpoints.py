@@ -64,6 +64,7 @@ class Checkpoint(Callback):
             self._save(progress)
             yield
             self._save(progress)
+        self._pass_on(self._signal)
 
     def _at_pause(self, progress: Progress, stepped: bool, ended_epoch: bool) -> None:
         news = np.array([self._signal, time.monotonic() - self._saved_at >= self._seconds])
@@ -73,8 +74,14 @@ class Checkpoint(Callback):
             self._save(progress)
         elif self.every is not None:
             super()._at_pause(progress, stepped, ended_epoch)
+        self._pass_on(int(number))
+
+    def _pass_on(self, number: int) -> None:
+        """End the run for a signal that was held back, after any handler that the program had for it."""
         if number:
-            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + int(number))
+            if callable(handler := self._handlers.get(number)):
+                handler(number, None)
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
@@ -87,11 +94,11 @@ class Checkpoint(Callback):
 
         self._signal = 0
         is_main = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, note) for number in _SIGNALS if is_main}
+        self._handlers: dict[int, Any] = {number: signal.signal(number, note) for number in _SIGNALS if is_main}
         try:
             yield
         finally:
-            for number, handler in previous.items():
+            for number, handler in self._handlers.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _save(self, progress: Progress) -> None:

@@ -14,7 +14,8 @@ def is_run(folder: Path) -> bool:
 
 
 def model_file(path: Path) -> Path:
-    """A file, or the model in a run's folder: the checkpoint if the run has not finished."""
+    """A file, or the model in a run's folder: the checkpoint if the run has not finished, and so has no metrics."""
     if not path.is_dir():
         return path
-    return next((path / name for name in (MODEL, CHECKPOINT) if (path / name).exists()), path / MODEL)
+    choices = (MODEL, CHECKPOINT) if (path / METRICS).exists() else (CHECKPOINT, MODEL)
+    return next((path / name for name in choices if (path / name).exists()), path / MODEL)

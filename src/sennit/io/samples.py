@@ -1,10 +1,13 @@
 """Splitting a matrix on disk into training and held-out rows, without holding it in memory."""
 
+import math
+import zlib
 from typing import Any
 
 import numpy as np
 
 from sennit.io.arrays import Rows
+from sennit.training.processes import from_all, own_share
 
 _VALUES_AT_ONCE = 1 << 21
 
@@ -33,11 +36,10 @@ def rows_at_once(matrix: Any) -> int:
     return max(1, _VALUES_AT_ONCE // matrix.shape[1])
 
 
-def checksum(rows: Any, part: range) -> int:
-    """A sum over some rows, to which that of others can be added. Reading `Rows` checks that they are finite."""
-    total = 0
-    for start in part[:: rows_at_once(rows)]:
-        bits = rows[start : min(start + rows_at_once(rows), part.stop)].view(np.uint32)
-        numbers = 2 * np.arange(start, start + len(bits), dtype=np.uint32) + 1
-        total += int(numbers @ (bits @ (2 * np.arange(bits.shape[1], dtype=np.uint32) + 1)))
-    return total % 2**32
+def checksum(rows: Any) -> int:
+    """Of float32 rows, the same for any number of processes. Reading `Rows` checks that they are finite."""
+    # Checkpoints hold the result, so the size of a block must not change.
+    step = max(1, (1 << 20) // rows.shape[1])
+    blocks = own_share(math.ceil(len(rows) / step))
+    total = sum(zlib.crc32(rows[block * step : (block + 1) * step].data, block) for block in blocks)
+    return int(from_all(np.array(total % 2**32, np.uint32)).sum(dtype=np.uint32))

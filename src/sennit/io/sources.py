@@ -80,6 +80,11 @@ def data_files(paths: Sequence[Path]) -> list[Path]:
     return [file for path in paths for file in _files(Path(path))]
 
 
+def is_among(path: Path, files: Sequence[Path]) -> bool:
+    """Whether writing to `path` would overwrite one of these `data_files`."""
+    return path.exists() and any(path.samefile(split_member(file)[0]) for file in files)
+
+
 def bundled_photos() -> Images:
     """Six photos that are installed with scikit-image: camera, astronaut, chelsea, coffee, rocket and grass."""
     return Images(_ImageFile(Path(str(resources.files("skimage") / "data" / name))) for name in _PHOTOS)
@@ -114,10 +119,7 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     with reading(folder), os.scandir(folder) as listing:
         entries = sorted((entry.name, entry.is_dir()) for entry in listing)
     # The results of a run are not data, even if they were written into the data's folder.
-    is_run = runs.is_run(folder)
-    if is_run and above:
-        return
-    results = runs.FILES if is_run else ()
+    results = runs.FILES if runs.is_run(folder) else ()
     for name, is_folder in entries:
         if not name.startswith(".") and name != "__MACOSX" and name not in results:
             yield from _walk(folder / name, (*above, real)) if is_folder else [folder / name]

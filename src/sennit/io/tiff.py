@@ -27,6 +27,8 @@ def tiff_pages(path: Path) -> list[int]:
         pages: Any = file.pages
         if not pages:
             raise ValueError("it has no pages")
+        if len(pages) == 1 and file.series[0].is_truncated:
+            raise DataError(f"{path} is a stack under one page header. Save it as a plain TIFF, BigTIFF or .npy.")
         return [number for number, page in enumerate(pages) if not (page.is_reduced or page.is_mask)] or [0]
 
 
@@ -63,8 +65,9 @@ def _pixels(name: object, page: Any, kind: PHOTOMETRIC, samples: np.ndarray) -> 
     white = 2**page.bitspersample - 1 if packed else white_level(samples.dtype, samples.max)
     colors, extra = np.split(samples, [_COLOR_CHANNELS[kind]], axis=-1)
     if kind == PHOTOMETRIC.PALETTE:
-        # Writers widen 8-bit palettes by 256 or by 257; the high byte is the same in both.
-        pixels = scaled(name, (page.colormap.T >> 8)[colors[..., 0].astype(np.uint16)], 255)
+        # Writers widen 8-bit palettes by 256 or by 257; the high byte is the same in both. Some do not widen them.
+        palette = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
+        pixels = scaled(name, palette[colors[..., 0].astype(np.uint16)], 255)
     elif kind == PHOTOMETRIC.SEPARATED:
         pixels = from_inks(name, colors, white)
     else:

@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ PathLike = str | os.PathLike[str]
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """A temporary path that takes the place of `path`, all at once, if the block succeeds."""
-    target = Path(path).resolve()
+    target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
     temporary = target.with_name(_temporary_name(target, secrets.token_hex(4)))
@@ -25,6 +26,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
         yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, temporary)
         temporary.replace(target)
     except OSError as error:
         if error.errno and error.filename in (None, str(temporary)):
@@ -36,13 +39,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 def remove_leftovers(path: PathLike) -> None:
     """A process that is killed inside `replacing(path)` leaves its temporary file behind."""
-    target = Path(path).resolve()
+    target = Path(os.path.realpath(path))
     for leftover in target.parent.glob(glob.escape(_temporary_name(target, "/")).replace("/", "[0-9a-f]" * 8)):
         leftover.unlink(missing_ok=True)
 
 
 def _temporary_name(target: Path, token: str) -> str:
-    return f".{target.stem[:100]}.{token}.partial{target.suffix}"
+    return f".{target.stem[:50]}.{token}.partial{target.suffix}"
 
 
 def write_json(path: PathLike, contents: dict[str, Any]) -> None:

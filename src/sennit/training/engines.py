@@ -162,6 +162,12 @@ class MeshEngine(Engine):
         self._mesh, self._shard = Mesh(np.array(devices), ("samples",)), shard
         self.spans_processes = len({device.process_index for device in devices}) > 1
         super().__init__(step, arrays)
+
+        def on_mesh(carry: list[Any], *batch: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):  # For a `shard_map` in the loss.
+                return step(carry, *batch)
+
+        self._step = jax.jit(on_mesh)
         self._replicated = NamedSharding(self._mesh, PartitionSpec())
         self._compile(out_shardings=([array.sharding for array in self.carry], self._replicated))
         self._gathered = jax.jit(lambda arrays: arrays, out_shardings=self._replicated)

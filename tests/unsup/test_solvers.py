@@ -1,6 +1,9 @@
 """The lasso solvers, judged in float64 on an explicit matrix and against other libraries."""
 
 import functools
+import os
+import subprocess
+import sys
 import warnings
 
 import jax
@@ -285,7 +288,7 @@ def test_samples_are_split_over_devices(kind):
     codes = solver(kind)(sharded, atoms, LAM, tol=1e-8)
     assert_optimal(x[:2], rows, codes, LAM)
     assert codes.sharding.is_equivalent_to(sharding, codes.ndim)
-    assert "pure_callback" not in str(jax.make_jaxpr(lambda x: solver(kind)(x, atoms, LAM))(sharded))
+    assert "buffer_callback" not in str(jax.make_jaxpr(lambda x: solver(kind)(x, atoms, LAM))(sharded))
 
 
 def test_a_dense_warm_start_leaves_no_tiny_codes_behind():
@@ -304,10 +307,27 @@ def test_under_jit_each_cpu_of_a_mesh_solves_its_own_samples(monkeypatch):
     x, atoms = rng.normal(size=(6, 4)).astype(np.float32), rng.normal(size=(8, 4)).astype(np.float32)
     slope = jax.grad(lambda x: lasso(x, atoms, 0.5).sum())
     expected = slope(x)
-    monkeypatch.setattr(solvers, "solve_descent", lambda task, *rest: sizes.append(len(task.x)) or solve(task, *rest))
+
+    def counted(problem, start, **options):
+        sizes.append(len(problem.x))
+        return solve(problem, start, **options)
+
+    monkeypatch.setattr(solvers, "solve_descent", counted)
     mesh = Mesh(np.array(jax.devices("cpu")), ("rows",))
     rows = jax.device_put(x, NamedSharding(mesh, PartitionSpec("rows")))
     with jax.set_mesh(mesh):
         np.testing.assert_allclose(jax.jit(slope)(rows), expected, atol=1e-4)
     np.testing.assert_allclose(jax.jit(slope)(cpu(rows)), expected, atol=1e-4)
     assert sizes == [3, 3, 6]
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cannot keep a process to one core")
+def test_the_cpu_solver_under_jit_does_not_wait_for_a_second_core():
+    program = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jax, sennit as sn
+x = jax.random.normal(jax.random.key(0), (512, 256))
+print(jax.jit(lambda x: sn.unsup.lasso(x @ x[:256], x[:256] / 16, 40.0))(x).block_until_ready().shape)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120) == "(512, 256)\n"

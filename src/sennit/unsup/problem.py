@@ -56,6 +56,10 @@ class Problem:
         batched = {"x": self.x, "mask": self.mask, "anchor": self.anchor}
         return dataclasses.replace(self, **jax.tree.map(lambda array: array[part], batched))
 
+    def places(self, rows: Any, whole: Any) -> "Problem":
+        """For sharding: `rows` in place of each array that has a batch axis, and `whole` in place of the others."""
+        return dataclasses.replace(jax.tree.map(lambda _: rows, self), atoms=whole, lam=whole, beta=whole)
+
     def analyse(self, signal: jax.Array) -> jax.Array:
         """Dᵀ signal."""
         if self.boundary is None:

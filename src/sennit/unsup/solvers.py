@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +16,7 @@ from sennit.core.param import value_of
 from sennit.core.placement import find_devices
 from sennit.unsup.backtracking import warn_unless
 from sennit.unsup.descent import conv_fista_steps, solve_descent
+from sennit.unsup.host import call_numpy, is_for_host, on_each_device
 from sennit.unsup.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo, per_sample
 from sennit.unsup.proximal import fista_steps, rescaled, solve_admm, solve_fista, step_sizes
 
@@ -148,31 +148,10 @@ def take_steps(problem: Problem, start: Any, steps: int) -> jax.Array:
     if problem.boundary != "valid" or _chosen("auto", problem, None) != "cd":
         return fista_steps(problem, start, steps)
 
-    def on_host(problem: Problem, start: jax.Array) -> jax.Array:
-        shape, arguments = jax.ShapeDtypeStruct(start.shape, dtype), (problem, start, step_sizes(problem), steps)
-        return jax.pure_callback(conv_fista_steps, shape, *arguments, vmap_method="sequential")
+    def call(problem: Problem, start: jax.Array) -> jax.Array:
+        return call_numpy(functools.partial(conv_fista_steps, steps=steps), start, problem, start, step_sizes(problem))
 
-    return _on_each_device(on_host, problem, start)
-
-
-def _on_each_device(function: Callable[[Problem, Any], Any], problem: Problem, start: Any) -> Any:
-    """On a mesh, call `function` for each device's samples. A bare callback would gather them all on one."""
-    if (mesh := _current_mesh()) is None:
-        return function(problem, start)
-    rows = PartitionSpec() if len(problem.x) % mesh.size else PartitionSpec(mesh.axis_names)
-    specs = _placed(problem, rows, PartitionSpec()), rows
-    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False))(problem, start)
-
-
-def _current_mesh() -> Any:
-    """That of a `Trainer` or of `jax.set_mesh`. An array's type can name a mesh that the array has since left."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return mesh if mesh.size > 1 and mesh.are_all_axes_auto else None
-
-
-def _placed(problem: Problem, rows: Any, whole: Any) -> Problem:
-    """`rows` in place of each array that has a batch axis, and `whole` in place of the others."""
-    return dataclasses.replace(jax.tree.map(lambda _: rows, problem), atoms=whole, lam=whole, beta=whole)
+    return on_each_device(call, problem, start)
 
 
 def _array(value: Any) -> Any:
@@ -224,22 +203,14 @@ def _require_finite(problem: Problem, start: Any) -> None:
         "The mask": problem.mask,
         "init": start,
     }.items():
-        if array is not None and not (np if _is_for_host(array) else jnp).isfinite(array).all():
+        if array is not None and not (np if is_for_host(array) else jnp).isfinite(array).all():
             raise ValueError(f"{name} holds NaN or infinity. Missing values in x need a mask that is 0 there.")
-
-
-def _is_for_host(array: Any) -> bool:
-    """Whether NumPy can be given the array, or each device's part of it, where it lies."""
-    if is_traced(array):
-        is_whole = jax.typeof(array).sharding.mesh.size <= 1
-        return jax.default_backend() == "cpu" and (is_whole or _current_mesh() is not None)
-    return isinstance(array, np.ndarray) or [device.platform for device in array.devices()] == ["cpu"]
 
 
 def _chosen(method: str, problem: Problem, devices: Any) -> str:
     if method != "auto":
         return method
-    on_cpu = devices is None and _is_for_host(problem.x) and _is_for_host(problem.atoms)
+    on_cpu = devices is None and is_for_host(problem.x) and is_for_host(problem.atoms)
     if on_cpu and (problem.boundary or len(problem.atoms) <= _MOST_ATOMS_FOR_GRAM):
         return "cd"
     # ADMM needs a half to a tenth of FISTA's iterations. But for a dense problem a mask undoes that, few atoms make
@@ -277,7 +248,7 @@ def _solve_concrete(
         chunk = problem.rows(part)
         codes = np.zeros(chunk.code_shape, dtype) if start is None else start[part]
         with jax.enable_x64() if is_fine else contextlib.nullcontext(), jax.default_matmul_precision("highest"):
-            places = _placed(chunk, rows, whole)
+            places = chunk.places(rows, whole)
             placed = jax.device_put((chunk, codes), (places, rows)) if rows is not None else (chunk, codes)
             chunk, codes = jax.tree.map(lambda array: array.astype(np.float64 if is_fine else dtype), placed)
             result = _IN_JAX[method](chunk, codes, tol, max_iter)
@@ -298,13 +269,12 @@ def _differentiable(method: str, tol: float, max_iter: int, problem: Problem, st
         with jax.default_matmul_precision("highest"):
             return _IN_JAX[method](problem, start, tol, max_iter)
 
-    def on_host(problem: Problem, start: jax.Array) -> Any:
+    def call(problem: Problem, start: jax.Array) -> Any:
         dtypes = (np.int32, start.dtype, start.dtype, np.bool_)
         info = SolverInfo(*(jax.ShapeDtypeStruct(start.shape[:1], dtype) for dtype in dtypes))
-        shapes = jax.ShapeDtypeStruct(start.shape, start.dtype), info
-        return jax.pure_callback(solve_descent, shapes, problem, start, tol, max_iter, vmap_method="sequential")
+        return call_numpy(functools.partial(solve_descent, tol=tol, max_iter=max_iter), (start, info), problem, start)
 
-    return _on_each_device(on_host, problem, start)
+    return on_each_device(call, problem, start)
 
 
 @_differentiable.defjvp

@@ -326,8 +326,8 @@ def test_the_cpu_solver_under_jit_does_not_wait_for_a_second_core():
     program = """
 import os
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-import jax, sennit as sn
-x = jax.random.normal(jax.random.key(0), (512, 256))
-print(jax.jit(lambda x: sn.unsup.lasso(x @ x[:256], x[:256] / 16, 40.0))(x).block_until_ready().shape)
+import numpy as np, optax, sennit as sn
+batches = [np.ones((256, 144), np.float32)] * 20
+print(sn.train(lambda m, x: m.loss(x), sn.unsup.LinearPSD(144, 256), batches, optax.sgd(0.01)).step)
 """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120) == "(512, 256)\n"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120) == "20\n"

@@ -32,6 +32,8 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
         raise ValueError(f"--process-id must be below --num-processes, {processes}, got {process_id}.")
     # JAX answers a port in use, or a coordinator that never comes, by aborting the process.
     (_wait_for if process_id else _require_free)(host.strip("[]"), int(port))
+    # JAX caches only the first process's programs. On CPUs, a cached one can wait for ever for one compiled anew.
+    jax.config.update("jax_enable_compilation_cache", False)
     jax.distributed.initialize(
         coordinator,
         processes,

@@ -1,6 +1,7 @@
 """Settings shared by the tests and the docstring examples."""
 
 import gc
+import os
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,10 @@ import pytest
 from hypothesis import settings
 from jax.experimental.compilation_cache import compilation_cache
 
+# Most of the suite's time is compilation, which is far quicker with the older code generator that JAX 0.10 still has.
+# Later versions refuse the flag, and are tested with their defaults.
+if jax.__version__.startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # A GPU otherwise multiplies float32 matrices with ten bits of mantissa.

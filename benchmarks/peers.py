@@ -9,7 +9,6 @@ import jax
 import numpy as np
 import optax
 import torch
-from flax import nnx
 
 import sennit as sn
 
@@ -61,13 +60,6 @@ def equinox_step(loss: Loss, model: Any, *batch: Any) -> Stepper:
         return value
 
     return step
-
-
-def nnx_step(loss: Loss, model: Any, *batch: Any) -> Stepper:
-    """Split once and keep the state flat, so that no step walks the object graph."""
-    graph, state = nnx.split(model)
-    leaves, treedef = jax.tree.flatten(state)
-    return jax_step(lambda leaves, *batch: loss(nnx.merge(graph, treedef.unflatten(leaves)), *batch), leaves, *batch)
 
 
 def torch_step(loss: Loss, parameters: Any, *batch: Any, rate: float = RATE) -> Stepper:

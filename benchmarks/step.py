@@ -51,6 +51,15 @@ def in_nnx(model: sn.Chain) -> Any:
     return nnx.Sequential(*layers[:-1])
 
 
+def nnx_step(model: Any, *batch: Any) -> peers.Stepper:
+    """Split once and keep the state flat, so that no step walks the object graph."""
+    graph, state = nnx.split(model)
+    leaves, treedef = jax.tree.flatten(state)
+    return peers.jax_step(
+        lambda leaves, *batch: loss(nnx.merge(graph, treedef.unflatten(leaves)), *batch), leaves, *batch
+    )
+
+
 def in_torch(model: sn.Chain) -> torch.nn.Module:
     layers = []
     for layer in model:
@@ -67,7 +76,7 @@ def adam_step(title: str, sizes: list[int], batch_size: int, calls: int) -> None
         "Sennit Trainer.step": peers.sennit_step(loss, model, x),
         "hand-written JAX, donated": peers.jax_step(lambda w, x: loss(functools.partial(by_hand, w), x), weights, x),
         "Equinox filter_jit": peers.equinox_step(lambda m, x: loss(jax.vmap(m), x), in_equinox(model), x),
-        "Flax NNX, split once": peers.nnx_step(loss, in_nnx(model), x),
+        "Flax NNX, split once": nnx_step(in_nnx(model), x),
         "PyTorch, fused Adam": peers.torch_step(
             lambda x: torch.nn.functional.mse_loss(twin(x), x), twin.parameters(), peers.tensor(x)
         ),

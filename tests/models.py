@@ -3,9 +3,21 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 import sennit as sn
+
+
+def import_nnx():
+    """Flax NNX imports private names of JAX, so a new JAX can break it until Flax's next release."""
+    try:
+        from flax import nnx
+    except ImportError as error:
+        if not (error.name or "").startswith("jax._src"):
+            raise
+        pytest.skip(f"Flax NNX cannot be imported under JAX {jax.__version__}: {error}")
+    return nnx
 
 
 def normal(*shape, seed=0):

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import sennit as sn
-from tests.models import Counter, normal, tied_autoencoder
+from tests.models import Counter, import_nnx, normal, tied_autoencoder
 
 ONE, TWO = jnp.ones(1), jnp.full(1, 2.0)
 
@@ -75,6 +74,7 @@ def linen_parameters():
 
 
 def nnx_module():
+    nnx = import_nnx()
     first, second = nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.Linear(3, 3, rngs=nnx.Rngs(1))
     second.kernel = first.kernel
     return nnx.Sequential(first, jnp.tanh, second), lambda m, x: m(x), 15

@@ -7,7 +7,7 @@ from jax.experimental.sparse import BCOO
 
 import sennit as sn
 from sennit.core.staging import equations
-from tests.models import Counter, assert_same, normal, param, reconstruction, tied_autoencoder
+from tests.models import Counter, assert_same, import_nnx, normal, param, reconstruction, tied_autoencoder
 
 X = normal(8, 10)
 
@@ -173,9 +173,20 @@ def test_a_plain_loop_that_has_untied_a_dict_is_stopped():
         optimizer.update(untied, state, untied)
 
 
-def test_flax_statistics_are_kept_and_not_decayed():
-    from flax import nnx
+def test_what_the_loss_writes_into_a_mutable_tree_is_kept_and_not_decayed():
+    def loss(tree, x):
+        tree["mean"] = (tree["mean"] + x.mean(0)) / 2
+        return tree["weight"].sum()
 
+    tree = {"weight": jnp.ones(1), "mean": jnp.zeros(10)}
+    trained = sn.train(loss, tree, [X] * 2, optax.adamw(0.1, weight_decay=1.0)).model
+    np.testing.assert_allclose(trained["mean"], 0.75 * X.mean(0), atol=1e-6)
+    np.testing.assert_allclose(trained["weight"], [0.62], atol=1e-5)
+    assert not tree["mean"].any()
+
+
+def test_flax_statistics_are_kept_and_not_decayed():
+    nnx = import_nnx()
     model = nnx.BatchNorm(10, momentum=0.5, rngs=nnx.Rngs(0))
     trained = sn.train(reconstruction, model, [X] * 2, optax.adamw(0.1, weight_decay=1.0)).model
     np.testing.assert_allclose(trained.mean[...], 0.75 * X.mean(0), atol=1e-6)

@@ -185,6 +185,25 @@ def test_coordinate_descent_is_optimal_for_any_shape(kind, sizes, seed, nonnegat
         assert_optimal(x, rows, codes, 0.5, nonnegative=nonnegative)
 
 
+@pytest.mark.parametrize("start", ["cold", "sparse", "dense"])
+@pytest.mark.parametrize("nonnegative", [False, True])
+def test_many_atoms_with_room_for_few_rows_of_their_gram_matrix(monkeypatch, start, nonnegative):
+    from sennit.unsup.kernels import gram
+
+    x, atoms, init = normal(0, 24, 8), normal(1, 600, 8) * normal(2, 600, 1), normal(3, 24, 600) / 10
+    atoms[0], atoms[1] = 0, atoms[2]
+    init = {"cold": None, "sparse": init * (np.arange(600) < 5), "dense": init}[start]
+    monkeypatch.setattr(gram, "_KEPT_VALUES", 0)
+    monkeypatch.setattr(gram, "empty_gram" if start == "dense" else "whole_gram", None)
+    codes = lasso(x, atoms, 2.0, tol=1e-8, init=init, nonnegative=nonnegative)
+    assert_optimal(x, atoms.astype(float), codes, 2.0, nonnegative=nonnegative)
+
+
+def test_a_dictionary_whose_gram_matrix_would_take_a_terabyte():
+    x, atoms = normal(0, 2, 4), normal(1, 500_000, 4)
+    assert_optimal(x, atoms.astype(float), lasso(x, atoms, 2.0, tol=1e-8), 2.0)
+
+
 def test_any_batch_axes_and_integers():
     np.testing.assert_allclose(lasso([3, 0], np.eye(2, dtype=int), 1, tol=1e-8), [2, 0], atol=1e-3)
     codes, info = lasso(np.full((2, 3, 2), 3), np.eye(2), 1, tol=1e-8, return_info=True)

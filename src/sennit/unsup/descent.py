@@ -16,6 +16,8 @@ from sennit.unsup.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo, is
 _SINGLE_PRECISION_RANGE = 1e10
 # A start with a code this many times the length of its sample is dropped.
 _WILD_START = 10
+# The whole Gram matrix costs next to nothing up to the first number of atoms, and too much memory past the second.
+_FEW_ATOMS, MOST_ATOMS_FOR_GRAM = 512, 8192
 
 
 def solve_descent(problem: Problem, start: Any, tol: Any, max_iter: Any) -> tuple[np.ndarray, SolverInfo]:
@@ -58,15 +60,15 @@ def _peak(problem: Problem) -> float:
 
 
 def _on_gram(problem: Problem, start: Any, real: Any, tol: float, max_iter: int, report: np.ndarray) -> np.ndarray:
-    from sennit.unsup.kernels.gram import descend
+    from sennit.unsup.kernels.gram import descend, empty_gram, whole_gram
 
-    lam, atoms = real(problem.lam), problem.atoms.astype(real)
+    lam, atoms = real(problem.lam), problem.atoms.astype(real, order="C")
     beta = real(0 if problem.anchor is None else problem.beta)
     scales = np.sqrt(np.einsum("kf,kf->k", atoms, atoms) + beta)
-    scales[scales == 0] = 1
+    is_zero = scales == 0
+    scales[is_zero] = 1
     atoms /= scales[:, None]
-    gram = atoms @ atoms.T
-    np.fill_diagonal(gram, 1)
+    shared = None if _needs_few_rows(problem, start) else whole_gram(atoms)
     upper = 1 / scales
     lower = np.full_like(upper, -np.finfo(real).max) if problem.nonnegative else -upper
     codes = host_buffer(problem.code_shape, real)
@@ -83,12 +85,22 @@ def _on_gram(problem: Problem, start: Any, real: Any, tol: float, max_iter: int,
         if start is not None:
             # The kernel only updates its slopes, so the rounding errors of a wild start would never leave them.
             codes[part][np.abs(codes[part]).max(1) > _WILD_START * np.sqrt(energies)] = 0
-            slopes = correlations - codes[part] @ gram
+            # A zero atom's 1 on the diagonal is not in the product of the atoms.
+            codes[part][:, is_zero] = 0
+            slopes = correlations - (codes[part] @ shared.rows if shared else codes[part] @ atoms @ atoms.T)
+        gram = shared or empty_gram(atoms)
         descend(gram, lower, upper, tol, max_iter, correlations, slopes, energies, codes[part], report[part])
         codes[part] *= lam / scales
 
     _share_out(solve, len(codes), 256)
     return codes
+
+
+def _needs_few_rows(problem: Problem, start: Any) -> bool:
+    """Whether it is quicker to compute a row of the Gram matrix when its atom first moves than to compute them all."""
+    stays_sparse = problem.anchor is None and (start is None or np.count_nonzero(start) <= problem.x.size)
+    # A sample seldom moves more atoms than it has features.
+    return stays_sparse and len(problem.atoms) > np.clip(problem.x.size, _FEW_ATOMS, MOST_ATOMS_FOR_GRAM)
 
 
 def _on_working_set(

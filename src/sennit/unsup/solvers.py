@@ -15,15 +15,13 @@ from sennit.core.arrays import committed_device, is_traced
 from sennit.core.param import value_of
 from sennit.core.placement import find_devices
 from sennit.unsup.backtracking import warn_unless
-from sennit.unsup.descent import conv_fista_steps, solve_descent
+from sennit.unsup.descent import MOST_ATOMS_FOR_GRAM, conv_fista_steps, solve_descent
 from sennit.unsup.host import call_numpy, is_for_host, on_each_device
 from sennit.unsup.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo, per_sample
 from sennit.unsup.proximal import fista_steps, rescaled, solve_admm, solve_fista, step_sizes
 
 METHODS = ("auto", "cd", "fista", "admm")
 _IN_JAX = {"fista": jax.jit(rescaled(solve_fista)), "admm": jax.jit(rescaled(solve_admm))}
-# The Gram matrix of more atoms than this would not fit in any cache.
-_MOST_ATOMS_FOR_GRAM = 8192
 _CODES_AT_ONCE = 1 << 22
 # Rounding in float32 hides the gap from a smaller tol than this.
 _SINGLE_PRECISION_TOL = 5e-5
@@ -128,8 +126,9 @@ def solve(
     if any(map(is_traced, jax.tree.leaves((problem, start)))):
         if devices is not None:
             raise ValueError("devices= cannot split samples under jit, vmap or grad. Shard the input instead.")
+        method = _chosen(method, problem, start, None)
         start = jnp.zeros(problem.code_shape, problem.x.dtype) if start is None else start
-        codes, info = _differentiable(_chosen(method, problem, None), tol, max_iter, problem, start)
+        codes, info = _differentiable(method, tol, max_iter, problem, start)
     else:
         _require_finite(problem, start)
         codes, info = _solve_concrete(problem, start, tol, max_iter, method, devices)
@@ -145,7 +144,7 @@ def take_steps(problem: Problem, start: Any, steps: int) -> jax.Array:
     """A fixed number of FISTA steps, which cannot be differentiated."""
     dtype = problem.x.dtype
     start = jnp.zeros(problem.code_shape, dtype) if start is None else start.astype(dtype)
-    if problem.boundary != "valid" or _chosen("auto", problem, None) != "cd":
+    if problem.boundary != "valid" or _chosen("auto", problem, start, None) != "cd":
         return fista_steps(problem, start, steps)
 
     def call(problem: Problem, start: jax.Array) -> jax.Array:
@@ -207,11 +206,13 @@ def _require_finite(problem: Problem, start: Any) -> None:
             raise ValueError(f"{name} holds NaN or infinity. Missing values in x need a mask that is 0 there.")
 
 
-def _chosen(method: str, problem: Problem, devices: Any) -> str:
+def _chosen(method: str, problem: Problem, start: Any, devices: Any) -> str:
     if method != "auto":
         return method
     on_cpu = devices is None and is_for_host(problem.x) and is_for_host(problem.atoms)
-    if on_cpu and (problem.boundary or len(problem.atoms) <= _MOST_ATOMS_FOR_GRAM):
+    # A start or an anchor may be dense, and then needs the whole Gram matrix.
+    is_cold = start is None and problem.anchor is None
+    if on_cpu and (problem.boundary or is_cold or len(problem.atoms) <= MOST_ATOMS_FOR_GRAM):
         return "cd"
     # ADMM needs a half to a tenth of FISTA's iterations. But for a dense problem a mask undoes that, few atoms make
     # each iteration costly, and a small λ needs float64 sooner, which a trace cannot switch to.
@@ -229,7 +230,7 @@ def _solve_concrete(
     """Solve in chunks, so that memory beyond the input and the result does not grow with the samples."""
     if devices is None and isinstance(problem.x, jax.Array) and len(problem.x.devices()) > 1:
         devices = sorted(problem.x.devices(), key=lambda device: device.id)
-    method, count = _chosen(method, problem, devices), len(problem.x)
+    method, count = _chosen(method, problem, start, devices), len(problem.x)
     home = _home(problem)
     if method == "cd":
         return jax.device_put(solve_descent(problem, start, tol, max_iter), home)

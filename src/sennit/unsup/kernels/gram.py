@@ -1,16 +1,44 @@
 """Greedy coordinate descent on the Gram matrix, for the dense lasso."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from sennit.unsup.kernels.simd import float_bits, inner_kernel, kernel
 
 # Going past each coordinate's minimum halves the number of updates on learned dictionaries.
 _RELAXATION = 1.5
+_KEPT_VALUES = 1 << 23
+
+
+class Gram(NamedTuple):
+    """The products of `atoms`, with ones on the diagonal. Row `k` is `rows[places[k]]`, or not yet known if that is −1.
+
+    `used` holds the number of rows taken. A `Gram` that lacks rows is written to, so threads cannot share it.
+    """
+
+    atoms: np.ndarray
+    rows: np.ndarray
+    places: np.ndarray
+    used: np.ndarray
+
+
+def whole_gram(atoms: np.ndarray) -> Gram:
+    rows = atoms @ atoms.T
+    np.fill_diagonal(rows, 1)
+    return Gram(atoms, rows, np.arange(len(atoms)), np.array([len(atoms)]))
+
+
+def empty_gram(atoms: np.ndarray) -> Gram:
+    """A solution has no more active atoms than features, so one sample's rows fit several times over."""
+    count, features = atoms.shape
+    room = min(count, max(4 * features, _KEPT_VALUES // count))
+    return Gram(atoms, np.empty((room, count), atoms.dtype), np.full(count, -1), np.array([0]))
 
 
 @kernel
 def descend(
-    gram: np.ndarray,
+    gram: Gram,
     lower: np.ndarray,
     upper: np.ndarray,
     tol: float,
@@ -23,12 +51,11 @@ def descend(
 ) -> None:
     """Minimise ½ zᵀ gram z − zᵀ correlation + ½ energy + Σ upper |z| for each row of `codes`, in place.
 
-    The Gram matrix has a unit diagonal. `lower` is −`upper`, or hugely negative where codes may not be. `slopes` is
-    correlations − codes gram. Each row of `report` gets the iterations, the objective and the gap; an iteration is
-    as many updates as there are atoms.
+    `lower` is −`upper`, or hugely negative where codes may not be. `slopes` is correlations − codes gram. Each row of
+    `report` gets the iterations, the objective and the gap; an iteration is as many updates as there are atoms.
     """
-    atoms, real = len(gram), gram.dtype.type
-    slope = np.empty(atoms, gram.dtype)
+    rows, places, atoms, real = gram.rows, gram.places, len(gram.atoms), codes.dtype.type
+    slope = np.empty(atoms, codes.dtype)
     # The index rides in the low bits of each size, so that one integer maximum, which vectorises, finds both.
     index_bits = np.int32((1 << int(np.ceil(np.log2(atoms + 1)))) - 1)
     size_bits, indices = np.int32(0x7FFFFFFF ^ index_bits), np.arange(atoms).astype(np.int32)
@@ -39,7 +66,9 @@ def descend(
         _clear_strays(gram, z, slope, lower, upper)
         k, move, updates, check_below = 0, real(0), 0, np.inf
         while True:
-            best, row = np.int32(0), gram[k]
+            if places[k] < 0:
+                _add_row(gram, k)
+            best, row = np.int32(0), rows[places[k]]
             for j in range(atoms):
                 value = slope[j] - move * row[j]
                 slope[j] = value
@@ -88,13 +117,32 @@ def _objective_and_gap(
 
 
 @inner_kernel
-def _clear_strays(gram: np.ndarray, z: np.ndarray, slope: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> bool:
+def _clear_strays(gram: Gram, z: np.ndarray, slope: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> bool:
     """Zero the codes that should be zero, and say if there were any. The greedy choice overlooks small ones."""
     found = False
     for k in range(len(z)):
         code = z[k]
         if code != 0 and lower[k] <= slope[k] + code <= upper[k]:
+            if gram.places[k] < 0:
+                _add_row(gram, k)
+            row = gram.rows[gram.places[k]]
             for j in range(len(z)):
-                slope[j] += code * gram[k, j]
+                slope[j] += code * row[j]
             z[k], found = 0, True
     return found
+
+
+@inner_kernel
+def _add_row(gram: Gram, k: int) -> None:
+    atoms, rows, places, used = gram
+    if used[0] == len(rows):
+        places.fill(-1)
+        used[0] = 0
+    row, atom = rows[used[0]], atoms[k]
+    for j in range(len(atoms)):
+        product = atoms.dtype.type(0)
+        for f in range(len(atom)):
+            product += atoms[j, f] * atom[f]
+        row[j] = product
+    row[k], places[k] = 1, used[0]
+    used[0] += 1

@@ -35,12 +35,13 @@ from sennit.layers.reshaping import PixelShuffle, Upsample, flatten
 from sennit.layers.scale import Scale
 from sennit.layers.tables import full_table, one_to_one_table, random_table
 from sennit.training.batches import DataLoader
-from sennit.training.callbacks import Callback, EarlyStopping, Progress, throttle
+from sennit.training.callbacks import Callback, Progress, throttle
 from sennit.training.curvature import Curvature, diag_hessian
 from sennit.training.gradients import gradient, value_and_gradient
 from sennit.training.loop import train
 from sennit.training.optimizers import trainable_only
 from sennit.training.solve import Minimum, hessian, hvp, minimize
+from sennit.training.stopping import EarlyStopping
 from sennit.training.trainer import NonFiniteError, Trainer
 
 __all__ = [

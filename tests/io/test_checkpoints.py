@@ -69,7 +69,24 @@ def test_a_checkpoint_is_neither_overwritten_nor_resumed_by_another_run(tmp_path
     assert path.read_bytes() == saved
 
 
-def test_early_stopping_judges_only_the_steps_since_resuming(tmp_path):
+@pytest.mark.parametrize("crash_at", [1, 3, 4, 5])
+def test_early_stopping_goes_on_from_its_count_and_keeps_its_best_model(tmp_path, device, crash_at):
+    def fit(*callbacks, patience=3):
+        # The weight equals the step, so the metric is least at step 3.
+        stopping = sn.EarlyStopping(lambda m: abs(m.w - 3) + 0.5, patience=patience, every=1)
+        callbacks = [sn.Checkpoint(tmp_path / "run.safetensors", every=1, resume=True), *callbacks, stopping]
+        data, model = [np.ones(1, np.float32)], sn.to(sn.Group(w=sn.Param(0.0)), device)
+        result = sn.train(lambda m, x: -m.w, model, data, optax.sgd(1.0), steps=20, callbacks=callbacks)
+        assert (stopping.best, float(stopping.best_model.w), result.stopped) == (0.5, 3, True)
+        assert stopping.best_model.w.value.devices() == {device}
+        return result.step
+
+    with pytest.raises(ZeroDivisionError):
+        fit(sn.Callback(lambda _: 1 / 0, every=crash_at))
+    assert [fit(), fit(), fit(patience=5)] == [6, 6, 8]
+
+
+def test_early_stopping_that_is_added_later_judges_only_the_steps_since_resuming(tmp_path):
     def fit(steps, *callbacks):
         saving = sn.Checkpoint(tmp_path / "run.safetensors", resume=True)
         data, model = [np.ones(1, np.float32)], sn.Group(w=sn.Param(0.0))

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,8 +20,17 @@ from sennit.io.models import model_from
 from sennit.io.writing import PathLike, remove_leftovers
 from sennit.training.callbacks import Callback, Interval, Progress
 from sennit.training.processes import from_all, from_first
+from sennit.training.stopping import EarlyStopping
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class _Run(NamedTuple):
+    model: Any
+    optimizer: list[Any]
+    losses: Any
+    position: list[int]
+    early_stopping: list[list[Any]]
 
 
 class Checkpoint(Callback):
@@ -116,24 +125,34 @@ class Checkpoint(Callback):
             "settings": self._all_settings(progress),
             "losses": encode_array(progress.losses, "training:losses", tensors),
             "optimizer": {name: encode_array(leaf, name, tensors) for name, leaf in zip(names, leaves)},
+            "early_stopping": [
+                [encode_array(array, f"training:stopping:{n}:{i}", tensors) for i, array in enumerate(record)]
+                for n, record in enumerate(stopper._record(progress) for stopper in _stoppers(progress))
+            ],
         }
         write_file(self.path, tensors, document)
 
     def _restore(self, progress: Progress) -> None:
         model, state = progress.model, progress.trainer.optimizer_state
-        leaves, losses, position = jax.tree.leaves(state), progress.losses, [0] * 5
+        # The other processes need only arrays of the right shapes to receive the first one's into.
+        run = _Run(model, jax.tree.leaves(state), progress.losses, [0] * 5, [])
         if jax.process_index() == 0:
-            model, leaves, losses, position = self._read(progress, model, _named_leaves(state)[0])
-        # Halves, because JAX carries 32 bits between processes and a seed may have more.
-        step, epoch, index, *stream = from_first(np.array(position, np.int64).view(np.int32)).view(np.int64).tolist()
-        flat = flatten(model)
-        arrays, leaves, losses = from_first((flat.arrays, leaves, np.resize(losses, step)))
+            run = self._read(progress, model, _named_leaves(state)[0])
+        step, epoch, index, *stream = from_first(np.array(run.position, np.int64)).tolist()
+        flat = flatten(run.model)
+        arrays, leaves, losses = from_first((flat.arrays, run.optimizer, np.resize(run.losses, step)))
         progress.trainer.restore(unflatten(flat.layout, arrays), leaves, step)
         progress._feed.epoch, progress._feed.index = epoch, index
         progress._record(losses)
         resume_stream(*stream)
+        records = iter(run.early_stopping)
+        for stopper in _stoppers(progress):
+            stopper._start_at(step)
+            # Every process must read the model here, since that gathers it.
+            fresh = stopper._record(progress)
+            stopper._resume(progress, from_first(next(records, fresh)))
 
-    def _read(self, progress: Progress, like: Any, names: list[str]) -> tuple[Any, list[Any], Any, list[int]]:
+    def _read(self, progress: Progress, like: Any, names: list[str]) -> _Run:
         tensors, document = contents = read_file(self.path)
         if document is None or "training" not in document:
             raise FormatError(f"{self.path} holds a model but no training state, so there is nothing to resume.")
@@ -142,15 +161,20 @@ class Checkpoint(Callback):
             saved_settings, position = dict(training["settings"]), list(map(int, training["position"]))
             state = {name: decode_array(entry, tensors) for name, entry in training["optimizer"].items()}
             losses = decode_array(training["losses"], tensors)
+            records = [[decode_array(entry, tensors) for entry in one] for one in training.get("early_stopping", [])]
         for name, value in self._all_settings(progress).items():
             if saved_settings.get(name) != value:
                 raise ValueError(f"Cannot resume from {self.path}: {name} was {saved_settings.get(name)}, not {value}.")
         if list(state) != names:
             raise ValueError(f"Cannot resume from {self.path}: it was written with another optimiser or model.")
-        return model_from(self.path, contents, like), list(state.values()), losses, position
+        return _Run(model_from(self.path, contents, like), list(state.values()), losses, position, records)
 
     def _all_settings(self, progress: Progress) -> dict[str, Any]:
         return json.loads(json.dumps({**self._settings, **progress._feed.identity()}))
+
+
+def _stoppers(progress: Progress) -> list[EarlyStopping]:
+    return [callback for callback in progress._callbacks if isinstance(callback, EarlyStopping)]
 
 
 def _named_leaves(state: Any) -> tuple[list[str], list[Any]]:

@@ -28,6 +28,7 @@ class Progress:
         self.stopped = False
         """Whether a callback ended the run."""
         self._feed = feed
+        self._callbacks: list[Callback] = []
         self._losses: list[Any] = []
 
     @property
@@ -90,9 +91,6 @@ class Callback:
         """What surrounds the whole run."""
         return contextlib.nullcontext()
 
-    def _begin(self, progress: Progress) -> None:
-        """Before the first step, once any checkpoint has been restored."""
-
     def _at_pause(self, progress: Progress, stepped: bool, ended_epoch: bool) -> None:
         if ended_epoch if self.every == "epoch" else stepped and progress.step % (self.every or 1) == 0:
             self(progress)
@@ -116,47 +114,15 @@ def throttle(function: Callable[..., Any], seconds: float) -> Callback:
     return Callback(throttled, every=None if seconds else 1)
 
 
-class EarlyStopping(Callback):
-    """Stop when `metric(model)` has not fallen by more than `min_delta` for `patience` checks in a row.
-
-    Without a metric it watches the mean training loss since the last check. The best value and the model that
-    reached it are `.best` and `.best_model`.
-    """
-
-    def __init__(
-        self,
-        metric: Callable[[Any], Any] | None = None,
-        *,
-        patience: int = 3,
-        min_delta: float = 0.0,
-        every: Interval = "epoch",
-    ) -> None:
-        super().__init__(self._check, every)
-        if patience < 1:
-            raise ValueError(f"patience must be at least 1, got {patience}.")
-        self._metric, self._patience, self._min_delta = metric, patience, min_delta
-        self.best, self.best_model = math.inf, None
-
-    def _begin(self, progress: Progress) -> None:
-        self.best, self.best_model, self._waited, self._checked = math.inf, None, 0, progress.step
-
-    def _check(self, progress: Progress) -> None:
-        value = float(self._metric(progress.model) if self._metric else progress.losses[self._checked :].mean())
-        self._checked, self._waited = progress.step, self._waited + 1
-        if value < self.best - self._min_delta:
-            self.best, self.best_model, self._waited = value, progress.model, 0
-        if self._waited >= self._patience:
-            progress.stop()
-
-
 class AtStart(Callback):
-    """Calls `function` once, before the first step."""
+    """Calls `function` once before the first step, after a `Checkpoint` that comes earlier has restored the run."""
 
     def __init__(self, function: Callable[[Progress], Any]) -> None:
         super().__init__(function, every=None)
 
-    def _begin(self, progress: Progress) -> None:
+    def _during(self, progress: Progress) -> AbstractContextManager[Any]:
         self(progress)
+        return super()._during(progress)
 
     def _at_pause(self, progress: Progress, stepped: bool, ended_epoch: bool) -> None:
         pass

@@ -12,6 +12,7 @@ import optax
 
 from sennit.training.callbacks import Callback, Progress, ProgressBar
 from sennit.training.feeds import feed_for
+from sennit.training.stopping import EarlyStopping
 from sennit.training.trainer import Trainer
 
 # How long one call to the device should last, so that callbacks and Ctrl-C get their turn.
@@ -66,11 +67,11 @@ def train(
     hooks = [callback if isinstance(callback, Callback) else Callback(callback) for callback in callbacks]
     if sys.stderr.isatty() if progress_bar is None else progress_bar:
         hooks.append(ProgressBar())
+    # A checkpoint must hold the verdict on the step that it saves.
+    progress._callbacks = hooks = sorted(hooks, key=lambda hook: not isinstance(hook, EarlyStopping))
     with contextlib.ExitStack() as stack:
         for hook in hooks:
             stack.enter_context(hook._during(progress))
-        for hook in hooks:
-            hook._begin(progress)
         _run(progress, hooks, last_epoch, last_step)
     return progress
 

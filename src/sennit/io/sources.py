@@ -61,9 +61,8 @@ class Images:
         return self._files[file], i - self._starts[file]
 
 
-def open_data(paths: Sequence[Path]) -> Rows | Images:
-    """The data in these files and folders, in order: matrices as `Rows`, pictures and stacks of them as `Images`."""
-    files = data_files(paths)
+def open_data(files: Sequence[Path]) -> Rows | Images:
+    """The data in these `data_files`, in order: matrices as `Rows`, pictures and stacks of them as `Images`."""
     if not files:
         raise DataError("No data files were named.")
     array_files = [file for file in files if not _has_suffix(split_member(file)[0], IMAGE_SUFFIXES)]
@@ -77,6 +76,7 @@ def open_data(paths: Sequence[Path]) -> Rows | Images:
 
 
 def data_files(paths: Sequence[Path]) -> list[Path]:
+    """The files that these files and folders stand for, each of a known format."""
     return [file for path in paths for file in _files(Path(path))]
 
 

@@ -14,7 +14,7 @@ from sennit.layers.dense import Dense
 from sennit.training.batches import in_blocks
 from sennit.unsup.atoms import sampled_atoms
 from sennit.unsup.autoencoders import SparseAutoEncoder
-from sennit.unsup.coding import SparseCoder
+from sennit.unsup.coding import SparseCoder, border_weights
 from sennit.unsup.contrast import PatchNorm
 from sennit.unsup.pipeline import Pipeline, Preprocessor
 from sennit.unsup.psd import PSD, ConvPSD, LinearPSD
@@ -113,7 +113,8 @@ def evaluate(pipeline: Pipeline, rows: np.ndarray) -> dict[str, float]:
         y, codes = pipeline.prepare(x), pipeline.infer(x) if is_psd else pipeline.encode(x)
         is_active = (codes != 0).reshape(len(x), -1, codes.shape[-1])
         fits = {"error": pipeline.model.decoder(codes), "variance": 0 * y, "encoder error": pipeline.model(y)}
-        weights = pipeline.model._weights(y) if is_psd and pipeline.model.border else 1
+        is_weighted = is_psd and pipeline.model.border
+        weights = border_weights(y.shape[1:3], pipeline.model.atoms.shape[:2])[None] if is_weighted else 1
         squares = {name: ((weights * (fit - y)) ** 2).reshape(len(x), -1).sum(1) for name, fit in fits.items()}
         return {**squares, "active": is_active.mean(1)}
 

@@ -17,6 +17,7 @@ from sklearn.linear_model import Lasso
 
 from sennit import cpu
 from sennit.unsup import ConvergenceWarning, conv_lasso, lasso, solvers
+from sennit.unsup.problem import Problem
 
 every_method = pytest.mark.parametrize("method", ["cd", "fista", "admm"])
 every_kind = pytest.mark.parametrize("kind", ["dense", "valid", "circular"])
@@ -290,6 +291,56 @@ def test_gradients_match_finite_differences(kind, method):
 
 
 @every_method
+def test_gradients_at_the_default_tolerance_are_those_of_the_exact_support(method):
+    x, atoms, pull = normal(0, 200, 16), normal(1, 32, 16), normal(2, 200, 32)
+    assert (np.count_nonzero(lasso(x, atoms, 0.5, method="cd"), axis=1) > 16).any()
+    supports = reference(x, atoms.astype(float), 0.5) != 0
+    expected = [np.linalg.pinv(atoms[support]) @ row[support] for support, row in zip(supports, pull)]
+    found = jax.grad(lambda x: (lasso(x, atoms, 0.5, method=method) * pull).sum())(x)
+    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["fista", "admm"])
+def test_duplicate_atoms_share_their_derivative(method):
+    atoms = np.float32([[1, 0], [1, 0], [0, 1]])
+    jacobian = jax.jacrev(lambda x: lasso(x, atoms, 1.0, method=method))(np.float32([3, 0.5]))
+    np.testing.assert_allclose(jacobian, [[0.5, 0], [0.5, 0], [0, 0]], atol=1e-5)
+
+
+def test_derivatives_with_a_mask_and_an_anchor_by_hand():
+    # With orthogonal atoms of length d, an active code is (m² d x + β a − λ) / (m² d² + β).
+    def codes(x, anchor):
+        problem = Problem(x, np.diag(np.float32([2, 3])), 1.0, np.float32([[1, 2]]), 4.0, anchor)
+        return solvers.solve(problem, None, 1e-3, 1000)[0][0]
+
+    by_x, by_anchor = jax.jacfwd(codes, (0, 1))(jnp.ones((1, 2)), jnp.ones((1, 2)))
+    np.testing.assert_allclose(by_x[:, 0], np.diag([2 / 8, 12 / 40]), atol=1e-5)
+    np.testing.assert_allclose(by_anchor[:, 0], np.diag([4 / 8, 4 / 40]), atol=1e-5)
+
+
+def test_second_derivatives_by_hand():
+    # z = (d x − λ) / d², so the second derivative by d is 2 x / d³ − 6 λ / d⁴.
+    second = jax.grad(jax.grad(lambda d: lasso(jnp.array([5.0]), d.reshape(1, 1), 1.0)[0]))(jnp.array(2.0))
+    np.testing.assert_allclose(second, 10 / 8 - 6 / 16, rtol=1e-4)
+
+
+@every_method
+def test_no_limit_on_iterations(method):
+    x, atoms = example("dense")
+    for limit in (sys.maxsize, np.inf):
+        assert_optimal(x, atoms.astype(float), lasso(x, atoms, LAM, tol=1e-8, max_iter=limit, method=method), LAM)
+
+
+def test_each_line_that_runs_out_of_iterations_is_warned():
+    x, atoms = example("dense")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        lasso(x, atoms, 0.05, max_iter=1)
+        lasso(x, atoms, 0.04, max_iter=1)
+    assert [warning.filename for warning in caught] == [__file__] * 2
+
+
+@every_method
 def test_codes_stay_on_the_device_of_the_input(method, device):
     x, atoms = example("dense")
     x = jax.device_put(x, device)
@@ -337,7 +388,8 @@ def test_under_jit_each_cpu_of_a_mesh_solves_its_own_samples(monkeypatch):
     with jax.set_mesh(mesh):
         np.testing.assert_allclose(jax.jit(slope)(rows), expected, atol=1e-4)
     np.testing.assert_allclose(jax.jit(slope)(cpu(rows)), expected, atol=1e-4)
-    assert sizes == [3, 3, 6]
+    # A gradient solves twice: to `tol`, and on to the exact support.
+    assert sizes == [3, 3, 3, 3, 6, 6]
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cannot keep a process to one core")

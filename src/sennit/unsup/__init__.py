@@ -3,10 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 from sennit.unsup.autoencoders import AutoEncoder, SparseAutoEncoder
-from sennit.unsup.backtracking import ConvergenceWarning, FistaResult, fista
+from sennit.unsup.backtracking import FistaResult, fista
 from sennit.unsup.clustering import KMeans, kmeans, topographic_kmeans
 from sennit.unsup.coding import ConvDictionary, Dictionary, SparseCoder
 from sennit.unsup.contrast import LocalContrastNorm, PatchNorm
+from sennit.unsup.convergence import ConvergenceWarning
 from sennit.unsup.lista import LISTA
 from sennit.unsup.online import learn_dictionary
 from sennit.unsup.patches import grid_patches, sample_patches
@@ -57,6 +58,10 @@ __all__ = [
     "train_stack",
     "zca_whitening",
 ]
+
+
+def __dir__() -> list[str]:
+    return [*globals().keys() | __all__]
 
 
 def __getattr__(name: str) -> Any:

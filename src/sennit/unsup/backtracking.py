@@ -1,6 +1,5 @@
 """FISTA with backtracking, for any smooth loss and any proximal step."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,12 +8,9 @@ import jax.numpy as jnp
 import optax
 
 from sennit.core.arrays import is_traced
+from sennit.unsup.convergence import MOST_ITERATIONS, warn_unless
 
 _GROWTH, _MOST_GROWTHS = 1.5, 200
-
-
-class ConvergenceWarning(UserWarning):
-    """A solver stopped before it reached its tolerance."""
 
 
 class FistaResult(NamedTuple):
@@ -48,17 +44,9 @@ def fista(
         raise ValueError(
             f"fista: tol and lipschitz must be positive and max_iter not negative, got {tol}, {lipschitz}, {max_iter}."
         )
-    result = run_fista(loss, prox, start, tol, max_iter, lipschitz)
+    result = run_fista(loss, prox, start, tol, min(max_iter, MOST_ITERATIONS), lipschitz)
     warn_unless(result.converged, f"fista did not reach tol={tol:g} in {max_iter} iterations. Raise max_iter or tol.")
     return result
-
-
-def warn_unless(converged: Any, message: str) -> None:
-    def check(converged: Any) -> None:
-        if not converged:
-            warnings.warn(message, ConvergenceWarning, stacklevel=4)
-
-    jax.debug.callback(check, converged) if is_traced(converged) else check(converged)
 
 
 def run_fista(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sennit.core.arrays import widened
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Param, State, as_array
 from sennit.core.placement import beside
@@ -18,7 +19,8 @@ from sennit.layers.dense import Dense
 from sennit.layers.tables import Table
 from sennit.layers.windows import Sizes, per_axis
 from sennit.unsup.atoms import as_dictionary, atom_layer, normalise_atoms, on_sphere, unit_atoms
-from sennit.unsup.backtracking import run_fista, warn_unless
+from sennit.unsup.backtracking import run_fista
+from sennit.unsup.convergence import warn_unless
 from sennit.unsup.problem import Problem, per_sample
 from sennit.unsup.solvers import checked_mask, solve, take_steps
 
@@ -51,8 +53,10 @@ class SparseCoder(Module):
         border: bool = False,
     ) -> None:
         name = type(self).__name__
-        if not (0 < lam < math.inf and tol > 0 and (steps is None or steps >= 1)):
-            raise ValueError(f"{name}: lam, tol and steps must be positive, got {lam}, {tol} and {steps}.")
+        if not (0 < lam < math.inf and tol > 0):
+            raise ValueError(f"{name}: lam and tol must be positive, got {lam} and {tol}.")
+        if steps is not None:
+            require_sizes(name, steps=steps)
         if border and not _is_plain_convolution(decoder):
             raise ValueError(f"{name}: border weights need a linear 2-D ConvTranspose with default options.")
         if steps and not _is_linear(decoder):
@@ -194,6 +198,7 @@ class ConvDictionary(SparseCoder):
 
 
 def dense_decoder(n_in: int, n_code: int, key: jax.Array | None) -> Dense:
+    require_sizes("The decoder", n_in=n_in, n_code=n_code)
     random = Dense(n_code, n_in, init=jax.nn.initializers.normal(), key=key)
     return Dense.from_weights(Param(unit_atoms(random)), bias=False)
 
@@ -201,6 +206,7 @@ def dense_decoder(n_in: int, n_code: int, key: jax.Array | None) -> Dense:
 def conv_decoder(
     size: Sizes, n_in: int, n_code: int, table: Table | None, bias: bool, key: jax.Array | None
 ) -> ConvTranspose:
+    require_sizes("The decoder", n_in=n_in, n_code=n_code)
     reversed_table = None if table is None else [(code, channel) for channel, code in table]
     size = per_axis("The decoder", "size", size, 2)
     random = ConvTranspose(size, n_code, n_in, table=reversed_table, init=_centred_noise, key=key)

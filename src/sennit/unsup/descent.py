@@ -14,7 +14,7 @@ from sennit.unsup.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo, is
 
 # With λ this many times a sample's size, its square in units of λ would underflow float32.
 _SINGLE_PRECISION_RANGE = 1e10
-# A start with a code this many times the length of its sample is dropped.
+# A start this many times the length of its sample is dropped.
 _WILD_START = 10
 # The whole Gram matrix costs next to nothing up to the first number of atoms, and too much memory past the second.
 _FEW_ATOMS, MOST_ATOMS_FOR_GRAM = 512, 8192
@@ -84,7 +84,7 @@ def _on_gram(problem: Problem, start: Any, real: Any, tol: float, max_iter: int,
         slopes = correlations
         if start is not None:
             # The kernel only updates its slopes, so the rounding errors of a wild start would never leave them.
-            codes[part][np.abs(codes[part]).max(1) > _WILD_START * np.sqrt(energies)] = 0
+            codes[part][np.linalg.norm(codes[part], axis=1) > _WILD_START * np.sqrt(energies)] = 0
             # A zero atom's 1 on the diagonal is not in the product of the atoms.
             codes[part][:, is_zero] = 0
             slopes = correlations - (codes[part] @ shared.rows if shared else codes[part] @ atoms @ atoms.T)

@@ -14,10 +14,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from sennit.core.arrays import committed_device, is_traced
 from sennit.core.param import value_of
 from sennit.core.placement import find_devices
-from sennit.unsup.backtracking import warn_unless
+from sennit.unsup.convergence import MOST_ITERATIONS, warn_unless
+from sennit.unsup.derivative import change_in_codes, change_in_objective
 from sennit.unsup.descent import MOST_ATOMS_FOR_GRAM, conv_fista_steps, solve_descent
 from sennit.unsup.host import call_numpy, is_for_host, on_each_device
-from sennit.unsup.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo, per_sample
+from sennit.unsup.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo
 from sennit.unsup.proximal import fista_steps, rescaled, solve_admm, solve_fista, step_sizes
 
 METHODS = ("auto", "cd", "fista", "admm")
@@ -25,6 +26,7 @@ _IN_JAX = {"fista": jax.jit(rescaled(solve_fista)), "admm": jax.jit(rescaled(sol
 _CODES_AT_ONCE = 1 << 22
 # Rounding in float32 hides the gap from a smaller tol than this.
 _SINGLE_PRECISION_TOL = 5e-5
+_POLISH_TOL, _POLISH_ITERATIONS = 1e-7, 1000
 
 
 def lasso(
@@ -117,6 +119,7 @@ def solve(
 ) -> tuple[jax.Array, SolverInfo]:
     """Solve a problem whose shapes are known to fit, and warn if that fails."""
     problem, start = _prepared(problem, start, tol, max_iter, method)
+    max_iter = int(min(max_iter, MOST_ITERATIONS))
     if devices is not None and method == "cd":
         raise ValueError("method='cd' runs on the host and cannot use devices=. Use 'auto', 'fista' or 'admm'.")
     if not len(problem.x):
@@ -280,28 +283,12 @@ def _differentiable(method: str, tol: float, max_iter: int, problem: Problem, st
 
 @_differentiable.defjvp
 def _implicit_derivative(method: str, tol: float, max_iter: int, primals: Any, tangents: Any) -> Any:
-    """On the support, the slope stays at λ sign(z) as the problem changes: a linear system for the change in z."""
     problem, tangent = primals[0], tangents[0]
     codes, info = _differentiable(method, tol, max_iter, *primals)
-    support = codes != 0
-
-    def imbalance(problem: Problem, codes: jax.Array) -> jax.Array:
-        return jnp.where(support, problem.downhill(codes)[0] - problem.lam * jnp.sign(codes), 0)
-
-    def stiffness(change: jax.Array) -> jax.Array:
-        pull = jax.jvp(functools.partial(imbalance, problem), (codes,), (jnp.where(support, change, 0),))[1]
-        return jnp.where(support, -pull, change)
-
-    def objective(problem: Problem) -> jax.Array:
-        return problem.downhill(codes)[1] + problem.lam * per_sample(jnp.abs(codes))
-
-    def invert(operator: Any, push: jax.Array) -> jax.Array:
-        return jax.scipy.sparse.linalg.cg(operator, push, tol=10 * float(jnp.finfo(push.dtype).eps), maxiter=1000)[0]
-
-    push = jax.jvp(lambda problem: imbalance(problem, codes), (problem,), (tangent,))[1]
-    # A bare `cg` cannot be transposed here: its first guess would count as depending on the tangent.
-    change = jax.lax.custom_linear_solve(stiffness, push, invert, symmetric=True)
+    # Codes that are within the usual `tol` often have an atom too many or too few, which the derivative would show.
+    polished = codes
+    if tol > _POLISH_TOL:
+        polished, _ = _differentiable(method, _POLISH_TOL, min(max_iter, _POLISH_ITERATIONS), problem, codes)
     none = np.zeros(len(codes), jax.dtypes.float0)
-    # At the minimum, the change in z does not move the objective.
-    objective_change = jax.jvp(objective, (problem,), (tangent,))[1]
-    return (codes, info), (change, SolverInfo(none, objective_change, jnp.zeros_like(info.gap), none))
+    info_change = SolverInfo(none, change_in_objective(problem, tangent, polished), jnp.zeros_like(info.gap), none)
+    return (codes, info), (change_in_codes(problem, tangent, polished), info_change)

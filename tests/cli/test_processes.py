@@ -36,18 +36,25 @@ def environment(tmp_path_factory):
 
 
 @pytest.fixture
-def start(matrix, environment):
+def python(environment):
     with contextlib.ExitStack() as stack:
 
-        def launch(out, *flags, data=matrix, before=""):
-            arguments = ["train", str(data), "--out", str(out), *OPTIONS, *map(str, flags)]
-            program = f"{before}\nfrom sennit.cli.main import main\nmain()"
-            command = [sys.executable, "-c", program, *arguments]
+        def launch(program, *arguments):
+            command = [sys.executable, "-c", program, *map(str, arguments)]
             process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment))
             stack.callback(process.kill)
             return process
 
         yield launch
+
+
+@pytest.fixture
+def start(matrix, python):
+    def launch(out, *flags, data=matrix, before=""):
+        program = f"{before}\nfrom sennit.cli.main import main\nmain()"
+        return python(program, "train", data, "--out", out, *OPTIONS, *flags)
+
+    return launch
 
 
 @pytest.fixture(scope="module")
@@ -109,9 +116,13 @@ def test_running_out_of_room_leaves_the_last_checkpoint_whole(start, unbroken, t
     assert_same(sn.load(tmp_path / "model.safetensors"), unbroken)
 
 
-def pair(start, out, *flags, **options):
+def free_address():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        cluster = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--num-processes", 2, "--process-id"]
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def pair(start, out, *flags, **options):
+    cluster = ["--coordinator", free_address(), "--num-processes", 2, "--process-id"]
     # A folder each, as on machines that share no disk.
     return [start(out / str(number), *cluster, number, *flags, **options) for number in range(2)]
 
@@ -156,3 +167,30 @@ def test_each_process_reads_only_its_own_images_and_a_signal_to_one_stops_both(s
     assert run(["train", str(folders[0]), "--out", str(tmp_path / "one"), *OPTIONS, *flags, "--steps", steps]) == 0
     assert json.loads((tmp_path / "0/metrics.json").read_text())["steps"] == int(steps)
     assert_same(sn.load(tmp_path / "0/model.safetensors"), sn.load(tmp_path / "one/model.safetensors"), atol=1e-4)
+
+
+RESUMED_IN_PYTHON = """
+import sys, jax, jax.numpy as jnp, optax, sennit as sn
+from sennit.cli import cluster
+
+address, number, path = sys.argv[1:]
+cluster.keep_to("cpu")
+cluster.join(address, 2, int(number))
+for steps in (4, 20):
+    stopping = sn.EarlyStopping(lambda m: abs(m["w"] - 3), every=1)
+    model, data = {"w": jnp.zeros(()), "key": jax.random.key(7)}, sn.DataLoader(jnp.ones(4))
+    callbacks = [stopping, sn.Checkpoint(path, resume=True)]
+    result = sn.train(
+        lambda m, x: -m["w"] * x.mean(), model, data, optax.sgd(1.0), steps=steps, callbacks=callbacks,
+        devices=jax.devices(),
+    )
+best = stopping.best_model
+assert (result.step, best["w"], best["key"], result.model["key"]) == (6, 3, model["key"], model["key"])
+"""
+
+
+@on_loopback
+def test_two_processes_resume_early_stopping_and_a_random_key(python, tmp_path):
+    address = free_address()
+    processes = [python(RESUMED_IN_PYTHON, address, number, tmp_path / str(number)) for number in range(2)]
+    assert [finish(process)[0] for process in processes] == [0, 0]

@@ -17,8 +17,13 @@ class Batches:
         return (normal(4, 10, seed=seed) for seed in range(6))
 
 
-def loader(batch_size=4):
-    return sn.DataLoader(normal(22, 10), batch_size=batch_size, shuffle=True)
+class Doubled(sn.DataLoader):
+    def __iter__(self):
+        return (2 * batch for batch in super().__iter__())
+
+
+def loader(batch_size=4, kind=sn.DataLoader):
+    return kind(normal(22, 10), batch_size=batch_size, shuffle=True)
 
 
 def run(data, *callbacks, optimizer=None, **options):
@@ -30,7 +35,12 @@ def run(data, *callbacks, optimizer=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("source", "number", "error"), [(loader, signal.SIGINT, KeyboardInterrupt), (Batches, signal.SIGTERM, SystemExit)]
+    ("source", "number", "error"),
+    [
+        (loader, signal.SIGINT, KeyboardInterrupt),
+        (Batches, signal.SIGTERM, SystemExit),
+        (lambda: loader(kind=Doubled), signal.SIGTERM, SystemExit),
+    ],
 )
 def test_a_signal_saves_and_the_resumed_run_equals_an_unbroken_one(tmp_path, source, number, error):
     path, handler = tmp_path / "run.safetensors", signal.getsignal(number)
@@ -95,6 +105,52 @@ def test_early_stopping_that_is_added_later_judges_only_the_steps_since_resuming
     fit(4)
     fit(6, stopping := sn.EarlyStopping(every=2))
     assert stopping.best == (-4 - 5) / 2
+
+
+def count(steps, *callbacks, data=None):
+    """A run whose weight is the number of steps that were really taken."""
+    model = sn.Group(w=sn.Param(0.0))
+    return sn.train(lambda m, x: -m.w, model, data or Batches(), optax.sgd(1.0), steps=steps, callbacks=callbacks)
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_two_checkpoints_resume_from_the_later_one(tmp_path, order):
+    saving = {name: sn.Checkpoint(tmp_path / name, resume=True) for name in order}
+    count(2, *saving.values())
+    count(4, saving["a"])
+    steps = []
+    result = count(7, *saving.values(), lambda progress: steps.append(progress.step))
+    assert (steps, (-result.losses).tolist()) == ([5, 6, 7], list(range(7)))
+    assert [float(sn.load(tmp_path / name).w) for name in order] == [7, 7]
+
+
+def test_early_stopping_does_not_judge_an_epoch_that_ended_before_the_resume(tmp_path):
+    count(6, saving := sn.Checkpoint(tmp_path / "run", resume=True))
+    assert count(9, saving, sn.EarlyStopping(patience=1)).step == 9
+
+
+def test_what_would_change_the_meaning_of_a_checkpoint_is_refused(tmp_path):
+    def saving(**settings):
+        return sn.Checkpoint(tmp_path / "run", resume=True, settings=settings)
+
+    count(4, saving(depth=2), sn.EarlyStopping(), sn.EarlyStopping())
+    with pytest.raises(ValueError, match="depth was 2, not None"):
+        count(5, saving())
+    with pytest.raises(ValueError, match="EarlyStopping callbacks was 2, not 1"):
+        count(5, saving(depth=2), sn.EarlyStopping())
+    with pytest.raises(ValueError, match="after batch 4 of an epoch: the data yields only 2"):
+        count(5, saving(depth=2), data=iter([normal(1)] * 2))
+
+
+def test_a_tie_that_is_stored_transposed_is_not_resumed(tmp_path):
+    weight, saving = sn.Param(normal(2, 2)), sn.Checkpoint(tmp_path / "run", resume=True)
+
+    def fit(model):
+        sn.train(lambda m: m.a.value.sum(), model, [()], optax.adam(0.1), callbacks=saving)
+
+    fit(sn.Group(a=weight, b=weight.T))
+    with pytest.raises(ValueError, match="another optimiser or model"):
+        fit(sn.Group(a=weight.T, b=weight))
 
 
 def test_a_signal_during_the_last_save_reaches_the_programs_own_handler(tmp_path, monkeypatch):

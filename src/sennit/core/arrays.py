@@ -14,6 +14,10 @@ def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.number | np.bool_ | jax.ShapeDtypeStruct)
 
 
+def is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def is_inexact(value: Any) -> bool:
     return bool(jnp.issubdtype(value.dtype, jnp.inexact))
 

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 from sennit.core.random import resume_stream, stream_position
-from sennit.core.traversal import flatten, unflatten
+from sennit.core.traversal import Flat, flatten, unflatten
 from sennit.io.container import FormatError, interpreting, read_file, write_file
-from sennit.io.encoding import decode_array, encode, encode_array
+from sennit.io.encoding import decode, decode_array, encode, encode_array
 from sennit.io.models import model_from
 from sennit.io.writing import PathLike, remove_leftovers
 from sennit.training.callbacks import Callback, Interval, Progress
@@ -65,9 +65,7 @@ class Checkpoint(Callback):
         if exists and not self._resume:
             raise FileExistsError(f"{self.path} exists. Pass resume=True to go on from it, or remove it.")
         with self._catching_signals():
-            if exists:
-                self._restore(progress)
-            self._saved_step = progress.step if exists else None
+            self._saved_step = self._restore(progress) if exists else None
             if jax.process_index() == 0:
                 remove_leftovers(self.path)
             self._save(progress)
@@ -132,18 +130,21 @@ class Checkpoint(Callback):
         }
         write_file(self.path, tensors, document)
 
-    def _restore(self, progress: Progress) -> None:
+    def _restore(self, progress: Progress) -> int:
+        """Go on from the file, unless another `Checkpoint` has restored a later step. Returns the file's step."""
         model, state = progress.model, progress.trainer.optimizer_state
         # The other processes need only arrays of the right shapes to receive the first one's into.
         run = _Run(model, jax.tree.leaves(state), progress.losses, [0] * 5, [])
         if jax.process_index() == 0:
             run = self._read(progress, model, _named_leaves(state)[0])
         step, epoch, index, *stream = from_first(np.array(run.position, np.int64)).tolist()
+        if step < progress.step:
+            return step
         flat = flatten(run.model)
         arrays, leaves, losses = from_first((flat.arrays, run.optimizer, np.resize(run.losses, step)))
         progress.trainer.restore(unflatten(flat.layout, arrays), leaves, step)
         progress._feed.epoch, progress._feed.index = epoch, index
-        progress._record(losses)
+        progress.step, progress.stopped, progress._losses = step, False, [losses]
         resume_stream(*stream)
         records = iter(run.early_stopping)
         for stopper in _stoppers(progress):
@@ -151,6 +152,7 @@ class Checkpoint(Callback):
             # Every process must read the model here, since that gathers it.
             fresh = stopper._record(progress)
             stopper._resume(progress, from_first(next(records, fresh)))
+        return step
 
     def _read(self, progress: Progress, like: Any, names: list[str]) -> _Run:
         tensors, document = contents = read_file(self.path)
@@ -162,15 +164,26 @@ class Checkpoint(Callback):
             state = {name: decode_array(entry, tensors) for name, entry in training["optimizer"].items()}
             losses = decode_array(training["losses"], tensors)
             records = [[decode_array(entry, tensors) for entry in one] for one in training.get("early_stopping", [])]
-        for name, value in self._all_settings(progress).items():
-            if saved_settings.get(name) != value:
-                raise ValueError(f"Cannot resume from {self.path}: {name} was {saved_settings.get(name)}, not {value}.")
-        if list(state) != names:
+            saved_views = _views(decode(tensors, document))
+        settings = self._all_settings(progress)
+        if records and (count := len(_stoppers(progress))):
+            name = "the number of EarlyStopping callbacks"
+            saved_settings[name], settings[name] = len(records), count
+        for name in settings | saved_settings:
+            if (was := saved_settings.get(name)) != settings.get(name):
+                raise ValueError(f"Cannot resume from {self.path}: {name} was {was}, not {settings.get(name)}.")
+        model = model_from(self.path, contents, like)
+        # The optimiser's state lies as the arrays are stored, which a tie made from its other end would transpose.
+        if list(state) != names or _views(flatten(model)) != saved_views:
             raise ValueError(f"Cannot resume from {self.path}: it was written with another optimiser or model.")
-        return _Run(model_from(self.path, contents, like), list(state.values()), losses, position, records)
+        return _Run(model, list(state.values()), losses, position, records)
 
     def _all_settings(self, progress: Progress) -> dict[str, Any]:
         return json.loads(json.dumps({**self._settings, **progress._feed.identity()}))
+
+
+def _views(flat: Flat) -> dict[str, Any]:
+    return {path: view for index, path in enumerate(flat.layout.paths) if (view := flat.layout.view(index))}
 
 
 def _stoppers(progress: Progress) -> list[EarlyStopping]:

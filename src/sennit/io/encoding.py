@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sennit.core.arrays import is_array
+from sennit.core.arrays import is_array, is_key
 from sennit.core.cell import Slot
 from sennit.core.constants import Constant
 from sennit.core.containers import Kind, labels_of
@@ -51,7 +51,7 @@ def encode(flat: Flat) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
 
 def encode_array(array: Any, name: str, tensors: dict[str, np.ndarray]) -> dict[str, Any]:
     entry: dict[str, Any] = {"tensor": name, "numpy": isinstance(array, np.ndarray | np.generic)}
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array):
         entry["key"], array = str(jax.random.key_impl(array)), jax.random.key_data(array)
     array = np.asarray(array)
     if array.dtype.kind in "OSUMm" or array.dtype.names:

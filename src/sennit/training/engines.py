@@ -14,6 +14,7 @@ from sennit.core.arrays import committed_device, is_on_cpu
 from sennit.core.packing import join_arrays, split_vector
 from sennit.core.staging import destination, equations, staged
 from sennit.training.batches import Gather
+from sennit.training.processes import by_way_of_host
 from sennit.training.step import Step
 
 # Handing a buffer to XLA costs more than the arithmetic of a model this small, so its arrays share one.
@@ -180,8 +181,9 @@ class MeshEngine(Engine):
         return [*arrays, *copied(jax.jit(step.start, out_shardings=shardings)(arrays), shardings)]
 
     def _spread(self, array: Any) -> jax.Array:
+        spread = functools.partial(copied, placement=self._sharding(array.shape))
         # From NumPy, JAX checks that all processes hold the same values.
-        return copied(np.asarray(array) if self.spans_processes else array, self._sharding(array.shape))
+        return by_way_of_host(spread, array) if self.spans_processes else spread(array)
 
     def _sharding(self, shape: tuple[int, ...]) -> NamedSharding:
         """A parameter is cut along its longest axis that divides evenly, if it is to be cut at all."""
@@ -212,7 +214,7 @@ class MeshEngine(Engine):
     def read(self, count: int | None = None) -> list[Any]:
         if not self.spans_processes:
             return super().read(count)
-        return [jnp.array(np.asarray(array)) for array in self._gathered(self.carry[:count])]
+        return [by_way_of_host(jnp.array, array) for array in self._gathered(self.carry[:count])]
 
     def write(self, arrays: Sequence[Any]) -> None:
         self.carry = [self._spread(array) for array in arrays]

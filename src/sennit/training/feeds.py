@@ -36,7 +36,7 @@ class Feed:
     def next(self) -> tuple[Any, ...] | None:
         """The next batch; None if the epoch turned out to be over."""
         if self._batches is None:
-            self._batches = itertools.islice(self._data, self.index, None)
+            self._batches = self._from_position()
         for batch in self._batches:
             self.index += 1
             # A step may still be reading NumPy memory when the next batch is written into it.
@@ -48,7 +48,19 @@ class Feed:
 
     def identity(self) -> dict[str, Any]:
         """What must be the same for a saved position to mean the same."""
-        return {"batches per epoch": self.length}
+        identity: dict[str, Any] = {"batches per epoch": self.length}
+        if isinstance(loader := self._data, DataLoader):
+            order = [loader._seed, loader._window] if loader._shuffle else None
+            return {"rows": loader._rows, "batch size": loader.batch_size, "shuffling": order, **identity}
+        return identity
+
+    def _from_position(self) -> Iterator[Any]:
+        if isinstance(self._data, DataLoader):  # A subclass, which may have its own `__iter__`.
+            self._data._epochs_begun = self.epoch
+        batches = iter(self._data)
+        if (found := sum(1 for _ in itertools.islice(batches, self.index))) < self.index:
+            raise ValueError(f"Cannot resume after batch {self.index} of an epoch: the data yields only {found}.")
+        return batches
 
 
 class _IndexedFeed(Feed):
@@ -133,11 +145,6 @@ class _LoaderFeed(_IndexedFeed):
         indices = self._loader._indices(self.epoch, self.index, 1)
         self._advance(1)
         return self._loader._gather(indices)
-
-    def identity(self) -> dict[str, Any]:
-        loader = self._loader
-        order = [loader._seed, loader._window] if loader._shuffle else None
-        return {"rows": loader._rows, "batch size": loader.batch_size, "shuffling": order, **super().identity()}
 
 
 def feed_for(data: Iterable[Any]) -> Feed:

@@ -1,22 +1,36 @@
 """Several processes training as one, on `jax.distributed`. With one process, these functions change nothing."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from sennit.core.arrays import is_key
+
+
+def by_way_of_host(move: Callable[[np.ndarray], Any], array: Any) -> Any:
+    """`move` of the array in NumPy, which can hold a random key only as its data."""
+    if is_key(array):
+        return jax.random.wrap_key_data(move(np.asarray(jax.random.key_data(array))), impl=jax.random.key_impl(array))
+    return move(np.asarray(array))
+
 
 def from_first(tree: Any) -> Any:
     """The first process's values, in every process."""
     if jax.process_count() == 1:
         return tree
+    arrays = jax.tree.map(lambda leaf: np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf), tree)
     # As bytes, since the broadcast is a sum, which would turn -0.0 into 0.0 and widen small integers.
-    arrays = jax.tree.map(np.asarray, tree)
     received = multihost_utils.broadcast_one_to_all(
         jax.tree.map(lambda a: np.frombuffer(a.tobytes(), np.uint8), arrays)
     )
-    return jax.tree.map(lambda raw, a: raw.astype(np.uint8).view(a.dtype).reshape(a.shape), received, arrays)
+
+    def like(leaf: Any, raw: np.ndarray) -> Any:
+        return by_way_of_host(lambda own: raw.astype(np.uint8).view(own.dtype).reshape(own.shape), leaf)
+
+    return jax.tree.map(like, tree, received)
 
 
 def from_all(array: np.ndarray) -> np.ndarray:

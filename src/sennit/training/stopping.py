@@ -42,6 +42,8 @@ class EarlyStopping(Callback):
         self.best_model: Any = None
 
     def _check(self, progress: Progress) -> None:
+        if progress.step == self._checked:  # A resumed iterable may find its epoch over before it yields a batch.
+            return
         value = float(self._metric(progress.model) if self._metric else progress.losses[self._checked :].mean())
         self._checked, self._waited = progress.step, self._waited + 1
         if value < self.best - self._min_delta:

@@ -1,6 +1,7 @@
 """Autoencoders, dictionaries and PSD: their energies, their training, and moving and saving them."""
 
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -370,8 +371,30 @@ def test_half_precision_survives_saving(name, tmp_path):
         (lambda: unsup.AutoEncoder(sn.Dense(6, 8), lam=1), "lam and penalty"),
         (lambda: unsup.SparseAutoEncoder(sn.Dense(6, 8), k=9).encode(ROWS), "only 8 units"),
         (lambda: unsup.learn_dictionary(ROWS * np.nan, 8, 0.1), "NaN"),
+        (lambda: unsup.Dictionary(6, 0), "n_code must be"),
+        (lambda: unsup.Dictionary(6, 8, steps=2.5), "steps must be a positive integer"),
+        (lambda: unsup.SparseAutoEncoder(sn.Dense(6, 8), k=2.5), "k must be a positive integer"),
     ],
 )
 def test_errors_name_the_fault(attempt, message):
     with pytest.raises(ValueError, match=message):
         attempt()
+
+
+def test_a_nonnegative_psd_predicts_no_negative_codes():
+    model = unsup.LinearPSD(6, 8, nonnegative=True)
+    raw = np.asarray(model.encoder(ROWS))
+    assert raw.min() < 0
+    np.testing.assert_array_equal(model.encode(ROWS), raw.clip(0))
+
+
+def test_minimize_warns_if_it_leaves_atoms_off_unit_norm():
+    model, options = unsup.SparseAutoEncoder(sn.Dense(6, 4), sn.Dense(4, 6), lam=1.0), {"maxiter": 3}
+    with pytest.warns(UserWarning, match="decoder.weight off its constraint"):
+        sn.minimize(loss, model, ROWS, options=options)
+    assert sn.minimize(loss, model, ROWS, where="encoder", options=options).loss < model.loss(ROWS)
+
+
+def test_the_signature_of_a_model_is_that_of_its_constructor():
+    assert list(inspect.signature(unsup.LISTA).parameters) == ["dictionary", "lam", "steps"]
+    assert unsup.ConvPSD(3, 2, 4, bias=False).decoder.bias is None

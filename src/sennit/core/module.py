@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import inspect
 import re
 import types
 from collections.abc import Callable, Sequence
@@ -22,6 +23,11 @@ _set = object.__setattr__
 class _SealAfterInit(abc.ABCMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(*args, **kwargs)._seal()
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """`help` and notebooks would otherwise show the arguments of `__call__` above."""
+        return inspect.signature(types.MethodType(cls.__init__, cls))  # type: ignore[misc]
 
 
 def _naming_device_errors(call: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """Second-order tools on the flat vector: SciPy's minimisers, Hessians and Hessian-vector products."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from sennit.core.arrays import widened
 from sennit.core.flat import destructure
 from sennit.core.paths import Where
 from sennit.core.staging import staged
+from sennit.core.traversal import flatten
+from sennit.training.constraints import constraint_writes
 from sennit.training.verdict import Judge
 
 _WITHOUT_GRADIENT = {"nelder-mead", "powell", "cobyla", "cobyqa"}
@@ -143,4 +146,15 @@ def minimize(
         if start is None:
             break
     fitted = problem.model(jnp.asarray(result.x, problem.start.dtype))
+    _warn_of_broken_constraints(fitted, where)
     return Minimum(fitted, float(evaluate(result.x)[0]), success, message, iterations, result)
+
+
+def _warn_of_broken_constraints(model: Any, where: Where) -> None:
+    flat = flatten(model)
+    layout, arrays = flat.layout, flat.arrays
+    trained = set(layout.trainable(where))
+    for index, array in staged(lambda arrays: constraint_writes(layout, arrays, trained))(arrays).items():
+        if index in trained and not np.allclose(array, arrays[index], rtol=1e-2, atol=1e-5):
+            message = f"minimize cannot apply after_step, and has moved {layout.paths[index]} off its constraint."
+            warnings.warn(f"{message} Freeze it, or use sn.train.", stacklevel=3)

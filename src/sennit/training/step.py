@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import optax
 
 from sennit.core.arrays import widened
-from sennit.core.layout import Branch, Layout, is_module
-from sennit.core.module import Module
+from sennit.core.layout import Layout
 from sennit.core.param import value_of
 from sennit.core.paths import Where
 from sennit.core.stateful import in_mode, private_copy, written
-from sennit.core.traversal import Builder, Flat, flatten, unflatten
+from sennit.core.traversal import Flat, flatten, unflatten
+from sennit.training.constraints import constraint_writes
 from sennit.training.curvature import Curvature
 from sennit.training.gradients import substituted
 from sennit.training.optimizers import Trainables, carrying_rounding
@@ -45,11 +45,6 @@ class Step:
         self._given = optax.with_extra_args_support(optimizer)
         if curvature is not None:
             self._given = optax.chain(self._given, curvature._rates())
-        self._constrained = [
-            node
-            for node in dict.fromkeys(self._layout.nodes.values())
-            if isinstance(node, Branch) and is_module(node) and node.kind.detail.after_step is not Module.after_step
-        ]
 
     def start(self, arrays: Sequence[Any]) -> list[Any]:
         """The rest of the first carry, after the model's arrays."""
@@ -108,12 +103,7 @@ class Step:
         return substituted(arrays, indices, [value.astype(arrays[i].dtype) for i, value in zip(indices, values)])
 
     def _constrain(self, arrays: list[Any]) -> list[Any]:
-        with private_copy(self._layout, arrays, parameters=True) as model:
-            builder = Builder(model.cells)
-            for node in self._constrained:
-                builder.build(node, "", False).after_step()
-        trained, slots = set(self._part.indices), self._layout.slots
-        writes = {i: array for i, array in written(model).items() if i in trained or slots[i].is_state}
+        writes = constraint_writes(self._layout, arrays, set(self._part.indices))
         return substituted(arrays, list(writes), list(writes.values()))
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sennit.core.arrays import committed_device, widened
+from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import State
 from sennit.core.placement import beside
@@ -138,10 +139,10 @@ class SparseAutoEncoder(AutoEncoder):
         lam = (0.0 if k else 0.1) if lam is None else lam
         normalize = atom_layer(encoder if decoder is None else decoder) is not None if normalize is None else normalize
         super().__init__(encoder, decoder, loss=loss, beta=beta, lam=lam, normalize=normalize)
-        if (k is not None and k < 1) or (revive_after or 0) < 0:
-            raise ValueError(
-                f"SparseAutoEncoder: k must be positive and revive_after not negative, got {k}, {revive_after}."
-            )
+        if k is not None:
+            require_sizes("SparseAutoEncoder", k=k)
+        if (revive_after or 0) < 0:
+            raise ValueError(f"SparseAutoEncoder: revive_after must not be negative, got {revive_after}.")
         can_revive = _are_mirror_layers(self.encoder, self.decoder)
         if revive_after and not can_revive:
             raise TypeError("SparseAutoEncoder: revive_after needs one plain Dense or convolution on each side.")

@@ -36,9 +36,10 @@ class PSD(SparseCoder):
         self.beta, self.joint = float(beta), bool(joint)
 
     def encode(self, x: Any) -> jax.Array:
-        """The encoder's prediction of the codes, in one pass."""
+        """The encoder's prediction of the codes, in one pass. It is rectified if the model is `nonnegative`."""
         x = self._samples(x)
-        return self.encoder(x if self.mask is None else jnp.where(jnp.isnan(x) & (self._weights(x) == 0), 0, x))
+        codes = self.encoder(x if self.mask is None else jnp.where(jnp.isnan(x) & (self._weights(x) == 0), 0, x))
+        return jax.nn.relu(codes) if self.nonnegative else codes
 
     def infer(self, x: Any, *, tol: float = 1e-3, init: Any = None, joint: bool | None = None) -> jax.Array:
         """The codes from the solver. `joint=False` gives the plain lasso codes, whatever the model was built with."""
@@ -96,7 +97,7 @@ class ConvPSD(PSD):
     """PSD with `n_code` filters over `n_in` channels, for images of any size, with border weights.
 
     `encoder` is `"linear"`, `"tanh"` or `"tanh_shrink"`. `table` lists the `(channel, code map)` pairs that are
-    connected, in the encoder and the decoder alike.
+    connected, in the encoder and the decoder alike. `bias=False` drops the decoder's bias.
     """
 
     def __init__(
@@ -109,11 +110,12 @@ class ConvPSD(PSD):
         beta: float = 1.0,
         encoder: str = "linear",
         table: Table | None = None,
+        bias: bool = True,
         border: bool = True,
         key: jax.Array | None = None,
         **options: Any,
     ) -> None:
-        decoder = conv_decoder(size, n_in, n_code, table, True, key)
+        decoder = conv_decoder(size, n_in, n_code, table, bias, key)
         super().__init__(_encoder(encoder, decoder), decoder, lam=lam, beta=beta, border=border, **options)
 
 

@@ -26,6 +26,7 @@ _IN_JAX = {"fista": jax.jit(rescaled(solve_fista)), "admm": jax.jit(rescaled(sol
 _CODES_AT_ONCE = 1 << 22
 # Rounding in float32 hides the gap from a smaller tol than this.
 _SINGLE_PRECISION_TOL = 5e-5
+# How far a solver goes on for a derivative. In float32 the JAX methods may never certify this.
 _POLISH_TOL, _POLISH_ITERATIONS = 1e-7, 1000
 
 

@@ -8,6 +8,7 @@ from sennit.unsup.kernels.simd import float_bits, inner_kernel, kernel
 
 # Going past each coordinate's minimum halves the number of updates on learned dictionaries.
 _RELAXATION = 1.5
+# How much of a Gram matrix that is computed row by row each thread keeps.
 _KEPT_VALUES = 1 << 23
 
 

@@ -107,9 +107,10 @@ class ODE(Module):
     def __call__(self, x: Any, inputs: Any = None) -> jax.Array:
         y0, inputs = self._arguments(x, inputs)
         states, solved = _solve(self, y0, inputs)
+        remedy = "use float64 or a larger atol" if self.solver in _IMPLICIT else "use solver='kvaerno5'"
         problem = (
             f"the solver took more than max_steps={self.max_steps} steps or met values that are not finite. The "
-            "solution may blow up. If not, raise max_steps or rtol, or for a stiff system use solver='kvaerno5'."
+            f"solution may blow up. If not, raise max_steps or rtol, or for a stiff system {remedy}."
         )
         if (known := concrete(solved)) is not None:
             if (failed := np.flatnonzero(~np.asarray(known))).size:

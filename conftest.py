@@ -10,10 +10,10 @@ import pytest
 from hypothesis import settings
 from jax.experimental.compilation_cache import compilation_cache
 
-# Most of the suite's time is compilation, which is far quicker with the older code generator that JAX 0.10 still has.
-# Later versions refuse the flag, and are tested with their defaults.
-if jax.__version__.startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# Most of the suite's time is compilation, which is quicker in one piece when the other cores are busy with tests, and
+# far quicker with the older code generator that JAX 0.10 still has. Later versions refuse that flag.
+older_generator = "--xla_cpu_use_fusion_emitters=false" if jax.__version__.startswith("0.10.") else ""
+os.environ.setdefault("XLA_FLAGS", f"--xla_cpu_parallel_codegen_split_count=1 {older_generator}")
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # A GPU otherwise multiplies float32 matrices with ten bits of mantissa.
@@ -42,15 +42,7 @@ def _compile_once(tmp_path_factory):
 
 # Most programs here are so small that optimising them would take most of the time. These run long, or check what
 # survives XLA's optimisations.
-OPTIMISED = {
-    "test_ode",
-    "test_commands",
-    "test_processes",
-    "test_examples",
-    "test_pooling",
-    "test_trainer",
-    "test_loop",
-}
+OPTIMISED = {"test_commands", "test_processes", "test_pooling", "test_trainer", "test_loop"}
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -388,6 +388,14 @@ def test_a_nonnegative_psd_predicts_no_negative_codes():
     np.testing.assert_array_equal(model.encode(ROWS), raw.clip(0))
 
 
+def test_a_silent_unit_of_a_nonnegative_psd_learns_if_its_atom_is_used():
+    encoder = sn.Dense.from_weights(sn.Param(np.zeros((2, 2), np.float32)), sn.Param(np.float32([-1, -1])))
+    decoder = sn.Dense.from_weights(sn.Param(np.eye(2, dtype=np.float32)), bias=False)
+    model = unsup.PSD(encoder, decoder, lam=1.0, nonnegative=True, tol=1e-6)
+    # The codes are (5 − λ) / (1 + β) = 2 and 0, and the first is 3 above its prediction.
+    np.testing.assert_allclose(sn.gradient(loss, model, np.float32([[5, -5]])).encoder.bias.value, [-3, 0], atol=1e-2)
+
+
 def test_minimize_warns_if_it_leaves_atoms_off_unit_norm():
     model, options = unsup.SparseAutoEncoder(sn.Dense(6, 4), sn.Dense(4, 6), lam=1.0), {"maxiter": 3}
     with pytest.warns(UserWarning, match="decoder.weight off its constraint"):

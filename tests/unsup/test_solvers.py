@@ -205,6 +205,23 @@ def test_a_dictionary_whose_gram_matrix_would_take_a_terabyte():
     assert_optimal(x, atoms.astype(float), lasso(x, atoms, 2.0, tol=1e-8), 2.0)
 
 
+def test_the_gradient_for_very_many_atoms_does_without_their_gram_matrix(monkeypatch):
+    from sennit.unsup.kernels import gram
+
+    monkeypatch.setattr(gram, "whole_gram", None)
+    x, atoms = normal(0, 1, 16), normal(1, 9000, 16)
+    rough = functools.partial(lasso, dictionary=atoms, lam=0.5, tol=0.3)
+    assert np.count_nonzero(rough(x)) > x.size
+    active = atoms[np.flatnonzero(lasso(x, atoms, 0.5, tol=1e-9))].astype(float)
+    np.testing.assert_allclose(jax.grad(lambda x: rough(x).sum())(x)[0], np.linalg.pinv(active).sum(1), atol=1e-3)
+
+
+def test_a_sample_of_nan_has_a_gradient_of_nan():
+    x = np.array([[3, 0], [np.nan, 1]], np.float32)
+    with pytest.warns(ConvergenceWarning, match="NaN"):
+        assert np.isnan(jax.grad(lambda x: lasso(x, np.eye(2), 1).sum())(x)[1]).all()
+
+
 def test_any_batch_axes_and_integers():
     np.testing.assert_allclose(lasso([3, 0], np.eye(2, dtype=int), 1, tol=1e-8), [2, 0], atol=1e-3)
     codes, info = lasso(np.full((2, 3, 2), 3), np.eye(2), 1, tol=1e-8, return_info=True)

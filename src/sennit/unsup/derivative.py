@@ -30,7 +30,9 @@ def change_in_codes(problem: Problem, tangent: Problem, codes: jax.Array) -> jax
             return jnp.where(support, _least_change(problem, support, push), push)
 
     push = jax.jvp(lambda problem: imbalance(problem, codes), (problem,), (tangent,))[1]
-    return jax.lax.custom_linear_solve(stiffness, push, invert, symmetric=True)
+    change = jax.lax.custom_linear_solve(stiffness, push, invert, symmetric=True)
+    # The system sees only which codes are not zero, and would give a finite answer for NaN.
+    return change * jnp.where(jnp.isnan(codes), codes, 1)
 
 
 def change_in_objective(problem: Problem, tangent: Problem, codes: jax.Array) -> jax.Array:

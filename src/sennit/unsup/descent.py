@@ -97,10 +97,14 @@ def _on_gram(problem: Problem, start: Any, real: Any, tol: float, max_iter: int,
 
 
 def _needs_few_rows(problem: Problem, start: Any) -> bool:
-    """Whether it is quicker to compute a row of the Gram matrix when its atom first moves than to compute them all."""
-    stays_sparse = problem.anchor is None and (start is None or np.count_nonzero(start) <= problem.x.size)
+    """Whether it is better to compute a row of the Gram matrix when its atom first moves than to compute them all."""
+    if problem.anchor is not None:
+        return False
+    if len(problem.atoms) > MOST_ATOMS_FOR_GRAM:
+        return True
     # A sample seldom moves more atoms than it has features.
-    return stays_sparse and len(problem.atoms) > np.clip(problem.x.size, _FEW_ATOMS, MOST_ATOMS_FOR_GRAM)
+    stays_sparse = start is None or np.count_nonzero(start) <= problem.x.size
+    return stays_sparse and len(problem.atoms) > max(problem.x.size, _FEW_ATOMS)
 
 
 def _on_working_set(

@@ -37,18 +37,16 @@ class PSD(SparseCoder):
 
     def encode(self, x: Any) -> jax.Array:
         """The encoder's prediction of the codes, in one pass. It is rectified if the model is `nonnegative`."""
-        x = self._samples(x)
-        codes = self.encoder(x if self.mask is None else jnp.where(jnp.isnan(x) & (self._weights(x) == 0), 0, x))
-        return jax.nn.relu(codes) if self.nonnegative else codes
+        return self._rectified(self._prediction(x))
 
     def infer(self, x: Any, *, tol: float = 1e-3, init: Any = None, joint: bool | None = None) -> jax.Array:
         """The codes from the solver. `joint=False` gives the plain lasso codes, whatever the model was built with."""
-        predicted = self._prediction(x)
+        predicted = self._by_decoder(self.encode(x))
         anchor = predicted if (self.joint if joint is None else joint) else None
         return self._solve(self._samples(x), predicted if init is None else init, self.beta, anchor, tol, None)
 
     def loss(self, x: Any) -> jax.Array:
-        """The mean energy at the inferred codes, which count as constants."""
+        """The mean energy at the inferred codes, which count as constants. Active codes meet e(x) unrectified."""
         model = on_sphere(self)
         predicted, codes = model._predicted_and_inferred(x)
         return jnp.mean(model.energy(x, codes) + self.beta / 2 * per_sample((predicted - codes) ** 2))
@@ -59,13 +57,22 @@ class PSD(SparseCoder):
         return self._misfit(self._samples(x), codes), math.sqrt(self.beta) * (predicted - codes)
 
     def _prediction(self, x: Any) -> jax.Array:
-        """`encode`, on the decoder's device."""
+        x = self._samples(x)
+        return self.encoder(x if self.mask is None else jnp.where(jnp.isnan(x) & (self._weights(x) == 0), 0, x))
+
+    def _rectified(self, codes: jax.Array) -> jax.Array:
+        return jax.nn.relu(codes) if self.nonnegative else codes
+
+    def _by_decoder(self, codes: jax.Array) -> jax.Array:
         layer = atom_layer(self.decoder)
-        return self.encode(x) if layer is None else beside(self.encode(x), layer.weight)
+        return codes if layer is None else beside(codes, layer.weight)
 
     def _predicted_and_inferred(self, x: Any) -> tuple[jax.Array, jax.Array]:
-        predicted = self._prediction(x)
-        return predicted, self._training_codes(x, predicted, self.beta, predicted if self.joint else None)
+        raw = self._by_decoder(self._prediction(x))
+        predicted = self._rectified(raw)
+        codes = self._training_codes(x, predicted, self.beta, predicted if self.joint else None)
+        # Behind the rectifier, a unit that is negative for every sample would never learn again.
+        return jnp.where(codes > 0, raw, predicted) if self.nonnegative else predicted, codes
 
 
 class LinearPSD(PSD):

@@ -138,8 +138,8 @@ def solve(
         codes, info = _solve_concrete(problem, start, tol, max_iter, method, devices)
     warn_unless(
         info.converged.all(),
-        f"The solver did not reach tol={tol:g} for every sample in {max_iter} iterations. Raise max_iter or tol; "
-        "return_info=True shows each sample's gap.",
+        f"The solver did not reach tol={tol:g} for every sample in {max_iter} iterations, or met NaN under jit or "
+        "grad. Raise max_iter or tol; return_info=True shows each sample's gap.",
     )
     return codes, info
 

@@ -22,6 +22,11 @@ class Doubled(sn.DataLoader):
         return (2 * batch for batch in super().__iter__())
 
 
+class OwnLoader(Batches, sn.DataLoader):
+    def __init__(self):
+        pass
+
+
 def loader(batch_size=4, kind=sn.DataLoader):
     return kind(normal(22, 10), batch_size=batch_size, shuffle=True)
 
@@ -37,8 +42,9 @@ def run(data, *callbacks, optimizer=None, **options):
 @pytest.mark.parametrize(
     ("source", "number", "error"),
     [
-        (loader, signal.SIGINT, KeyboardInterrupt),
+        (lambda: loader(np.int64(4)), signal.SIGINT, KeyboardInterrupt),
         (Batches, signal.SIGTERM, SystemExit),
+        (OwnLoader, signal.SIGTERM, SystemExit),
         (lambda: loader(kind=Doubled), signal.SIGTERM, SystemExit),
     ],
 )

@@ -94,6 +94,28 @@ def test_early_stopping_keeps_the_best_model():
     assert (result.step, stopper.best, stopper.best_model["w"]) == (5, 0, -3)
 
 
+def test_early_stopping_sees_what_an_earlier_callback_has_measured():
+    history = []
+    validate = sn.Callback(lambda progress: history.append(abs(progress.model["w"] + 3)), every="epoch")
+    stopper = sn.EarlyStopping(lambda _: history[-1], patience=2)
+    sn.train(lambda m: m["w"], {"w": jnp.array(0.0)}, [()], optax.sgd(1.0), epochs=99, callbacks=[validate, stopper])
+    assert stopper.best_model["w"] == -3
+
+
+def test_a_loader_that_makes_two_passes_in_an_epoch_repeats_no_order():
+    orders = []
+
+    class Twice(sn.DataLoader):
+        def __iter__(self):
+            for _ in range(2):
+                orders.append(next(super().__iter__()))
+                yield orders[-1]
+
+    data = Twice(np.arange(20.0), shuffle=True)
+    sn.train(lambda m, x: m["w"] * x[0], {"w": jnp.array(0.0)}, data, optax.sgd(1.0), epochs=3)
+    assert len(set(map(tuple, orders))) == 6
+
+
 def test_a_bad_batch_in_the_middle_of_a_call_gives_its_step_and_the_model_before_it():
     model, batches = tied_autoencoder(), [DATA] * 30
     good = sn.train(reconstruction, model, batches[:17], optax.adam(0.01)).model

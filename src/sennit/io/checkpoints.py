@@ -46,6 +46,8 @@ class Checkpoint(Callback):
         settings: Anything JSON can hold that must be the same when the run resumes.
     """
 
+    _runs_last = True
+
     def __init__(
         self,
         path: PathLike,

@@ -1,6 +1,7 @@
 """`DataLoader`: batches of rows from arrays, in an order that depends only on the seed and the epoch."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from sennit.core.arrays import is_on_cpu
 
 # With a window, rows are drawn in contiguous blocks, about this many to a window.
 _BLOCKS_PER_WINDOW = 256
+_MORE_THAN_ANY_EPOCH = 1 << 24
 
 
 class Gather:
@@ -74,6 +76,7 @@ class DataLoader:
         lengths = [array.shape[0] for array in self._arrays]
         if len(set(lengths)) > 1:
             raise ValueError(f"The arrays must have the same number of rows, but they have {lengths}.")
+        batch_size, seed, window = operator.index(batch_size), operator.index(seed), window and operator.index(window)
         if batch_size < 1 or (window is not None and window < 1):
             raise ValueError(f"batch_size and window must be at least 1, got {batch_size} and {window}.")
         self.batch_size, self._rows, self._seed, self._shuffle = batch_size, lengths[0], seed, shuffle
@@ -83,16 +86,20 @@ class DataLoader:
         self._block = 1 if window is None or window >= self._rows else math.ceil(window / _BLOCKS_PER_WINDOW)
         self._window = min(window or self._rows, self._rows) // self._block * self._block
         self._cached: tuple[Any, Any] = None, None
-        self._epochs_begun = 0
+        self._next_epoch, self._epochs_per_pass = 0, 1
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, self._epochs_begun = self._epochs_begun, self._epochs_begun + 1
+        epoch, self._next_epoch = self._next_epoch, self._next_epoch + self._epochs_per_pass
         for index in range(len(self)):
             batch = jax.tree.map(Gather.read, self._gather(self._indices(epoch, index, 1)))
             yield batch if self._yields_tuples else batch[0]
+
+    def _begin_epoch(self, epoch: int) -> None:
+        """A subclass may make several passes in one epoch, and those must not take the orders of later epochs."""
+        self._next_epoch, self._epochs_per_pass = epoch, _MORE_THAN_ANY_EPOCH
 
     def _gather(self, indices: np.ndarray, capacity: int | None = None) -> tuple[Any, ...]:
         return self._treedef.unflatten([Gather(array, indices, capacity) for array in self._arrays])

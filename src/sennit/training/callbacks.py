@@ -77,6 +77,8 @@ class Callback:
     [4, 8]
     """
 
+    _runs_last = False
+
     def __init__(self, function: Callable[..., Any], every: Interval = 1) -> None:
         if not (every in (None, "epoch") or (isinstance(every, int) and every >= 1)):
             raise ValueError(f"every must be a positive number of steps, 'epoch' or None, not {every!r}.")

@@ -49,14 +49,15 @@ class Feed:
     def identity(self) -> dict[str, Any]:
         """What must be the same for a saved position to mean the same."""
         identity: dict[str, Any] = {"batches per epoch": self.length}
-        if isinstance(loader := self._data, DataLoader):
+        # A subclass need not have called the base's constructor.
+        if isinstance(loader := self._data, DataLoader) and hasattr(loader, "_shuffle"):
             order = [loader._seed, loader._window] if loader._shuffle else None
             return {"rows": loader._rows, "batch size": loader.batch_size, "shuffling": order, **identity}
         return identity
 
     def _from_position(self) -> Iterator[Any]:
         if isinstance(self._data, DataLoader):  # A subclass, which may have its own `__iter__`.
-            self._data._epochs_begun = self.epoch
+            self._data._begin_epoch(self.epoch)
         batches = iter(self._data)
         if (found := sum(1 for _ in itertools.islice(batches, self.index))) < self.index:
             raise ValueError(f"Cannot resume after batch {self.index} of an epoch: the data yields only {found}.")

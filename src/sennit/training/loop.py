@@ -67,12 +67,12 @@ def train(
     hooks = [callback if isinstance(callback, Callback) else Callback(callback) for callback in callbacks]
     if sys.stderr.isatty() if progress_bar is None else progress_bar:
         hooks.append(ProgressBar())
-    # A checkpoint must hold the verdict on the step that it saves.
-    progress._callbacks = hooks = sorted(hooks, key=lambda hook: not isinstance(hook, EarlyStopping))
+    progress._callbacks = hooks
     with contextlib.ExitStack() as stack:
-        for hook in hooks:
+        # A checkpoint restores an `EarlyStopping` that has started, and saves what every callback made of the step.
+        for hook in sorted(hooks, key=lambda hook: not isinstance(hook, EarlyStopping)):
             stack.enter_context(hook._during(progress))
-        _run(progress, hooks, last_epoch, last_step)
+        _run(progress, sorted(hooks, key=lambda hook: hook._runs_last), last_epoch, last_step)
     return progress
 
 

@@ -42,7 +42,7 @@ def _compile_once(tmp_path_factory):
 
 # Most programs here are so small that optimising them would take most of the time. These run long, or check what
 # survives XLA's optimisations.
-OPTIMISED = {"test_commands", "test_processes", "test_pooling", "test_trainer", "test_loop"}
+OPTIMISED = {"test_ode", "test_commands", "test_processes", "test_pooling", "test_trainer", "test_loop"}
 
 
 @pytest.fixture(autouse=True, scope="module")

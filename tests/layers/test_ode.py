@@ -76,6 +76,11 @@ def test_time_fixed_steps_half_precision_and_device(device):
     assert (y.item(), y.dtype, y.devices()) == (0.5 * 1 + 0.5 * 1.5, jnp.float16, {device})
 
 
+def test_a_stiff_system_is_solved_in_float32_with_a_large_atol():
+    ode = sn.ODE(lambda y: 1e5 * (1 - y), [1.0], solver="kvaerno3", rtol=1e-2, atol=1e-2, max_steps=100)
+    np.testing.assert_allclose(ode(Y0), 1, atol=1e-2)
+
+
 def test_a_stiff_system_is_solved_in_float64_as_the_error_in_float32_advises():
     ode = sn.ODE(lambda y: 1e5 * (1 - y), [1.0], solver="kvaerno5", max_steps=50)
     with pytest.raises(RuntimeError, match="use float64"):

@@ -11,8 +11,8 @@ import numpy as np
 import sennit as sn
 from benchmarks.encoders import PICTURES, draw
 from benchmarks.scale import measure
-from sennit.io import runs
-from sennit.unsup.recipes import RECIPES
+from sennit.cli import runs
+from sennit.recipes.kinds import RECIPES
 
 
 def train(kind: str) -> None:

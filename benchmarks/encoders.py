@@ -11,9 +11,9 @@ import optax
 import sennit as sn
 from benchmarks import photos
 from benchmarks.timing import race
-from sennit.io.pictures import save_filters
-from sennit.unsup.problem import Problem
-from sennit.unsup.proximal import fista_steps
+from sennit.cli.pictures import save_filters
+from sennit.unsup.solvers.problem import Problem
+from sennit.unsup.solvers.proximal import fista_steps
 
 LAM, STEPS = 0.1, 2000
 PICTURES = Path(__file__).parent.parent / "docs" / "pictures"

@@ -16,7 +16,7 @@ from torch.nn import functional
 import sennit as sn
 from benchmarks import peers, photos
 from benchmarks.timing import race, timed
-from sennit.unsup.coding import border_weights
+from sennit.unsup.models.coding import border_weights
 
 TOL = 1e-3
 warnings.simplefilter("ignore", exceptions.ConvergenceWarning)

@@ -1,21 +1,20 @@
 """Neural networks on JAX in which a tie between weights is part of the model's structure."""
 
-from sennit import losses, unsup
+from sennit import former_paths, losses, unsup
 from sennit.core.errors import TieError
 from sennit.core.flat import Rebuild, destructure
 from sennit.core.groups import Adopt, Group
 from sennit.core.maps import clone, fmap, fmap_with_path, params, ties
 from sennit.core.module import Module
 from sennit.core.param import Param, State
-from sennit.core.placement import bf16, cpu, f16, f32, f64, gpu, to
 from sennit.core.random import seed
-from sennit.core.staging import jit
 from sennit.core.stateful import apply, testmode, trainmode
 from sennit.core.summary import summary
 from sennit.core.surgery import freeze, replace, thaw, tie, untie
-from sennit.io.checkpoints import Checkpoint
-from sennit.io.container import FormatError
-from sennit.io.models import load, save
+from sennit.devices.placement import bf16, cpu, f16, f32, f64, gpu, to
+from sennit.devices.staging import jit
+from sennit.files.container import FormatError
+from sennit.files.models import load, save
 from sennit.labels import onecold, onehot
 from sennit.layers.activations import soft_shrink, tanh_shrink
 from sennit.layers.attention import MultiHeadAttention
@@ -34,15 +33,18 @@ from sennit.layers.remat import Remat
 from sennit.layers.reshaping import PixelShuffle, Upsample, flatten
 from sennit.layers.scale import Scale
 from sennit.layers.tables import full_table, one_to_one_table, random_table
+from sennit.solve.minimize import Minimum, hessian, hvp, minimize
 from sennit.training.batches import DataLoader
 from sennit.training.callbacks import Callback, Progress, throttle
+from sennit.training.checkpoints import Checkpoint
 from sennit.training.curvature import Curvature, diag_hessian
 from sennit.training.gradients import gradient, value_and_gradient
 from sennit.training.loop import train
 from sennit.training.optimizers import trainable_only
-from sennit.training.solve import Minimum, hessian, hvp, minimize
 from sennit.training.stopping import EarlyStopping
 from sennit.training.trainer import NonFiniteError, Trainer
+
+former_paths.install()
 
 __all__ = [
     "GRU",

@@ -15,7 +15,7 @@ import optax
 
 from sennit.core.names import built_in
 from sennit.core.param import as_array
-from sennit.core.placement import beside
+from sennit.devices.placement import on_device_of
 from sennit.labels import onehot
 
 __all__ = [
@@ -261,7 +261,7 @@ def _pair(loss: str, prediction: Any, target: Any, *, allow_complex: bool = Fals
     dtype = jnp.promote_types(jnp.promote_types(p.dtype, y.dtype), jnp.float32)
     if not allow_complex and jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError(f"{loss} needs real values, got {dtype}. For complex ones, use mse or mae.")
-    return p.astype(dtype), beside(y, p).astype(dtype)
+    return p.astype(dtype), on_device_of(y, p).astype(dtype)
 
 
 def _class_pair(loss: str, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array]:

@@ -10,11 +10,11 @@ from PIL import Image
 from skimage import data as photos
 
 import sennit as sn
-from sennit.cli import datasets
 from sennit.cli.main import run
 from sennit.cli.train import Kind
-from sennit.io.sources import open_data
-from sennit.unsup.recipes import RECIPES
+from sennit.data.sources import open_data
+from sennit.recipes import datasets
+from sennit.recipes.kinds import RECIPES
 from tests.models import assert_same
 
 QUICK = ("--steps", 30, "--atoms", 8, "--patch", 6, "--samples", 600, "--batch-size", 32)

@@ -14,7 +14,7 @@ import pytest
 
 import sennit as sn
 from sennit.cli.main import run
-from sennit.io.container import read_file
+from sennit.files.container import read_file
 from tests.models import assert_same
 
 STEPS = 3000
@@ -171,7 +171,7 @@ def test_each_process_reads_only_its_own_images_and_a_signal_to_one_stops_both(s
 
 RESUMED_IN_PYTHON = """
 import sys, jax, jax.numpy as jnp, optax, sennit as sn
-from sennit.cli import cluster
+from sennit.devices import cluster
 
 address, number, path = sys.argv[1:]
 cluster.keep_to("cpu")

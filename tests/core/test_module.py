@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import sennit as sn
-from sennit.core import placement
+from sennit.devices import placement
 from tests.models import Counter, normal, param, tied_autoencoder
 
 GLOBAL_LAYER, GAIN = sn.Dense(2, 2), 0.0

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import sennit as sn
-from sennit.core.staging import equations
+from sennit.devices.staging import equations
 from sennit.layers import correlation
 from sennit.layers.correlation import Geometry, by_convolution, by_products
 from sennit.training.engines import Engine

@@ -6,7 +6,7 @@ import pytest
 from jax.experimental.sparse import BCOO
 
 import sennit as sn
-from sennit.core.staging import equations
+from sennit.devices.staging import equations
 from tests.models import Counter, assert_same, import_nnx, normal, param, reconstruction, tied_autoencoder
 
 X = normal(8, 10)

@@ -9,17 +9,18 @@ import jax
 import numpy as np
 from typer import Argument, Option
 
-from sennit.cli import cluster, datasets
 from sennit.cli.messages import say
-from sennit.core.placement import to
-from sennit.io.arrays import Rows
-from sennit.io.models import load
-from sennit.io.runs import model_file
-from sennit.io.sources import data_files, is_among, open_data
-from sennit.io.writing import growing_npy, remove_leftovers
+from sennit.cli.runs import model_file
+from sennit.data.arrays import Rows
+from sennit.data.sources import data_files, is_among, open_data
+from sennit.devices import cluster
+from sennit.devices.placement import to
+from sennit.files.models import load
+from sennit.files.writing import growing_npy, remove_leftovers
+from sennit.recipes import datasets
+from sennit.recipes.kinds import pixel_range
 from sennit.training.batches import in_blocks
-from sennit.unsup.pipeline import Pipeline
-from sennit.unsup.recipes import pixel_range
+from sennit.unsup.models.pipeline import Pipeline
 
 _VALUES_AT_ONCE = 1 << 19
 

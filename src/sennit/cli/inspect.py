@@ -6,11 +6,11 @@ from typing import Annotated
 from typer import Argument
 
 from sennit.cli.messages import printable
+from sennit.cli.runs import model_file
 from sennit.core.arrays import signature
 from sennit.core.summary import describe
-from sennit.io.container import interpreting, read_file
-from sennit.io.encoding import decode
-from sennit.io.runs import model_file
+from sennit.files.container import interpreting, read_file
+from sennit.files.encoding import decode
 
 
 def inspect(model: Annotated[Path, Argument(help="A model file or a checkpoint, or the folder of a run.")]) -> None:

@@ -6,14 +6,14 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from sennit.cli.datasets import Dataset
+from sennit.cli import pictures, runs
 from sennit.cli.messages import say
-from sennit.io import pictures, runs
-from sennit.io.models import save
-from sennit.io.writing import replacing, write_json
+from sennit.files.models import save
+from sennit.files.writing import replacing, write_json
+from sennit.recipes.datasets import Dataset
+from sennit.recipes.kinds import evaluate
 from sennit.training.callbacks import Progress
-from sennit.unsup.pipeline import Pipeline
-from sennit.unsup.recipes import evaluate
+from sennit.unsup.models.pipeline import Pipeline
 
 _MOST_FILTERS, _PAIRS = 1024, 48
 

@@ -9,22 +9,23 @@ import jax
 import numpy as np
 from typer import Argument, Option
 
-from sennit.cli import cluster, datasets, reports, settings
+from sennit.cli import reports, runs
 from sennit.cli.messages import say
-from sennit.core.placement import to
 from sennit.core.traversal import flatten, unflatten
-from sennit.io import runs
-from sennit.io.arrays import Rows
-from sennit.io.checkpoints import Checkpoint
-from sennit.io.errors import DataError
-from sennit.io.sources import bundled_photos, data_files, is_among, open_data
-from sennit.io.writing import remove_leftovers, write_json
+from sennit.data.arrays import Rows
+from sennit.data.errors import DataError
+from sennit.data.sources import bundled_photos, data_files, is_among, open_data
+from sennit.devices import cluster
+from sennit.devices.placement import to
+from sennit.devices.processes import from_first
+from sennit.files.writing import remove_leftovers, write_json
+from sennit.recipes import datasets, settings
+from sennit.recipes import kinds as recipes
 from sennit.training.batches import DataLoader
 from sennit.training.callbacks import AtStart, Progress, throttle
+from sennit.training.checkpoints import Checkpoint
 from sennit.training.loop import train as run_training
-from sennit.training.processes import from_first
-from sennit.unsup import recipes
-from sennit.unsup.pipeline import Pipeline
+from sennit.unsup.models.pipeline import Pipeline
 
 MAX_WEIGHTS = 1 << 28
 # Rows on disk are shuffled within windows of this many values.

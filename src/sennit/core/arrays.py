@@ -77,7 +77,7 @@ def signature(value: Any) -> str:
     return f"{value.dtype}{list(value.shape)}" if is_array(value) else repr(value)
 
 
-def on_device(value: Any, path: str) -> jax.Array:
+def as_jax_array(value: Any, path: str) -> jax.Array:
     """`value` as a JAX array, refusing a NumPy array whose values JAX would change."""
     if isinstance(value, jax.Array):
         return value

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sennit.core.arrays import concrete, first_device, is_array, is_traced, on_device
+from sennit.core.arrays import as_jax_array, concrete, first_device, is_array, is_traced
 from sennit.core.cell import Cell
 from sennit.core.layout import Layout, Site, descend
 from sennit.core.maps import Merge, merged_values
@@ -48,7 +48,7 @@ class Rebuild:
         self._layout, self._arrays, self._indices = layout, arrays, indices
         self._originals = [arrays[index] for index in indices]
         if any(issubclass(kind, np.ndarray | np.generic) for kind in set(map(type, self._originals))):
-            self._originals = [on_device(arrays[index], layout.paths[index]) for index in indices]
+            self._originals = [as_jax_array(arrays[index], layout.paths[index]) for index in indices]
         through_views = layout.shown_through_views
         self._viewed = [(number, layout.view(i)) for number, i in enumerate(indices) if i in through_views]
 

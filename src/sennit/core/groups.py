@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sennit.core.arrays import on_device
+from sennit.core.arrays import as_jax_array
 from sennit.core.layout import Node, Site
 from sennit.core.module import Module
 from sennit.core.param import variable
@@ -43,7 +43,7 @@ class Adopt(Module):
     def __init__(self, tree: Any, where: Where = None) -> None:
         layout, cells = flatten(tree)
         for cell, path in zip(cells, layout.paths):
-            cell.array = on_device(cell.array, path)
+            cell.array = as_jax_array(cell.array, path)
         held = Flat(wrapped(layout, range(len(cells))), cells).build()
         left_out = set(layout.trainable()) - set(layout.trainable(where))
         self.held = freeze(held, [layout.paths[index] for index in left_out])

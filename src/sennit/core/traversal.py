@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import BCOO
 
-from sennit.core.arrays import is_array, is_inexact, location, on_device
+from sennit.core.arrays import as_jax_array, is_array, is_inexact, location
 from sennit.core.cell import Cell, Slot
 from sennit.core.constants import Constant, concealed, is_hashable
 from sennit.core.containers import Record, close_container, open_container
@@ -39,7 +39,7 @@ class Flat(NamedTuple):
         return [cell.array for cell in self.cells]
 
     def device_arrays(self) -> list[Any]:
-        return [on_device(cell.array, path) for cell, path in zip(self.cells, self.layout.paths)]
+        return [as_jax_array(cell.array, path) for cell, path in zip(self.cells, self.layout.paths)]
 
     def shown(self, index: int) -> Any:
         """A slot's array as it looks at the path that names it."""

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable
-from sennit.core.placement import beside
 from sennit.core.random import next_key
+from sennit.devices.placement import on_device_of
 from sennit.layers.dense import Dense
 from sennit.layers.dropout import Dropout
 from sennit.layers.weights import (
@@ -132,7 +132,7 @@ class MultiHeadAttention(Module):
         return (y, weights) if return_weights else y
 
     def _split_heads(self, projection: Dense, x: Any, name: str) -> jax.Array:
-        x = beside(x, projection.weight)
+        x = on_device_of(x, projection.weight)
         n_in, n_out = projection.weight.shape[-2:]
         if x.ndim < 2 or x.shape[-1] != n_in:
             raise ValueError(f"{_NAME} needs {name} of shape (batch, length, {n_in}), got shape {x.shape}.")
@@ -142,7 +142,7 @@ class MultiHeadAttention(Module):
         """Which scores count, with as many axes as the scores."""
         *batch, _, queries, keys = shape
         if mask is not None:
-            mask = beside(mask, self.query.weight)
+            mask = on_device_of(mask, self.query.weight)
             if mask.dtype != bool:
                 raise TypeError(
                     f"{_NAME}: the mask must be boolean, True where attention is allowed, not {mask.dtype}."

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable
-from sennit.core.placement import beside
+from sennit.devices.placement import on_device_of
 from sennit.layers.weights import (
     Activation,
     Bias,
@@ -63,7 +63,7 @@ class Bilinear(Module):
             if isinstance(x, tuple) and len(x) != 2:
                 raise ValueError(f"Bilinear{shape} takes two inputs, got a tuple of {len(x)}.")
             x, y = x if isinstance(x, tuple) else (x, x)
-        x, y = beside(x, self.weight), beside(y, self.weight)
+        x, y = on_device_of(x, self.weight), on_device_of(y, self.weight)
         if x.shape[-1:] + y.shape[-1:] != shape[:2] or x.shape[:-1] != y.shape[:-1]:
             raise ValueError(
                 f"Bilinear{shape} needs inputs of shapes (..., {shape[0]}) and (..., {shape[1]}) with the same "

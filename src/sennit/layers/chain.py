@@ -8,9 +8,9 @@ import jax
 from sennit.core.arrays import committed_device, concrete
 from sennit.core.module import Module
 from sennit.core.names import name_of
-from sennit.core.placement import cpu, find_device, gpu, to
 from sennit.core.stateful import call_pure, call_through
 from sennit.core.traversal import flatten
+from sennit.devices.placement import cpu, find_device, gpu, to
 from sennit.layers.fusion import fused
 
 Layer = Callable[..., Any]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable
-from sennit.core.placement import beside
+from sennit.devices.placement import on_device_of
 from sennit.layers.correlation import Geometry, correlate, correlate_adjoint
 from sennit.layers.tables import Table, connected
 from sennit.layers.weights import (
@@ -113,7 +113,7 @@ class _Convolution(Module):
         return spans_of(self.weight.shape[:-2], self.dilation)
 
     def _input(self, x: Any) -> jax.Array:
-        x, rank, n_in = beside(x, self.weight), len(self.stride), self.weight.shape[-2] * self.groups
+        x, rank, n_in = on_device_of(x, self.weight), len(self.stride), self.weight.shape[-2] * self.groups
         require_unstacked(type(self).__name__, self.weight, rank + 2)
         if x.ndim != rank + 2 or x.shape[-1] != n_in:
             problem = f"{self._name} needs the shape (batch, {'length, ' * rank}{n_in}), got {x.shape}."

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable
-from sennit.core.placement import beside
+from sennit.devices.placement import on_device_of
 from sennit.layers.weights import (
     Activation,
     Bias,
@@ -60,7 +60,7 @@ class Dense(Module):
         return Dense.from_weights(self.weight.T, bias, activation)
 
     def __call__(self, x: Any) -> jax.Array:
-        x = beside(x, self.weight)
+        x = on_device_of(x, self.weight)
         require_unstacked("Dense", self.weight, 2)
         n_in, n_out = self.weight.shape
         if x.shape[-1:] != (n_in,):

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from sennit.core.module import Module
 from sennit.core.param import State
-from sennit.core.placement import beside
 from sennit.core.random import next_key
+from sennit.devices.placement import on_device_of
 from sennit.layers.weights import require_unstacked
 
 
@@ -36,7 +36,7 @@ class Dropout(Module):
         self.training = False
 
     def __call__(self, x: Any, *, key: jax.Array | None = None) -> jax.Array:
-        x = beside(x, self.random_state)
+        x = on_device_of(x, self.random_state)
         if not all(-x.ndim <= axis < x.ndim for axis in self.shared_axes):
             raise ValueError(f"Dropout has shared_axes={self.shared_axes}, which shape {x.shape} does not have.")
         if not self.training or self.p == 0:

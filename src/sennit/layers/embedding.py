@@ -10,7 +10,7 @@ from sennit.core.arrays import is_traced
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable, value_of
-from sennit.core.placement import beside
+from sennit.devices.placement import on_device_of
 from sennit.layers.dense import Dense
 from sennit.layers.weights import Activation, Bias, Initializer, assemble, checked_weight, new_weight, require_unstacked
 
@@ -58,7 +58,7 @@ class Embedding(Module):
             raise TypeError(f"Embedding({n}, {features}) needs integer indices, got {array.dtype}.")
         if known and (outside := array[(array < 0) | (array >= n)]).size:
             raise IndexError(f"Embedding({n}, {features}) needs indices from 0 to {n - 1}, got {outside[0]}.")
-        rows = beside(indices, self.weight)
+        rows = on_device_of(indices, self.weight)
         if rows.dtype.itemsize < 4:
             rows = rows.astype(jnp.int32)
         return self.weight.value.at[rows].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)

@@ -11,7 +11,7 @@ from sennit.core.arrays import committed_device
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Param, State, Variable, as_array
-from sennit.core.placement import beside
+from sennit.devices.placement import on_device_of
 from sennit.layers.weights import (
     Activation,
     Bias,
@@ -51,7 +51,7 @@ class _Norm(Module):
 
     def __call__(self, x: Any) -> jax.Array:
         anchor = self._anchor()
-        x = as_array(x) if anchor is None else beside(x, anchor)
+        x = as_array(x) if anchor is None else on_device_of(x, anchor)
         if x.shape[-len(self.shape) :] != self.shape:
             raise ValueError(f"{self._label()} needs an input whose shape ends in {self.shape}, got shape {x.shape}.")
         affine = [part for part in (self.weight, self.bias) if part is not None]

@@ -13,9 +13,9 @@ from sennit.core.arrays import concrete
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable, as_array
-from sennit.core.placement import beside
 from sennit.core.stateful import call_pure
 from sennit.core.traversal import flatten
+from sennit.devices.placement import on_device_of
 from sennit.layers.chain import Layer, require_layers
 from sennit.layers.weights import checked_weight
 
@@ -126,7 +126,7 @@ class ODE(Module):
         cells = flatten(self).cells
 
         def placed(array: Any) -> jax.Array:
-            return beside(array, cells[0].array) if cells else as_array(array)
+            return on_device_of(array, cells[0].array) if cells else as_array(array)
 
         if isinstance(x, tuple) and len(x) == 2 and inputs is None:
             x, inputs = x

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable
-from sennit.core.placement import beside
 from sennit.core.random import next_key
+from sennit.devices.placement import on_device_of
 from sennit.layers.dense import matmul
 from sennit.layers.weights import (
     Activation,
@@ -63,7 +63,7 @@ class _Cell(Module):
 
     def _drive(self, layer: Module, x: Any) -> jax.Array:
         """The input's contribution to every gate."""
-        x = beside(x, self.input_weight)
+        x = on_device_of(x, self.input_weight)
         require_unstacked(self._label(layer), self.input_weight, 2)
         n_in = self.input_weight.shape[0]
         if x.shape[-1:] != (n_in,):
@@ -78,7 +78,7 @@ class _Cell(Module):
         elif self._state_is_pair and not (isinstance(state, tuple | list) and len(state) == 2):
             raise TypeError(f"{self._label(layer)}: the state must be a pair (h, c), not {type(state).__name__}.")
         else:
-            parts = [beside(part, self.hidden_weight) for part in (state if self._state_is_pair else [state])]
+            parts = [on_device_of(part, self.hidden_weight) for part in (state if self._state_is_pair else [state])]
         for part in parts:
             if part.shape not in (shape, shape[-1:]):
                 raise ValueError(

@@ -6,9 +6,9 @@ import jax
 
 from sennit.core.arrays import committed_device
 from sennit.core.module import Module
-from sennit.core.placement import beside
 from sennit.core.stateful import call_pure, call_through
 from sennit.core.traversal import flatten
+from sennit.devices.placement import on_device_of
 from sennit.layers.chain import Layer, require_layers
 
 
@@ -29,7 +29,7 @@ class Remat(Module):
         if cells := flatten(self).cells:
             # Inside the trace, layers can no longer see where their input lies.
             args, kwargs = jax.tree.map(
-                lambda x: x if committed_device(x) is None else beside(x, cells[0].array),
+                lambda x: x if committed_device(x) is None else on_device_of(x, cells[0].array),
                 (args, kwargs),
                 is_leaf=lambda x: isinstance(x, Module),
             )

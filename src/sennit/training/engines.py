@@ -12,9 +12,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sennit.core.arrays import committed_device, is_on_cpu
 from sennit.core.packing import join_arrays, split_vector
-from sennit.core.staging import destination, equations, staged
+from sennit.devices.processes import through_numpy
+from sennit.devices.staging import destination, equations, staged
 from sennit.training.batches import Gather
-from sennit.training.processes import by_way_of_host
 from sennit.training.step import Step
 
 # Handing a buffer to XLA costs more than the arithmetic of a model this small, so its arrays share one.
@@ -183,7 +183,7 @@ class MeshEngine(Engine):
     def _spread(self, array: Any) -> jax.Array:
         spread = functools.partial(copied, placement=self._sharding(array.shape))
         # From NumPy, JAX checks that all processes hold the same values.
-        return by_way_of_host(spread, array) if self.spans_processes else spread(array)
+        return through_numpy(spread, array) if self.spans_processes else spread(array)
 
     def _sharding(self, shape: tuple[int, ...]) -> NamedSharding:
         """A parameter is cut along its longest axis that divides evenly, if it is to be cut at all."""
@@ -214,7 +214,7 @@ class MeshEngine(Engine):
     def read(self, count: int | None = None) -> list[Any]:
         if not self.spans_processes:
             return super().read(count)
-        return [by_way_of_host(jnp.array, array) for array in self._gathered(self.carry[:count])]
+        return [through_numpy(jnp.array, array) for array in self._gathered(self.carry[:count])]
 
     def write(self, arrays: Sequence[Any]) -> None:
         self.carry = [self._spread(array) for array in arrays]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sennit.core.arrays import concrete, on_device
+from sennit.core.arrays import as_jax_array, concrete
 from sennit.core.constants import Constant
 from sennit.core.layout import Layout, Node
 from sennit.core.paths import Where
@@ -37,7 +37,7 @@ def value_and_gradient(
     layout, arrays, indices = flat.layout, flat.arrays, flat.layout.trainable(where)
     if not flat.cells and any(_is_number(node) for node in layout.nodes.values()) and not layout.is_module:
         raise TypeError("Python numbers are constants, so this tree has no parameters. Wrap them in jnp.array.")
-    chosen = [on_device(arrays[index], layout.paths[index]) for index in indices]
+    chosen = [as_jax_array(arrays[index], layout.paths[index]) for index in indices]
 
     def objective(values: list[jax.Array]) -> Any:
         return f(unflatten(layout, substituted(arrays, indices, values)), *args)

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import optax
 
 from sennit.core.arrays import widened
+from sennit.core.constraints import constraint_writes
 from sennit.core.layout import Layout
 from sennit.core.param import value_of
 from sennit.core.paths import Where
 from sennit.core.stateful import in_mode, private_copy, written
 from sennit.core.traversal import Flat, flatten, unflatten
-from sennit.training.constraints import constraint_writes
 from sennit.training.curvature import Curvature
 from sennit.training.gradients import substituted
 from sennit.training.optimizers import Trainables, carrying_rounding

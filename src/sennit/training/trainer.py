@@ -10,8 +10,8 @@ import optax
 
 from sennit.core.arrays import signature
 from sennit.core.paths import Where
-from sennit.core.placement import find_devices
 from sennit.core.traversal import flatten, unflatten
+from sennit.devices.placement import find_devices
 from sennit.training.curvature import Curvature
 from sennit.training.engines import Engine, MeshEngine, SplitEngine
 from sennit.training.step import FAULTS, Step

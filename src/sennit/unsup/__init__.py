@@ -2,24 +2,32 @@
 
 from typing import TYPE_CHECKING, Any
 
-from sennit.unsup.autoencoders import AutoEncoder, SparseAutoEncoder
-from sennit.unsup.backtracking import FistaResult, fista
-from sennit.unsup.clustering import KMeans, kmeans, topographic_kmeans
-from sennit.unsup.coding import ConvDictionary, Dictionary, SparseCoder
-from sennit.unsup.contrast import LocalContrastNorm, PatchNorm
-from sennit.unsup.convergence import ConvergenceWarning
-from sennit.unsup.lista import LISTA
-from sennit.unsup.online import learn_dictionary
-from sennit.unsup.patches import grid_patches, sample_patches
-from sennit.unsup.pipeline import Pipeline
-from sennit.unsup.problem import SolverInfo
-from sennit.unsup.psd import PSD, ConvPSD, LinearPSD
-from sennit.unsup.solvers import conv_lasso, lasso
-from sennit.unsup.stacking import train_stack
-from sennit.unsup.whitening import PCA, Standardize, Whitening, pca, pca_whitening, standardization, zca_whitening
+from sennit.unsup.models.autoencoders import AutoEncoder, SparseAutoEncoder
+from sennit.unsup.models.clustering import KMeans, kmeans, topographic_kmeans
+from sennit.unsup.models.coding import ConvDictionary, Dictionary, SparseCoder
+from sennit.unsup.models.lista import LISTA
+from sennit.unsup.models.online import learn_dictionary
+from sennit.unsup.models.pipeline import Pipeline, Preprocessor
+from sennit.unsup.models.psd import PSD, ConvPSD, LinearPSD
+from sennit.unsup.models.stacking import train_stack
+from sennit.unsup.preprocessing.contrast import LocalContrastNorm, PatchNorm
+from sennit.unsup.preprocessing.patches import grid_patches, sample_patches
+from sennit.unsup.preprocessing.whitening import (
+    PCA,
+    Standardize,
+    Whitening,
+    pca,
+    pca_whitening,
+    standardization,
+    zca_whitening,
+)
+from sennit.unsup.solvers.backtracking import FistaResult, fista
+from sennit.unsup.solvers.convergence import ConvergenceWarning
+from sennit.unsup.solvers.lassos import conv_lasso, lasso
+from sennit.unsup.solvers.problem import SolverInfo
 
 if TYPE_CHECKING:
-    from sennit.unsup.estimators import DictionaryEstimator, PSDEstimator, SparseAutoEncoderEstimator
+    from sennit.unsup.models.estimators import DictionaryEstimator, PSDEstimator, SparseAutoEncoderEstimator
 
 __all__ = [
     "LISTA",
@@ -38,6 +46,7 @@ __all__ = [
     "PSDEstimator",
     "PatchNorm",
     "Pipeline",
+    "Preprocessor",
     "SolverInfo",
     "SparseAutoEncoder",
     "SparseAutoEncoderEstimator",
@@ -68,6 +77,6 @@ def __getattr__(name: str) -> Any:
     # The estimators are the only public names not bound above: importing scikit-learn is slow.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from sennit.unsup import estimators
+    from sennit.unsup.models import estimators
 
     return getattr(estimators, name)

@@ -1,0 +1,1 @@
+"""Users' files in, rows or images out."""

@@ -1,0 +1,1 @@
+"""Where arrays lie and where code runs: placement, staging, meshes and processes."""

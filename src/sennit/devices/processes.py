@@ -1,0 +1,44 @@
+"""Several processes training as one, on `jax.distributed`. With one process, these functions change nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from sennit.core.arrays import is_key
+
+
+def through_numpy(move: Callable[[np.ndarray], Any], array: Any) -> Any:
+    """`move` of the array in NumPy, which can hold a random key only as its data."""
+    if is_key(array):
+        return jax.random.wrap_key_data(move(np.asarray(jax.random.key_data(array))), impl=jax.random.key_impl(array))
+    return move(np.asarray(array))
+
+
+def from_first(tree: Any) -> Any:
+    """The first process's values, in every process."""
+    if jax.process_count() == 1:
+        return tree
+    arrays = jax.tree.map(lambda leaf: np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf), tree)
+    # As bytes, since the broadcast is a sum, which would turn -0.0 into 0.0 and widen small integers.
+    received = multihost_utils.broadcast_one_to_all(
+        jax.tree.map(lambda a: np.frombuffer(a.tobytes(), np.uint8), arrays)
+    )
+
+    def like(leaf: Any, raw: np.ndarray) -> Any:
+        return through_numpy(lambda own: raw.astype(np.uint8).view(own.dtype).reshape(own.shape), leaf)
+
+    return jax.tree.map(like, tree, received)
+
+
+def from_all(array: np.ndarray) -> np.ndarray:
+    """Every process's array, stacked."""
+    return array[None] if jax.process_count() == 1 else multihost_utils.process_allgather(array)
+
+
+def own_share(count: int) -> range:
+    """This process's stretch of `count` items."""
+    index, processes = jax.process_index(), jax.process_count()
+    return range(count * index // processes, count * (index + 1) // processes)

@@ -1,0 +1,1 @@
+"""All that the command line knows about each `--model`."""

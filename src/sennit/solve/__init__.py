@@ -1,0 +1,1 @@
+"""SciPy on the flat vector, and Hessians."""

@@ -1,0 +1,1 @@
+"""Autoencoders, dictionaries, PSD, LISTA, k-means and the estimators."""

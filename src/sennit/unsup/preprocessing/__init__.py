@@ -1,0 +1,1 @@
+"""Whitening, contrast and patches."""

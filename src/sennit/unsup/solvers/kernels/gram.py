@@ -1,0 +1,149 @@
+"""Greedy coordinate descent on the Gram matrix, for the dense lasso."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sennit.unsup.solvers.kernels.simd import float_bits, inner_kernel, kernel
+
+# Going past each coordinate's minimum halves the number of updates on learned dictionaries.
+_RELAXATION = 1.5
+# How much of a Gram matrix that is computed row by row each thread keeps.
+_KEPT_VALUES = 1 << 23
+
+
+class Gram(NamedTuple):
+    """The products of `atoms`, with ones on the diagonal. Row `k` is `rows[places[k]]`, or not yet known if that is −1.
+
+    `used` holds the number of rows taken. A `Gram` that lacks rows is written to, so threads cannot share it.
+    """
+
+    atoms: np.ndarray
+    rows: np.ndarray
+    places: np.ndarray
+    used: np.ndarray
+
+
+def whole_gram(atoms: np.ndarray) -> Gram:
+    rows = atoms @ atoms.T
+    np.fill_diagonal(rows, 1)
+    return Gram(atoms, rows, np.arange(len(atoms)), np.array([len(atoms)]))
+
+
+def empty_gram(atoms: np.ndarray) -> Gram:
+    """A solution has no more active atoms than features, so one sample's rows fit several times over."""
+    count, features = atoms.shape
+    room = min(count, max(4 * features, _KEPT_VALUES // count))
+    return Gram(atoms, np.empty((room, count), atoms.dtype), np.full(count, -1), np.array([0]))
+
+
+@kernel
+def descend(
+    gram: Gram,
+    lower: np.ndarray,
+    upper: np.ndarray,
+    tol: float,
+    max_iter: int,
+    correlations: np.ndarray,
+    slopes: np.ndarray,
+    energies: np.ndarray,
+    codes: np.ndarray,
+    report: np.ndarray,
+) -> None:
+    """Minimise ½ zᵀ gram z − zᵀ correlation + ½ energy + Σ upper |z| for each row of `codes`, in place.
+
+    `lower` is −`upper`, or hugely negative where codes may not be. `slopes` is correlations − codes gram. Each row of
+    `report` gets the iterations, the objective and the gap; an iteration is as many updates as there are atoms.
+    """
+    rows, places, atoms, real = gram.rows, gram.places, len(gram.atoms), codes.dtype.type
+    slope = np.empty(atoms, codes.dtype)
+    # The index rides in the low bits of each size, so that one integer maximum, which vectorises, finds both.
+    index_bits = np.int32((1 << int(np.ceil(np.log2(atoms + 1)))) - 1)
+    size_bits, indices = np.int32(0x7FFFFFFF ^ index_bits), np.arange(atoms).astype(np.int32)
+    for sample in range(len(codes)):
+        z, correlation = codes[sample], correlations[sample]
+        for j in range(atoms):
+            slope[j] = slopes[sample, j]
+        _clear_strays(gram, z, slope, lower, upper)
+        k, move, updates, check_below = 0, real(0), 0, np.inf
+        while True:
+            if places[k] < 0:
+                _add_row(gram, k)
+            best, row = np.int32(0), rows[places[k]]
+            for j in range(atoms):
+                value = slope[j] - move * row[j]
+                slope[j] = value
+                size = float_bits(np.float32(value - min(max(value + z[j], lower[j]), upper[j])))
+                best = max(best, np.int32((size & size_bits) | indices[j]))
+            k = best & index_bits  # type: ignore[assignment]
+            free = slope[k] + z[k]
+            new = free - min(max(free, lower[k]), upper[k])
+            move = new - z[k]
+            is_last = updates >= max_iter * atoms or move == 0
+            if is_last or abs(move) <= check_below:
+                objective, gap = _objective_and_gap(z, slope, correlation, energies[sample], lower, upper)
+                if is_last:
+                    break
+                if gap > tol * (objective - gap):
+                    # The gap shrinks in proportion to the moves, which says when it is worth taking again.
+                    check_below = abs(move) * min(0.8, max(1.2 * tol * objective / gap, 0.01))
+                elif _clear_strays(gram, z, slope, lower, upper):
+                    move, check_below, updates = real(0), np.inf, updates + 1
+                    continue
+                else:
+                    break
+            relaxed = z[k] + real(_RELAXATION) * move
+            new = relaxed if relaxed * new > 0 and z[k] != 0 else new
+            move, z[k] = new - z[k], new
+            updates += 1
+        report[sample, 0], report[sample, 1], report[sample, 2] = -(-updates // atoms), objective, max(gap, 0)
+
+
+@inner_kernel
+def _objective_and_gap(
+    z: np.ndarray, slope: np.ndarray, correlation: np.ndarray, energy: float, lower: np.ndarray, upper: np.ndarray
+) -> tuple[float, float]:
+    penalty = along_slope = explained = z.dtype.type(0)
+    for j in range(len(z)):
+        penalty += upper[j] * abs(z[j])
+        along_slope += z[j] * slope[j]
+        explained += z[j] * correlation[j]
+    excess = np.int32(0)
+    for j in range(len(z)):
+        beyond = slope[j] - min(max(slope[j], lower[j]), upper[j])
+        excess = max(excess, float_bits(np.float32(abs(beyond) / upper[j])))
+    scale = 1 / (1 + np.float64(np.int32(excess).view(np.float32)))
+    residual = max(energy - explained - along_slope, 0) / 2
+    return residual + penalty, (1 - scale) ** 2 * residual + penalty - scale * along_slope
+
+
+@inner_kernel
+def _clear_strays(gram: Gram, z: np.ndarray, slope: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> bool:
+    """Zero the codes that should be zero, and say if there were any. The greedy choice overlooks small ones."""
+    found = False
+    for k in range(len(z)):
+        code = z[k]
+        if code != 0 and lower[k] <= slope[k] + code <= upper[k]:
+            if gram.places[k] < 0:
+                _add_row(gram, k)
+            row = gram.rows[gram.places[k]]
+            for j in range(len(z)):
+                slope[j] += code * row[j]
+            z[k], found = 0, True
+    return found
+
+
+@inner_kernel
+def _add_row(gram: Gram, k: int) -> None:
+    atoms, rows, places, used = gram
+    if used[0] == len(rows):
+        places.fill(-1)
+        used[0] = 0
+    row, atom = rows[used[0]], atoms[k]
+    for j in range(len(atoms)):
+        product = atoms.dtype.type(0)
+        for f in range(len(atom)):
+            product += atoms[j, f] * atom[f]
+        row[j] = product
+    row[k], places[k] = 1, used[0]
+    used[0] += 1

@@ -1,0 +1,66 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.signal import correlate2d
+
+from sennit.unsup.preprocessing.contrast import LocalContrastNorm, PatchNorm
+
+IMAGES = np.random.default_rng(0).integers(0, 256, (2, 11, 14, 3), np.uint8)
+call = jax.jit(lambda layer, x: layer(x))
+
+
+def by_scipy(image, size=5, sigma=1.25, floor=1.0, standardize=True):
+    image = (image - image.mean()) / image.std() if standardize else image.astype(float)
+    edge = size // 2
+    rows, columns = np.mgrid[-edge : edge + 1, -edge : edge + 1]
+    window = np.exp(-(rows**2 + columns**2) / (2 * sigma**2))
+    mean, square = (correlate2d(x.mean(-1), window / window.sum(), "valid")[..., None] for x in (image, image**2))
+    return (image[edge:-edge, edge:-edge] - mean) / np.maximum(np.sqrt(square - mean**2), floor)
+
+
+@pytest.mark.parametrize(
+    ("channels", "options"),
+    [(1, {}), (3, {"size": 7, "sigma": 2, "floor": 0.1}), (1, {"floor": 70, "standardize": False})],
+)
+def test_local_contrast_agrees_with_scipy(channels, options):
+    images = IMAGES[..., :channels]
+    expected = [by_scipy(image, **options) for image in images]
+    np.testing.assert_allclose(call(LocalContrastNorm(**options), images), expected, atol=1e-5)
+
+
+def test_patch_norm_by_hand():
+    patches = np.reshape([[1, 1, 3, 3], [7, 7, 7, 7]], (2, 2, 2, 1))
+    expected = np.reshape([[-1, -1, 1, 1], [0, 0, 0, 0]], patches.shape) / 3
+    np.testing.assert_allclose(call(PatchNorm(eps=5), patches), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("layer", [LocalContrastNorm(), PatchNorm(), PatchNorm(eps=0)])
+def test_flat_images_give_zeros_and_finite_gradients(layer):
+    value, gradient = jax.jit(jax.value_and_grad(lambda x: jnp.abs(layer(x)).sum()))(jnp.ones((1, 8, 8, 1)))
+    assert value == 0
+    assert np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize("layer", [LocalContrastNorm(), PatchNorm()])
+def test_half_precision_does_not_overflow(layer):
+    result = call(layer, IMAGES.astype(np.float16) * 8)
+    assert result.dtype == jnp.float16
+    np.testing.assert_allclose(result, call(layer, IMAGES), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda: LocalContrastNorm(4), "odd"),
+        (lambda: LocalContrastNorm(sigma=0), "sigma must be positive"),
+        (lambda: LocalContrastNorm(floor=0), "floor must be positive"),
+        (lambda: LocalContrastNorm(13)(IMAGES), "at least 13×13"),
+        (lambda: LocalContrastNorm()(IMAGES[0]), r"\(n, h, w, c\)"),
+        (lambda: PatchNorm(-1), "eps"),
+        (lambda: PatchNorm()(np.ones(3)), "batch axis"),
+    ],
+)
+def test_wrong_arguments(action, message):
+    with pytest.raises(ValueError, match=message):
+        action()

@@ -1,5 +1,6 @@
 """Settings shared by the tests and the docstring examples."""
 
+import contextlib
 import gc
 import os
 
@@ -16,15 +17,18 @@ older_generator = "--xla_cpu_use_fusion_emitters=false" if jax.__version__.start
 os.environ.setdefault("XLA_FLAGS", f"--xla_cpu_parallel_codegen_split_count=1 {older_generator}")
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# A GPU otherwise multiplies float32 matrices with ten bits of mantissa.
-jax.config.update("jax_default_matmul_precision", "highest")
 
 import sennit as sn  # noqa: E402
+from tests.tf32 import imitated_tf32  # noqa: E402
 
 # Tracing makes many short-lived objects, and the usual thresholds spend a tenth of the time collecting them.
 gc.set_threshold(100_000, 50, 100)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tf32", action="store_true", help="Round matrix products as an NVIDIA GPU does by default.")
 
 
 def pytest_runtest_setup(item):
@@ -34,8 +38,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def _compile_once(tmp_path_factory):
-    """Many tests build the same programs anew."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    """Many tests build the same programs anew. With SENNIT_TEST_CACHE set to a folder, later runs reuse them too."""
+    folder = os.environ.get("SENNIT_TEST_CACHE") or tmp_path_factory.mktemp("compiled")
+    jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     compilation_cache.reset_cache()
 
@@ -48,6 +53,30 @@ OPTIMISED = {"test_ode", "test_commands", "test_processes", "test_pooling", "tes
 @pytest.fixture(autouse=True, scope="module")
 def _optimisations(request):
     jax.config.update("jax_disable_most_optimizations", request.path.stem not in OPTIMISED)
+
+
+# The code that these test must choose its own precision. Ordinary layers keep JAX's default, under which a GPU
+# multiplies with ten bits of mantissa, so their comparisons with NumPy ask for more.
+CHOOSES_ITS_PRECISION = ("tests/unsup/solvers/", "tests/solve/", "tests/layers/test_ode", "tests/test_examples")
+
+
+@pytest.fixture(autouse=True)
+def _precision(request):
+    is_left_alone = request.node.nodeid.startswith(CHOOSES_ITS_PRECISION) or "tf32" in request.fixturenames
+    jax.config.update("jax_default_matmul_precision", None if is_left_alone else "highest")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _tf32_throughout(request):
+    with imitated_tf32() if request.config.getoption("tf32") else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture
+def tf32():
+    """One test under a GPU's default arithmetic."""
+    with imitated_tf32():
+        yield
 
 
 @pytest.fixture(autouse=True)

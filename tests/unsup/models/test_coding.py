@@ -13,6 +13,7 @@ from sennit import unsup
 from sennit.unsup.models.coding import border_weights
 from sennit.unsup.solvers.lassos import take_steps
 from sennit.unsup.solvers.problem import Problem
+from sennit.unsup.solvers.proximal import fista_steps
 from tests.unsup.models import checks
 from tests.unsup.models.checks import IMAGES, ROWS, assert_same, assert_unit_atoms, jitted_loss, loss, normal
 

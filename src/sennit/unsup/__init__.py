@@ -10,17 +10,11 @@ from sennit.unsup.models.online import learn_dictionary
 from sennit.unsup.models.pipeline import Pipeline, Preprocessor
 from sennit.unsup.models.psd import PSD, ConvPSD, LinearPSD
 from sennit.unsup.models.stacking import train_stack
+from sennit.unsup.preprocessing.affine import Standardize, Whitening
+from sennit.unsup.preprocessing.components import PCA, pca
 from sennit.unsup.preprocessing.contrast import LocalContrastNorm, PatchNorm
-from sennit.unsup.preprocessing.patches import grid_patches, sample_patches
-from sennit.unsup.preprocessing.whitening import (
-    PCA,
-    Standardize,
-    Whitening,
-    pca,
-    pca_whitening,
-    standardization,
-    zca_whitening,
-)
+from sennit.unsup.preprocessing.patches import assemble_patches, grid_patches, sample_patches
+from sennit.unsup.preprocessing.whitening import pca_whitening, standardization, zca_whitening
 from sennit.unsup.solvers.backtracking import FistaResult, fista
 from sennit.unsup.solvers.convergence import ConvergenceWarning
 from sennit.unsup.solvers.lassos import conv_lasso, lasso
@@ -53,6 +47,7 @@ __all__ = [
     "SparseCoder",
     "Standardize",
     "Whitening",
+    "assemble_patches",
     "conv_lasso",
     "fista",
     "grid_patches",

@@ -2,10 +2,12 @@ import jax
 import numpy as np
 import pytest
 import sklearn.cluster
+from hypothesis import given, settings
 
 import sennit as sn
 from sennit.unsup.models.clustering import kmeans, topographic_kmeans
 from sennit.unsup.preprocessing import moments
+from tests.unsup.units import OFFSETS, SCALES
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(300, 4))
@@ -85,3 +87,54 @@ def test_wrong_arguments():
         topographic_kmeans(X, (2, 0))
     with pytest.raises(TypeError, match="iterator runs out"):
         kmeans(iter([X]), 2)
+
+
+@pytest.mark.parametrize("fit", [kmeans, topographic_kmeans])
+@settings(max_examples=8)
+@given(scale=SCALES, offset=OFFSETS)
+def test_units_do_not_matter(fit, scale, offset):
+    moved = (X + offset) * scale
+    model, expected = fit(moved, 4, iterations=6), fit(X, 4, iterations=6)
+    np.testing.assert_allclose(np.float64(model.centers) / scale - offset, expected.centers, atol=1e-4)
+    np.testing.assert_array_equal(model(moved), expected(X))
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_squares_beyond_the_range_of_float32_do_no_harm(scale):
+    model = kmeans(X * scale, 5, iterations=3)
+    np.testing.assert_array_equal(model(X * scale), kmeans(X, 5, iterations=3)(X))
+
+
+def test_one_distant_centre_does_not_blur_the_others():
+    data = np.r_[X, np.full((1, 4), 1e6)]
+    model = kmeans(data, 5, iterations=3)
+    distances = np.linalg.norm(data[:, None] - np.float64(model.centers)[None], axis=2)
+    np.testing.assert_array_equal(model(data), distances.argmin(axis=1))
+
+
+def test_a_sample_that_is_not_finite_has_no_nearest_centre():
+    model = kmeans([[0.0], [2.0]], 2, init=[[0.0], [2.0]])
+    assert model([[np.nan], [1.5], [np.inf]]).tolist() == [-1, 1, -1]
+
+
+def test_input_that_would_be_misread_is_loud():
+    model, masked = kmeans(X, 2, iterations=1), np.ma.masked_greater(X, 0)
+    for action in (lambda x: kmeans(x, 2), lambda x: kmeans(X, 2, init=x[:2]), model):
+        with pytest.raises(ValueError, match="masked entries"):
+            action(masked)
+        with pytest.raises(TypeError, match="must be real"):
+            action(X * 1j)
+    with pytest.raises(ValueError, match="init holds NaN"):
+        kmeans(X, 2, init=X[:2] * np.nan)
+    with pytest.warns(UserWarning, match="Subtract the mean first"):
+        kmeans(X + 1e9, 2, iterations=1)
+
+
+def test_labels_keep_their_precision_on_any_device(tf32, device):
+    # Each sample is a hair's breadth to one side of the border between the centres.
+    sides = np.tile([0, 1], 50)
+    samples = np.float32(1 / 3 + 1e-5 * (2 * sides - 1))[:, None]
+    model = kmeans([[0.0], [2 / 3]], 2, init=[[0.0], [2 / 3]])
+    labels = model(jax.device_put(samples, device))
+    assert labels.devices() == {device}
+    np.testing.assert_array_equal(labels, sides)

@@ -2,9 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
 from scipy.signal import correlate2d
 
 from sennit.unsup.preprocessing.contrast import LocalContrastNorm, PatchNorm
+from tests.unsup.units import OFFSETS, SCALES
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (2, 11, 14, 3), np.uint8)
 call = jax.jit(lambda layer, x: layer(x))
@@ -64,3 +66,40 @@ def test_half_precision_does_not_overflow(layer):
 def test_wrong_arguments(action, message):
     with pytest.raises(ValueError, match=message):
         action()
+
+
+@pytest.mark.parametrize("layer", [LocalContrastNorm(), PatchNorm(eps=0)])
+@given(scale=SCALES, offset=OFFSETS)
+def test_units_do_not_matter(layer, scale, offset):
+    moved = (IMAGES / 255 + offset) * scale
+    np.testing.assert_allclose(call(layer, moved), call(layer, IMAGES), atol=1e-4)
+
+
+@pytest.mark.parametrize("layer", [LocalContrastNorm(), PatchNorm(eps=0)])
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_squares_beyond_the_range_of_float32_do_no_harm(layer, scale):
+    np.testing.assert_allclose(call(layer, IMAGES * scale), call(layer, IMAGES), atol=1e-5)
+
+
+@given(scale=SCALES)
+def test_eps_is_in_the_units_of_the_data_squared(scale):
+    np.testing.assert_allclose(PatchNorm(1e6 * scale**2)(IMAGES * scale), PatchNorm(1e6)(IMAGES), atol=1e-6)
+
+
+def test_rounding_gives_a_flat_patch_no_contrast():
+    flat = np.linspace(0.1, 100, 50, dtype=np.float32)[:, None].repeat(49, axis=1)
+    assert not PatchNorm(eps=0)(flat).any()
+
+
+@pytest.mark.parametrize("layer", [LocalContrastNorm(), PatchNorm()])
+def test_masked_and_complex_images_are_refused(layer):
+    with pytest.raises(ValueError, match="masked entries"):
+        layer(np.ma.masked_less(IMAGES, 9))
+    with pytest.raises(TypeError, match="must be real"):
+        layer(IMAGES * 1j)
+
+
+def test_local_contrast_keeps_its_precision_on_any_device(tf32, device):
+    result = call(LocalContrastNorm(), jax.device_put(IMAGES, device))
+    assert result.devices() == {device}
+    np.testing.assert_allclose(result, [by_scipy(image) for image in IMAGES], atol=1e-5)

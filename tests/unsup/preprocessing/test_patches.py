@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from sennit.unsup.preprocessing.patches import grid_patches, sample_patches
+from sennit.unsup import assemble_patches, grid_patches, sample_patches
 
 # Each value says where it lies: 1000 × image + 100 × row + 10 × column + channel.
 STACK = np.tensordot([1000, 100, 10, 1], np.indices((2, 5, 6, 3)), 1)
@@ -61,8 +63,36 @@ def test_grid_patches_are_a_copy():
         (lambda: sample_patches(STACK, 3, -1), "count"),
         (lambda: grid_patches(STACK[0], 6), "smaller than a patch"),
         (lambda: grid_patches(STACK[0], 2, 0), "stride"),
+        (lambda: grid_patches(np.ma.masked_less(STACK[0], 9), 2), "masked entries"),
+        (lambda: sample_patches([STACK[1], np.ma.masked_less(STACK[0], 9)], 2, 1), "Image 1 has masked entries"),
+        (lambda: assemble_patches(grid_patches(STACK[0], 2), (5, 6, 3)), "takes 9 patches.*there are 6.*cover=True"),
+        (lambda: assemble_patches(grid_patches(STACK[0], 2, 3), (5, 6, 3), 3), "leaves gaps"),
+        (lambda: assemble_patches(grid_patches(STACK[0], 1), (5, 6, 1)), "3 channels"),
+        (lambda: assemble_patches(np.ones((6, 4)), (4, 6)), r"\(patches, size, size, c\)"),
     ],
 )
 def test_impossible_requests(action, message):
     with pytest.raises(ValueError, match=message):
         action()
+
+
+def test_a_covering_grid_ends_at_the_edges():
+    corners = grid_patches(STACK[0], 4, 3, cover=True)[:, 0, 0, 0]
+    assert corners.tolist() == [0, 20, 100, 120]
+
+
+def test_overlaps_are_averaged():
+    patches = np.stack([np.full((2, 2), 1), np.full((2, 2), 4)])
+    assert assemble_patches(patches, (2, 3), 1).tolist() == [[1, 2.5, 4]] * 2
+
+
+@pytest.mark.parametrize("image", [STACK, STACK[0], STACK[0, ..., 0]], ids=["stack", "colour", "grey"])
+@given(size=st.integers(1, 5), stride=st.integers(1, 5))
+def test_assembling_undoes_cutting(image, size, stride):
+    stride = min(stride, size)
+    patches = grid_patches(image, size, stride, cover=True)
+    np.testing.assert_array_equal(assemble_patches(patches, image.shape, stride), image)
+
+
+def test_the_contrast_of_complex_patches_counts_both_parts():
+    assert sample_patches(STACK[0] * 1j, 2, 3, min_std=1).shape == (3, 2, 2, 3)

@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 import scipy.linalg
 import sklearn.decomposition
+from hypothesis import given
 
 import sennit as sn
+from sennit.core.arrays import host_buffer
 from sennit.data.arrays import Rows
+from sennit.unsup import Whitening, pca, pca_whitening, standardization, zca_whitening
 from sennit.unsup.preprocessing import moments
-from sennit.unsup.preprocessing.whitening import Whitening, pca, pca_whitening, standardization, zca_whitening
+from tests.unsup.units import OFFSETS, SCALES
 
 RNG = np.random.default_rng(0)
 X = np.float32(RNG.normal(size=(200, 6)) @ (np.eye(6) + 0.3 * RNG.normal(size=(6, 6))) + np.arange(6))
@@ -148,3 +151,104 @@ def test_wrong_arguments():
 def test_importing_loads_no_heavy_library():
     code = "import sys, sennit.unsup;print({'sklearn', 'skimage', 'PIL', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+A, B, C = np.float32(RNG.uniform(0, 65535, (3, 200)))
+DEPENDENT = {
+    "a repeated feature": np.c_[A, A, B],
+    "a sum of two others": np.c_[A / 2, B / 2, (A + B) / 2],
+    "a nearly repeated feature": np.c_[A, A + C / 10_000, B],
+    "a constant feature": np.c_[A, 0 * A + 7, B],
+    "fewer samples than features": A.reshape(10, 20),
+}
+
+
+@pytest.mark.parametrize("fit", [pca_whitening, zca_whitening])
+@pytest.mark.parametrize("ridge", [None, 1e-5])
+@pytest.mark.parametrize("data", DEPENDENT.values(), ids=DEPENDENT)
+def test_dependent_features_come_back(fit, ridge, data):
+    layer = fit(data, ridge=ridge)
+    np.testing.assert_allclose(layer.inverse()(layer(data)), data, rtol=0, atol=0.02)
+
+
+def test_a_repeated_feature_is_whitened_in_the_directions_that_vary():
+    data = DEPENDENT["a repeated feature"]
+    expected = [[0.5, 0.5, 0], [0.5, 0.5, 0], [0, 0, 1]]
+    np.testing.assert_allclose(np.cov(zca_whitening(data)(data).T), expected, atol=1e-4)
+
+
+def test_a_difference_too_faint_for_one_matrix_is_reported():
+    with pytest.warns(UserWarning, match="nearly dependent"):
+        zca_whitening(np.c_[A, A + C / 100_000], ridge=0)
+
+
+def test_refinements_are_saved(tmp_path):
+    data = DEPENDENT["a repeated feature"]
+    sn.save(tmp_path / "layer.safetensors", layer := zca_whitening(data))
+    np.testing.assert_array_equal(sn.load(tmp_path / "layer.safetensors")(data), layer(data))
+
+
+@pytest.mark.parametrize("fit", [pca_whitening, zca_whitening])
+def test_features_in_very_different_units_are_all_whitened(fit):
+    data = X * np.float32([1e-3, 1e-2, 1, 1, 10, 100])
+    np.testing.assert_allclose(np.cov(fit(data)(data).T), np.eye(6), atol=1e-3)
+
+
+@pytest.mark.parametrize("fit", FITS)
+@pytest.mark.parametrize("data", [X, X[:, [0, 1, 2, 3, 4, 4]]], ids=["independent", "dependent"])
+@given(scale=SCALES, offset=OFFSETS)
+def test_units_do_not_matter(fit, data, scale, offset):
+    moved = (np.float64(data) + offset) * scale
+    layer = fit(moved)
+    np.testing.assert_allclose(layer(moved), fit(data)(data), atol=2e-3)
+    np.testing.assert_allclose(layer.inverse()(layer(moved)) / scale - offset, data, atol=1e-4)
+
+
+@pytest.mark.parametrize("fit", FITS)
+def test_an_offset_that_float32_cannot_see_past_is_reported(fit):
+    with pytest.warns(UserWarning, match="Subtract the mean first"):
+        fit(np.float64(X) + 1e9)
+
+
+@pytest.mark.parametrize("fit", [pca, *FITS])
+def test_masked_and_complex_data_are_refused(fit):
+    masked = np.ma.masked_greater(X, 8)
+    for data in (masked, [X, masked], list(masked)):
+        with pytest.raises(ValueError, match="masked entries"):
+            fit(data)
+    with pytest.raises(TypeError, match="must be real"):
+        fit([*X.tolist(), [1j] * 6])
+    fit(np.ma.masked_invalid(X))
+
+
+@pytest.mark.parametrize("fit", FITS)
+def test_a_layer_does_not_misread_its_input(fit):
+    layer = fit(IMAGES)
+    for direction in (layer, layer.inverse()):
+        with pytest.raises(ValueError, match="masked entries"):
+            direction(np.ma.masked_greater(IMAGES, 8))
+    with pytest.warns(UserWarning, match="another order"):
+        layer(IMAGES.transpose(0, 3, 2, 1))
+    wide = np.int64(np.float64(X) * 1e12)
+    np.testing.assert_allclose(fit(wide)(wide), fit(X)(X), atol=1e-4)
+
+
+def test_a_layer_sees_a_buffer_as_it_was_at_the_call():
+    layer = zca_whitening(X)
+    buffer = host_buffer((200_000, 6), np.float32)
+    for _ in range(5):
+        buffer[:] = X[0]
+        result = layer(buffer)
+        buffer[::-1] = np.nan
+        assert np.isfinite(np.asarray(result)).all()
+
+
+def test_whitening_keeps_its_precision_on_any_device(tf32, device):
+    covariance = np.cov(X.T)
+    expected = np.linalg.solve(scipy.linalg.sqrtm(covariance), (X - X.mean(0)).T).T
+    x = jax.device_put(X, device)
+    layer = zca_whitening(x, ridge=0)
+    back = layer.inverse()(y := layer(x))
+    assert y.devices() == back.devices() == {device}
+    np.testing.assert_allclose(y, expected, atol=2e-5)
+    np.testing.assert_allclose(back, X, atol=2e-5)

@@ -1,161 +1,291 @@
-"""Dictionary learning, PSD and the sparse autoencoder as scikit-learn transformers."""
+"""Dictionary learning, PSD and the sparse autoencoder as scikit-learn transformers.
+
+Each learns on standardised rows, where one learning rate suits all data, and then rewrites its model to take the rows
+as they are.
+"""
 
 import functools
-import threading
+import math
+from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import check_array, check_random_state, check_scalar
+from sklearn.utils import Tags, check_array, check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from sennit.core.arrays import committed_device
 from sennit.core.param import Param
+from sennit.core.surgery import replace
+from sennit.core.types import ArrayInput, Model
+from sennit.devices.placement import to
+from sennit.layers.chain import Chain
 from sennit.layers.dense import Dense
 from sennit.training.batches import in_blocks
 from sennit.training.trainer import Trainer
 from sennit.unsup.models.autoencoders import SparseAutoEncoder
-from sennit.unsup.models.coding import dense_decoder
+from sennit.unsup.models.coding import Dictionary, SparseCoder
 from sennit.unsup.models.online import learn_dictionary
 from sennit.unsup.models.psd import LinearPSD
+from sennit.unsup.preprocessing.affine import Standardize
+from sennit.unsup.preprocessing.samples import require_unmasked
+from sennit.unsup.preprocessing.units import Units, natural_units
+from sennit.unsup.preprocessing.whitening import as_state
 
+Coder: TypeAlias = SparseCoder | SparseAutoEncoder
+RandomState: TypeAlias = int | np.random.RandomState | None
+
+# Rows are coded this many at a time, so that any number of them needs one compilation.
 _BLOCK = 256
-_encode = jax.jit(lambda model, x: model.encode(x))
-_decode = jax.jit(lambda model, codes: model.decoder(codes))
+# A mean this many times as long as the rows' distance from it draws every atom towards itself.
+_DOMINANT_MEAN = 5
 
 
-class _Coder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """What the estimators share. A subclass stores its settings and writes `_learn`."""
+
     n_components: int | None
+    alpha: float | None
     steps: int
     batch_size: int
-    random_state: Any
+    random_state: RandomState
+    center: bool | None = None  # A pickle may lack this setting.
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Learn `model_` and its atoms, `components_`, from the rows of `X`. `y` is ignored."""
-        X = validate_data(self, X, dtype=jnp.result_type(float))
-        n_code = X.shape[1] if self.n_components is None else self.n_components
+    def fit(self, X: ArrayInput, y: object = None) -> Self:
+        """Learn the model.
+
+        Args:
+            X: Rows `(n, features)`. If they are a JAX array that was put on a device, so is the model.
+            y: Ignored.
+
+        Returns:
+            This estimator, which then has `model_`, a Sennit module that takes the rows as they are; its unit atoms
+            `components_`, `(n_components, features)`; `intercept_`, `(features,)`, which every reconstruction
+            adds; and `alpha_`, the penalty's weight in the data's units.
+        """
+        require_unmasked("X", X)
+        rows = validate_data(self, X, dtype=jnp.result_type(float))
+        n_code = rows.shape[1] if self.n_components is None else self.n_components
         for name, count in {"n_components": n_code, "steps": self.steps, "batch_size": self.batch_size}.items():
             check_scalar(count, name, Integral, min_val=1)
-        self.model_ = self._fitted(X, int(n_code), int(check_random_state(self.random_state).randint(2**31 - 1)))
-        self.components_ = np.array(self.model_.atoms)
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+
+        device = committed_device(X)
+        with jax.default_device(device or jax.config.jax_default_device):
+            model = self._learn(rows, int(n_code), seed)
+        self.model_ = to(model, device)
+        self.components_ = np.array(model.atoms)
+        bias = model.decoder.bias
+        self.intercept_ = np.zeros_like(self.components_[0]) if bias is None else np.array(bias)
+        self.alpha_ = model.lam
         self._n_features_out = len(self.components_)
         return self
 
-    def transform(self, X: Any) -> np.ndarray:
-        """The codes of the rows of `X`, in the model's dtype."""
-        check_is_fitted(self, "model_")
-        return self._codes(validate_data(self, X, dtype=self.components_.dtype, reset=False))
+    def transform(self, X: ArrayInput) -> np.ndarray:
+        """Code some rows.
 
-    def inverse_transform(self, X: Any) -> np.ndarray:
-        """The reconstructions from the codes in the rows of `X`."""
+        Args:
+            X: Rows `(n, features)`.
+
+        Returns:
+            Their codes, `(n, n_components)`, in the model's dtype.
+        """
         check_is_fitted(self, "model_")
+        require_unmasked("X", X)
+        rows = validate_data(self, X, dtype=self.components_.dtype, reset=False)
+        return _in_full_precision(self._encode, rows)
+
+    def inverse_transform(self, X: ArrayInput) -> np.ndarray:
+        """Reconstruct rows from their codes, as `X @ components_ + intercept_`.
+
+        Args:
+            X: Codes `(n, n_components)`.
+
+        Returns:
+            Rows `(n, features)`, in the data's units.
+        """
+        check_is_fitted(self, "model_")
+        require_unmasked("X", X)
         codes = check_array(X, dtype=self.components_.dtype)
         if codes.shape[1] != len(self.components_):
             raise ValueError(f"X has {codes.shape[1]} columns, but there are {len(self.components_)} components.")
-        return in_blocks(functools.partial(_decode, self.model_), codes, _BLOCK)
+        return _in_full_precision(functools.partial(_decode, self.model_), codes)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = [jnp.result_type(float).name]
         return tags
 
-    def _fitted(self, x: np.ndarray, n_code: int, seed: int) -> Any:
+    def _learn(self, rows: np.ndarray, n_code: int, seed: int) -> Coder:
         raise NotImplementedError
 
-    def _codes(self, x: np.ndarray) -> np.ndarray:
-        return in_blocks(functools.partial(_encode, self.model_), x, _BLOCK)
+    def _encode(self, rows: np.ndarray) -> jax.Array:
+        return _encode(self.model_, rows)
 
-    def _trained(self, model: Any, x: np.ndarray, learning_rate: float, seed: int) -> Any:
-        check_scalar(learning_rate, "learning_rate", Real, min_val=0, include_boundaries="neither")
-        shapes = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(model))
-        spares = _spare_trainers(jax.tree.structure(model), shapes, learning_rate, self.steps, threading.get_ident())
-        if spares:
-            trainer, first_state = spares.pop()
-            trainer.restore(model, first_state, 0)
-        else:
-            trainer = Trainer(_loss, model, optax.adam(optax.cosine_decay_schedule(learning_rate, self.steps)))
-            first_state = trainer.optimizer_state
+    def _alpha(self, default: float, *, may_be_zero: bool = False) -> float:
+        if self.alpha is None:
+            return default
+        _require_weight("alpha", self.alpha, may_be_zero=may_be_zero)
+        return float(self.alpha)
+
+    def _units(self, rows: np.ndarray, *, keep_origin: bool = False) -> Units:
+        """The rows' own units, with the origin left at zero unless they are to be centred."""
+        if self.center is not None:
+            check_scalar(self.center, "center", (bool, np.bool_))
+        mean, scale = natural_units(rows)
+        center = self.center
+        if center is None:
+            is_mean_dominant = np.linalg.norm(mean) > _DOMINANT_MEAN * scale * math.sqrt(len(mean))
+            center = not keep_origin and (self.alpha is None or bool(is_mean_dominant))
+        return Units(mean if center else np.zeros_like(mean), scale)
+
+    def _train(self, model: Model, rows: np.ndarray, units: Units, learning_rate: float, seed: int) -> Model:
+        """Adam on random batches of the standardised rows, at a rate that falls to zero."""
+        _require_weight("learning_rate", learning_rate)
+        optimizer = optax.adam(optax.cosine_decay_schedule(learning_rate, self.steps))
+        trainer = Trainer(lambda model, x: model.loss(x), model, optimizer)
         rng = np.random.default_rng(seed)
         for _ in range(self.steps):
-            trainer.step(x[rng.integers(len(x), size=self.batch_size)])
-        spares.append((trainer, first_state))
+            batch = rows[rng.integers(len(rows), size=self.batch_size)]
+            trainer.step(units.standardized(batch))
         return trainer.model
 
 
-class DictionaryEstimator(_Coder):
-    """`learn_dictionary` as a transformer. Codes minimise ½‖x − z components_‖² + alpha ‖z‖₁.
+class DictionaryEstimator(_Estimator):
+    """`learn_dictionary` as a scikit-learn transformer. The code z of a row x minimises
+
+        ½‖x − intercept_ − z · components_‖² + alpha ‖z‖₁
 
     Args:
         n_components: The number of atoms; by default, of features.
-        steps: How many batches of `batch_size` rows to learn from.
+        alpha: The penalty's weight, in the data's units. By default it is the deviation of a feature.
+        nonnegative: Keep the codes at zero or above.
+        center: Whether `intercept_` is the mean row, or zero. By default it is the mean, except with `nonnegative`,
+            or if `alpha` is given and the mean is at most five times as long as the rows' distance from it.
+        steps: How many batches to learn from.
+        batch_size: Rows to a batch.
         tol: The relative error of the objective that `transform` allows.
+        random_state: A seed or a `RandomState`, for a fit that repeats.
 
-    >>> sn.unsup.DictionaryEstimator(6, alpha=0.1, steps=5).fit_transform(jnp.eye(4)).shape
-    (4, 6)
+    Example:
+        >>> sn.unsup.DictionaryEstimator(6, alpha=0.1, steps=5).fit_transform(jnp.eye(4)).shape
+        (4, 6)
     """
 
     def __init__(
         self,
         n_components: int | None = None,
         *,
-        alpha: float = 1.0,
+        alpha: float | None = None,
         nonnegative: bool = False,
+        center: bool | None = None,
         steps: int = 200,
         batch_size: int = 512,
         tol: float = 1e-3,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
-        self.n_components, self.alpha, self.nonnegative = n_components, alpha, nonnegative
-        self.steps, self.batch_size, self.tol, self.random_state = steps, batch_size, tol, random_state
+        self.n_components = n_components
+        self.alpha = alpha
+        self.nonnegative = nonnegative
+        self.center = center
+        self.steps = steps
+        self.batch_size = batch_size
+        self.tol = tol
+        self.random_state = random_state
 
-    def _fitted(self, x: np.ndarray, n_code: int, seed: int) -> Any:
-        check_scalar(self.alpha, "alpha", Real, min_val=0, include_boundaries="neither")
-        return learn_dictionary(
-            x, n_code, self.alpha, steps=self.steps, batch_size=self.batch_size, nonnegative=self.nonnegative, seed=seed
+    def _learn(self, rows: np.ndarray, n_code: int, seed: int) -> SparseCoder:
+        _require_weight("tol", self.tol)
+        check_scalar(self.nonnegative, "nonnegative", (bool, np.bool_, Integral))
+        origin, scale = self._units(rows, keep_origin=self.nonnegative)
+        if origin.any():
+            rows = rows - origin.astype(rows.dtype)
+        model = learn_dictionary(
+            rows,
+            n_code,
+            self._alpha(default=scale),
+            steps=self.steps,
+            batch_size=self.batch_size,
+            nonnegative=self.nonnegative,
+            seed=seed,
         )
+        return _with_intercept(model, origin)
 
-    def _codes(self, x: np.ndarray) -> np.ndarray:
-        return in_blocks(functools.partial(self.model_.infer, tol=self.tol), x, _BLOCK)
+    def _encode(self, rows: np.ndarray) -> jax.Array:
+        return self.model_.infer(rows, tol=self.tol)
 
 
-class PSDEstimator(_Coder):
-    """`LinearPSD` as a transformer, with `alpha` for λ. Codes come from one pass of the encoder.
+class PSDEstimator(_Estimator):
+    """`LinearPSD` as a scikit-learn transformer. Codes come from one pass of an encoder e, which learns with
 
-    Adam takes `steps` steps on random batches, at a rate that falls from `learning_rate` to zero.
+        ½‖x − intercept_ − z · components_‖² + alpha ‖z‖₁ + ½ beta ‖z − e(x)‖²
+
+    Args:
+        n_components: The number of atoms; by default, of features.
+        alpha: The penalty's weight, in the data's units. By default it is the deviation of a feature.
+        beta: The weight of the encoder's error.
+        encoder: `"linear"`, `"tanh"`, `"tanh_shrink"` or `"lista"`.
+        center: As for `DictionaryEstimator`.
+        steps: How many steps Adam takes, on random batches.
+        batch_size: Rows to a batch.
+        learning_rate: Adam's first rate, which falls to zero. It applies to standardised rows.
+        random_state: A seed or a `RandomState`, for a fit that repeats.
     """
 
     def __init__(
         self,
         n_components: int | None = None,
         *,
-        alpha: float = 1.0,
+        alpha: float | None = None,
         beta: float = 1.0,
         encoder: str = "tanh_shrink",
+        center: bool | None = None,
         steps: int = 1000,
         batch_size: int = 128,
         learning_rate: float = 0.02,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
-        self.n_components, self.alpha, self.beta, self.encoder = n_components, alpha, beta, encoder
-        self.steps, self.batch_size, self.learning_rate = steps, batch_size, learning_rate
+        self.n_components = n_components
+        self.alpha = alpha
+        self.beta = beta
+        self.encoder = encoder
+        self.center = center
+        self.steps = steps
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
         self.random_state = random_state
 
-    def _fitted(self, x: np.ndarray, n_code: int, seed: int) -> Any:
-        check_scalar(self.alpha, "alpha", Real, min_val=0, include_boundaries="neither")
+    def _learn(self, rows: np.ndarray, n_code: int, seed: int) -> SparseCoder:
+        units = self._units(rows)
+        alpha = self._alpha(default=units.scale)
         key = jax.random.key(seed)
-        model = LinearPSD(x.shape[1], n_code, lam=self.alpha, beta=self.beta, encoder=self.encoder, key=key)
-        return self._trained(model, x, self.learning_rate, seed)
+        model = LinearPSD(rows.shape[1], n_code, lam=alpha / units.scale, beta=self.beta, encoder=self.encoder, key=key)
+        model = self._train(model, rows, units, self.learning_rate, seed)
+
+        standardize = Standardize(as_state(units.origin), as_state(np.array(units.scale)))
+        rescale = Standardize(None, standardize.scale).inverse()
+        model = replace(model, "encoder", Chain(standardize, model.encoder, rescale))
+        model = replace(model, "lam", alpha)
+        return _with_intercept(model, units.origin)
 
 
-class SparseAutoEncoderEstimator(_Coder):
-    """An untied `SparseAutoEncoder` with rectified codes as a transformer, trained as `PSDEstimator` is.
+class SparseAutoEncoderEstimator(_Estimator):
+    """An untied `SparseAutoEncoder` as a scikit-learn transformer. Its codes z = relu(xW + b) learn to lower
+
+        ½‖x − intercept_ − z · components_‖² + alpha ‖z‖₁
 
     Args:
-        alpha: The weight of the L1 penalty: 0.1 by default, or 0 if `k` is given.
-        k: Keep only this many entries of each code.
+        n_components: The number of atoms; by default, of features.
+        alpha: The penalty's weight, in the data's units. By default it is a tenth of the deviation of a feature, or
+            0 if `k` is given.
+        k: Keep only this many of the largest entries of each code.
+        steps: How many steps Adam takes, on random batches.
+        batch_size: Rows to a batch.
+        learning_rate: Adam's first rate, which falls to zero. It applies to standardised rows.
+        random_state: A seed or a `RandomState`, for a fit that repeats.
     """
 
     def __init__(
@@ -167,26 +297,61 @@ class SparseAutoEncoderEstimator(_Coder):
         steps: int = 1000,
         batch_size: int = 128,
         learning_rate: float = 0.02,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
-        self.n_components, self.alpha, self.k = n_components, alpha, k
-        self.steps, self.batch_size, self.learning_rate = steps, batch_size, learning_rate
+        self.n_components = n_components
+        self.alpha = alpha
+        self.k = k
+        self.steps = steps
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
         self.random_state = random_state
 
-    def _fitted(self, x: np.ndarray, n_code: int, seed: int) -> Any:
-        if self.alpha is not None:
-            check_scalar(self.alpha, "alpha", Real, min_val=0)
-        atoms = dense_decoder(x.shape[1], n_code, jax.random.key(seed)).weight
-        encoder = Dense.from_weights(Param(atoms.value.T), activation=jax.nn.relu)
-        model = SparseAutoEncoder(encoder, Dense.from_weights(atoms), lam=self.alpha, k=self.k)
-        return self._trained(model, x, self.learning_rate, seed)
+    def _learn(self, rows: np.ndarray, n_code: int, seed: int) -> SparseAutoEncoder:
+        units = natural_units(rows)
+        default = 0.1 * units.scale if self.k is None else 0.0
+        alpha = self._alpha(default, may_be_zero=True)
+        atoms = Dictionary(rows.shape[1], n_code, key=jax.random.key(seed)).atoms
+        encoder = Dense.from_weights(Param(atoms.T), activation=jax.nn.relu)
+        model = SparseAutoEncoder(encoder, Dense.from_weights(Param(atoms)), lam=alpha / units.scale, k=self.k)
+        model = self._train(model, rows, units, self.learning_rate, seed)
+
+        # A rectifier commutes with a positive scale, so only the biases need the data's units.
+        encoder_bias = units.scale * np.asarray(model.encoder.bias) - units.origin @ np.asarray(model.encoder.weight)
+        decoder_bias = units.scale * np.asarray(model.decoder.bias) + units.origin
+        encoder = replace(model.encoder, "bias", Param(encoder_bias))
+        decoder = replace(model.decoder, "bias", Param(decoder_bias))
+        return SparseAutoEncoder(encoder, decoder, lam=alpha, k=self.k)
 
 
-def _loss(model: Any, x: Any) -> jax.Array:
-    return model.loss(x)
+@jax.jit
+def _encode(model: Coder, rows: jax.Array) -> jax.Array:
+    return model.encode(rows)
 
 
-@functools.lru_cache(maxsize=8)
-def _spare_trainers(*setting: Any) -> list[tuple[Trainer, Any]]:
-    """Cross-validation fits one kind of model many times, and compiling its step can take longer than a fit."""
-    return []
+@jax.jit
+def _decode(model: Coder, codes: jax.Array) -> jax.Array:
+    return model.decoder(codes)
+
+
+def _in_full_precision(function: Callable[[np.ndarray], jax.Array], rows: np.ndarray) -> np.ndarray:
+    """A GPU's default products would lose the differences between rows that lie far from the origin."""
+    with jax.default_matmul_precision("highest"):
+        return in_blocks(function, rows, _BLOCK)
+
+
+def _with_intercept(model: SparseCoder, origin: np.ndarray) -> SparseCoder:
+    return replace(model, "decoder.bias", Param(origin)) if origin.any() else model
+
+
+def _require_weight(name: str, value: float, *, may_be_zero: bool = False) -> None:
+    boundaries = "left" if may_be_zero else "neither"
+    check_scalar(value, name, Real, min_val=0, max_val=math.inf, include_boundaries=boundaries)
+    if math.isnan(value):
+        raise ValueError(f"{name} must be a number, not NaN.")
+
+
+for _estimator in (DictionaryEstimator, PSDEstimator, SparseAutoEncoderEstimator):
+    _estimator.__module__ = "sennit.unsup"  # What pickles name.
+# doctest passes over a class that names another module.
+__test__ = {"DictionaryEstimator": DictionaryEstimator.__doc__}

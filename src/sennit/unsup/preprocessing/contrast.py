@@ -1,7 +1,6 @@
 """Layers that normalise contrast. They have no parameters."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,61 +9,89 @@ import numpy as np
 from sennit.core.arrays import widened
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
-from sennit.core.param import as_array
+from sennit.core.types import ArrayInput
+from sennit.unsup.preprocessing.samples import as_samples, require_real
 
 
 class LocalContrastNorm(Module):
-    """`(x − m) / max(s, floor)` for images `(n, h, w, c)`, which lose `size // 2` pixels at every edge.
+    """Evens out brightness and contrast across an image.
 
-    `m` and `s` are the mean and deviation under a Gaussian window, pooled over the channels. With `standardize`,
-    each image is first brought to mean 0 and deviation 1, so that `floor` is relative to its overall contrast.
+        y = (x − m) / max(s, floor)
 
-    >>> LocalContrastNorm()(jnp.ones((2, 32, 24, 1))).shape
-    (2, 28, 20, 1)
+    Here m and s are the mean and the deviation under a Gaussian window, pooled over the channels.
+
+    Args:
+        size: The side of the window, which is odd.
+        sigma: The deviation of the Gaussian, in pixels.
+        floor: The least divisor, which keeps flat regions from being amplified.
+        standardize: First bring each image to mean 0 and deviation 1, so that `floor` is relative to its contrast.
+
+    Example:
+        >>> LocalContrastNorm()(jnp.ones((2, 32, 24, 1))).shape
+        (2, 28, 20, 1)
     """
 
     def __init__(self, size: int = 5, sigma: float = 1.25, floor: float = 1.0, *, standardize: bool = True) -> None:
         require_sizes("LocalContrastNorm", size=size)
         if size % 2 == 0:
             raise ValueError(f"LocalContrastNorm: size must be odd, so that the window has a centre, got {size}.")
+        for name, value in {"sigma": sigma, "floor": floor}.items():
+            if not 0 < value < math.inf:
+                raise ValueError(f"LocalContrastNorm: {name} must be positive, got {value!r}.")
         self.size = int(size)
-        self.sigma = _positive("LocalContrastNorm: sigma", sigma)
-        self.floor = _positive("LocalContrastNorm: floor", floor)
+        self.sigma = float(sigma)
+        self.floor = float(floor)
         self.standardize = bool(standardize)
 
-    def __call__(self, x: Any) -> jax.Array:
-        x, dtype = _widened(x)
-        if x.ndim != 4 or min(x.shape[1:3]) < self.size:
+    def __call__(self, x: ArrayInput) -> jax.Array:
+        """Normalise images `(n, h, w, c)`.
+
+        Returns:
+            Images that have lost `size // 2` pixels at every edge.
+        """
+        images = as_samples("LocalContrastNorm", x)
+        require_real("The input of LocalContrastNorm", images)
+        if images.ndim != 4 or min(images.shape[1:3]) < self.size:
             raise ValueError(
-                f"LocalContrastNorm needs images (n, h, w, c) of at least {self.size}×{self.size}, got {x.shape}."
+                f"LocalContrastNorm needs images (n, h, w, c) of at least {self.size}×{self.size}, got {images.shape}."
             )
         # This changes nothing in exact arithmetic, but saves the digits that the local variance would lose.
-        x = x - x.mean(axis=(1, 2, 3), keepdims=True)
+        y = _centred(widened(images))
         if self.standardize:
-            variance = jnp.mean(x**2, axis=(1, 2, 3), keepdims=True)
-            x = x / jnp.sqrt(jnp.where(variance > 0, variance, 1))
-        mean = self._local_mean(x)
+            y = _unit_length(y, 0.0) * math.sqrt(math.prod(y.shape[1:]))
+        mean = self._local_mean(y)
+        variance = self._local_mean(y**2) - mean**2
         # The floor goes under the root, whose gradient is infinite at zero.
-        deviation = jnp.sqrt(jnp.maximum(self._local_mean(x**2) - mean**2, self.floor**2))
+        deviation = jnp.sqrt(jnp.maximum(variance, self.floor**2))
         edge = self.size // 2
-        return ((x[:, edge : x.shape[1] - edge, edge : x.shape[2] - edge] - mean) / deviation).astype(dtype)
+        inner = y[:, edge : y.shape[1] - edge, edge : y.shape[2] - edge]
+        return ((inner - mean) / deviation).astype(jnp.result_type(images, 1.0))
 
-    def _local_mean(self, x: jax.Array) -> jax.Array:
-        taps = np.exp(-0.5 * ((np.arange(self.size) - self.size // 2) / self.sigma) ** 2)
+    def _local_mean(self, images: jax.Array) -> jax.Array:
+        """A sum of shifted copies, first down and then across, which is exact on every device."""
+        distances = np.arange(self.size) - self.size // 2
+        taps = np.exp(-0.5 * (distances / self.sigma) ** 2)
         weights = (taps / taps.sum()).tolist()
-        x = x.mean(axis=-1, keepdims=True)
+        mean = images.mean(axis=-1, keepdims=True)
         for axis in (1, 2):
-            length = x.shape[axis] - self.size + 1
-            terms = [weight * jax.lax.slice_in_dim(x, i, i + length, axis=axis) for i, weight in enumerate(weights)]
-            x = sum(terms[1:], terms[0])
-        return x
+            length = mean.shape[axis] - self.size + 1
+            terms = [weight * jax.lax.slice_in_dim(mean, i, i + length, axis=axis) for i, weight in enumerate(weights)]
+            mean = sum(terms[1:], terms[0])
+        return mean
 
 
 class PatchNorm(Module):
-    """Subtract each sample's mean, then divide it by `√(‖x‖² + eps)`. `eps` keeps nearly flat samples small.
+    """Removes each sample's brightness and contrast.
 
-    >>> PatchNorm(eps=2.0)(jnp.array([[1.0, 3.0]])).tolist()
-    [[-0.5, 0.5]]
+        y = c / √(‖c‖² + eps),  where c = x − mean(x)
+
+    Args:
+        eps: The squared length below which a sample counts as flat, and stays small. It is in the data's units
+            squared: the default suits pixels from 0 to 1. With 0, the units do not matter.
+
+    Example:
+        >>> PatchNorm(eps=14.0)(jnp.array([[1.0, 3.0]])).tolist()
+        [[-0.25, 0.25]]
     """
 
     def __init__(self, eps: float = 0.1) -> None:
@@ -72,23 +99,34 @@ class PatchNorm(Module):
             raise ValueError(f"PatchNorm: eps must be zero or positive, got {eps!r}.")
         self.eps = float(eps)
 
-    def __call__(self, x: Any) -> jax.Array:
-        x, dtype = _widened(x)
-        if x.ndim < 2:
-            raise ValueError(f"PatchNorm needs a batch axis and at least one more, got shape {x.shape}.")
-        axes = tuple(range(1, x.ndim))
-        x = x - x.mean(axis=axes, keepdims=True)
-        energy = jnp.sum(x**2, axis=axes, keepdims=True) + self.eps
-        return (x / jnp.sqrt(jnp.where(energy > 0, energy, 1))).astype(dtype)
+    def __call__(self, x: ArrayInput) -> jax.Array:
+        """Normalise a batch `(n, ...)`.
+
+        Returns:
+            An array in the shape of `x`.
+        """
+        samples = as_samples("PatchNorm", x)
+        require_real("The input of PatchNorm", samples)
+        if samples.ndim < 2:
+            raise ValueError(f"PatchNorm needs a batch axis and at least one more, got shape {samples.shape}.")
+        y = _unit_length(_centred(widened(samples)), self.eps)
+        return y.astype(jnp.result_type(samples, 1.0))
 
 
-def _positive(name: str, value: float) -> float:
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be positive, got {value!r}.")
-    return float(value)
+def _centred(x: jax.Array) -> jax.Array:
+    """Each sample less its mean. Measured from its first entry, a flat sample gives exact zeros."""
+    axes = tuple(range(1, x.ndim))
+    first = x[(slice(None), *(slice(1) for _ in axes))]
+    x = x - jax.lax.stop_gradient(first)
+    return x - x.mean(axis=axes, keepdims=True)
 
 
-def _widened(x: Any) -> tuple[jax.Array, Any]:
-    """`x` in at least float32, where its squares do not overflow, and the dtype of the result."""
-    x = as_array(x)
-    return widened(x), jnp.result_type(x, 1.0)
+def _unit_length(x: jax.Array, eps: float) -> jax.Array:
+    """Each sample divided by √(‖x‖² + eps). Zeros stay zeros."""
+    axes = tuple(range(1, x.ndim))
+    # In units of a sample's largest entry, its squares neither overflow nor vanish.
+    unit = jnp.abs(jax.lax.stop_gradient(x)).max(axis=axes, keepdims=True, initial=math.sqrt(eps))
+    unit = jnp.where(unit > 0, unit, 1)
+    x = x / unit
+    energy = jnp.sum(x**2, axis=axes, keepdims=True) + (math.sqrt(eps) / unit) ** 2
+    return x / jnp.sqrt(jnp.where(energy == 0, 1, energy))

@@ -1,64 +1,125 @@
 """Means and covariances of data that need not fit in memory."""
 
+import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
+
+from sennit.core.arrays import X64_SWITCH
+from sennit.core.types import ArrayInput
+from sennit.unsup.preprocessing.samples import require_real, require_unmasked
 
 CHUNK_VALUES = 2**21
 
 
+class Sliceable(Protocol):
+    """Samples that can be read a stretch at a time, such as a memory map or an HDF5 dataset."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> ArrayInput: ...
+
+
+Data: TypeAlias = ArrayInput | Sliceable | Iterable[ArrayInput]
+"""Samples `(n, ...)`: an array, anything with `len` and slices, or an iterable of such chunks."""
+
+
 class Moments(NamedTuple):
+    """What one pass over the data finds."""
+
     samples: int
     mean: np.ndarray  # Shaped like one sample.
     scatter: np.ndarray  # Summed products of deviations, over flattened features.
 
 
-def sample_chunks(data: Any) -> Iterator[np.ndarray]:
-    """Finite float64 chunks `(n, ...)` of an array, of anything with `len` and slices, or of an iterable of chunks."""
-    if isinstance(data, list | tuple):
-        parts = data if data and np.ndim(data[0]) >= 2 else [data]
-    else:
-        parts = [data] if hasattr(data, "__len__") and hasattr(data, "__getitem__") else data
+def sample_chunks(data: Data) -> Iterator[np.ndarray]:
+    """The data as finite float64 chunks `(n, ...)` of a bounded size. They may be views, and must not be changed."""
     shape = None
-    for part in filter(len, parts):
-        first = np.asarray(part[:1])
-        if first.ndim < 2 or not first.size:
-            raise ValueError(f"Data must have shape (n, features) or (n, h, w, c), but a sample has {first.shape[1:]}.")
-        if first.dtype.kind == "c":
-            raise TypeError(f"Data must be real, not {first.dtype}.")
-        shape = shape or first.shape[1:]
-        if first.shape[1:] != shape:
-            raise ValueError(f"One chunk has samples of shape {shape}, and another of shape {first.shape[1:]}.")
+    for part in filter(len, _parts(data)):
+        part_shape = _sample_shape(part)
+        shape = shape or part_shape
+        if part_shape != shape:
+            raise ValueError(f"One chunk has samples of shape {shape}, and another of shape {part_shape}.")
         step = max(CHUNK_VALUES // math.prod(shape), 1)
         for start in range(0, len(part), step):
-            chunk = np.asarray(part[start : start + step], np.float64)
-            if not np.isfinite(chunk).all():
-                raise ValueError("The data holds NaN or infinity.")
-            yield chunk
+            yield finite_floats("The data", part[start : start + step])
 
 
-def moments(data: Any, *, diagonal: bool = False) -> Moments:
-    """One pass over `data`. With `diagonal`, `scatter` is only the diagonal of that matrix."""
+def finite_floats(name: str, values: ArrayInput) -> np.ndarray:
+    """`values` in float64, or an error if they are masked, complex or not finite."""
+    require_unmasked(name, values)
+    array = np.asarray(values)
+    require_real(name, array)
+    array = array.astype(np.float64, copy=False)
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} holds NaN or infinity.")
+    return array
+
+
+def moments(data: Data, *, diagonal: bool = False) -> Moments:
+    """The mean and the scatter matrix, in one pass. With `diagonal`, only the diagonal of that matrix."""
 
     def products(rows: np.ndarray) -> np.ndarray:
         return np.einsum("ij,ij->j", rows, rows) if diagonal else rows.T @ rows
 
+    chunks = sample_chunks(data)
+    first = next(chunks, None)
+    if first is None:
+        raise _too_few(0)
+
+    # Measured from the first sample, a large mean costs no digits and constant data gives exact zeros.
+    origin = first[0].copy()
     count = 0
-    for chunk in sample_chunks(data):
-        if not count:
-            # Measured from the first sample, a large mean costs no digits and constant data gives exact zeros.
-            origin, mean = chunk[0].copy(), np.zeros(chunk[0].size)
-            scatter = np.zeros(mean.shape if diagonal else mean.shape * 2)
+    mean = np.zeros(origin.size)
+    scatter = products(mean[None])
+    for chunk in itertools.chain([first], chunks):
         rows = (chunk - origin).reshape(len(chunk), -1)
-        center = rows.mean(axis=0)
-        rows -= center
-        shift, share = center - mean, len(rows) / (count + len(rows))
+        chunk_mean = rows.mean(axis=0)
+        rows -= chunk_mean
+        # The scatter of a union is that within its parts plus that between their means.
+        shift = chunk_mean - mean
+        share = len(rows) / (count + len(rows))
         scatter += products(rows)
         scatter += products(shift[None] * math.sqrt(count * share))
         mean += share * shift
         count += len(rows)
     if count < 2:
-        raise ValueError(f"A variance needs at least two samples, and the data has {count}.")
+        raise _too_few(count)
     return Moments(count, origin + mean.reshape(origin.shape), scatter)
+
+
+def warn_if_offset_hides_spread(mean: np.ndarray, variances: np.ndarray) -> None:
+    """Fitting is done in float64, but its result meets the samples only after JAX has rounded them."""
+    limits = np.finfo(jnp.result_type(float))
+    offset = np.linalg.norm(mean.ravel()[variances > 0])
+    spread = math.sqrt(variances.sum())
+    if offset * float(limits.eps) > spread / 2:
+        warnings.warn(
+            f"The samples lie {offset:.3g} from the origin but only {spread:.3g} from their mean, so {limits.dtype} "
+            f"can hardly tell them apart. Subtract the mean first, or {X64_SWITCH}.",
+            stacklevel=4,
+        )
+
+
+def _parts(data: Any) -> Iterable[Sliceable]:
+    if isinstance(data, list | tuple):
+        is_list_of_chunks = len(data) > 0 and np.ndim(data[0]) >= 2
+        return data if is_list_of_chunks else [data]
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
+        return [data]
+    return data
+
+
+def _sample_shape(part: Sliceable) -> tuple[int, ...]:
+    shape = np.asarray(part[:1]).shape[1:]
+    if not shape or 0 in shape:
+        raise ValueError(f"Data must have shape (n, features) or (n, h, w, c), but a sample has {shape}.")
+    return shape
+
+
+def _too_few(count: int) -> ValueError:
+    return ValueError(f"A variance needs at least two samples, and the data has {count}.")

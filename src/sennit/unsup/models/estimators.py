@@ -4,6 +4,7 @@ Each learns on standardised rows, where one learning rate suits all data, and th
 as they are.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -75,7 +76,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
 
         device = committed_device(X)
-        with jax.default_device(device or jax.config.jax_default_device):
+        with contextlib.nullcontext() if device is None else jax.default_device(device):
             model = self._learn(rows, int(n_code), seed)
         self.model_ = to(model, device)
         self.components_ = np.array(model.atoms)

@@ -139,9 +139,9 @@ def assemble_patches(patches: ArrayInput, shape: Sequence[int], stride: int | No
     grid = patches.reshape(images, len(tops), len(lefts), size, size, channels)
     overlaps = np.zeros((height, width, 1))
     for row, column in np.ndindex(size, size):
-        pixels = np.ix_(tops + row, lefts + column)
-        total[:, *pixels] += grid[:, :, :, row, column]
-        overlaps[pixels] += 1
+        rows, columns = np.ix_(tops + row, lefts + column)
+        total[:, rows, columns] += grid[:, :, :, row, column]
+        overlaps[rows, columns] += 1
     total /= overlaps
     return total.reshape(shape).astype(np.result_type(patches.dtype, np.float32), copy=False)
 

@@ -26,8 +26,11 @@ nav:
   - layers.md
   - devices.md
   - flat.md
+  - photos.md
+  - choosing.md
   - sparse-coding.md
   - preprocessing.md
+  - estimators.md
   - command-line.md
   - data.md
   - machines.md
@@ -36,4 +39,5 @@ nav:
   - benchmarks.md
   - limits.md
   - architecture.md
+  - glossary.md
   - api.md

@@ -7,7 +7,7 @@ import optax
 from scipy import ndimage
 
 import sennit as sn
-from sennit.data.sources import bundled_photos
+from sennit.data.opening import bundled_photos
 
 TRAINING, HELD_OUT = 50_000, 10_000
 

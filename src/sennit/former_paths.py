@@ -20,7 +20,7 @@ _FORMER_MODULES = {
 _PATHS = {"sennit.io"} | {
     f"sennit.{folder}.{module}" for folder, modules in _FORMER_MODULES.items() for module in modules.split()
 }
-_TODAY = ("sennit", "sennit.unsup", "sennit.data.arrays")
+_TODAY = ("sennit", "sennit.unsup", "sennit.data")
 
 
 def _find_today(name: str) -> Any:

@@ -23,3 +23,10 @@ def matrix(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "rows.npy"
     np.save(path, 500 + 100 * rng.normal(size=(600, 3)) @ rng.normal(size=(3, 20)))
     return path
+
+
+@pytest.fixture(scope="session")
+def matrix_run(tmp_path_factory, matrix):
+    out = tmp_path_factory.mktemp("run")
+    assert run(["train", str(matrix), "--out", str(out), "--atoms", "16", "--lam", "0.1", "--steps", "1500"]) == 0
+    return out

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 import sys
@@ -7,15 +8,15 @@ import jax
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import save_file
 from skimage import data as photos
 
 import sennit as sn
 from sennit.cli.main import run
 from sennit.cli.train import Kind
-from sennit.data.sources import open_data
-from sennit.recipes import datasets
-from sennit.recipes.kinds import RECIPES
+from sennit.recipes.table import RECIPES
 from tests.models import assert_same
+from tests.recipes.samples import dataset_of
 
 QUICK = ("--steps", 30, "--atoms", 8, "--patch", 6, "--samples", 600, "--batch-size", 32)
 
@@ -29,13 +30,6 @@ def pictures(tmp_path_factory):
     (folder / "notes.txt").write_text("not a picture")
     (folder / "._b.jpg").write_bytes(b"\0")
     return folder
-
-
-@pytest.fixture(scope="module")
-def matrix_run(tmp_path_factory, matrix):
-    out = tmp_path_factory.mktemp("run")
-    assert run(["train", str(matrix), "--out", str(out), "--atoms", "16", "--lam", "0.1", "--steps", "1500"]) == 0
-    return out
 
 
 def test_the_main_job_learns_oriented_edges_from_the_bundled_photos(sennit, tmp_path):
@@ -71,7 +65,7 @@ def test_every_model_trains_on_a_folder_and_encodes_it(sennit, kind, pictures, t
 
 def test_a_matrix_is_reconstructed_in_its_own_units_and_the_metrics_are_of_held_out_rows(sennit, matrix, matrix_run):
     rows, model = np.load(matrix), sn.load(matrix_run / "model.safetensors")
-    held = datasets.from_matrix(open_data([matrix])).training.held_out
+    held = np.flatnonzero(np.isin(np.float32(rows[:, 0]), dataset_of(matrix).held_out[:, 0]))
     held_out, mean = rows[held], np.delete(rows, held, axis=0).mean(0)
     explained = 1 - ((model(held_out) - held_out) ** 2).sum() / ((held_out - mean) ** 2).sum()
     metrics = json.loads((matrix_run / "metrics.json").read_text())
@@ -99,6 +93,20 @@ def test_inspect_shows_ties_even_of_classes_that_it_does_not_know(sennit, matrix
     assert (status, "10 parameters" in printed, "[bold]" in printed, "\x1b" in printed) == (0, True, True, False)
 
 
+def test_inspect_lists_float8_tensors(sennit, tmp_path):
+    save_file({"w": np.zeros((2, 3), jax.numpy.float8_e4m3fn)}, tmp_path / "x.safetensors")
+    assert sennit("inspect", tmp_path / "x.safetensors") == (0, "Not written by Sennit.\nw: float8_e4m3fn[2, 3]\n")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+def test_inspect_draws_its_tree_on_any_terminal(tmp_path, encoding):
+    sn.save(tmp_path / "model", sn.Group(λ=sn.Dense(2, 3)))
+    with (tmp_path / "screen").open("w", encoding=encoding) as screen, contextlib.redirect_stdout(screen):
+        assert run(["inspect", str(tmp_path / "model")]) == 0
+    lines = (tmp_path / "screen").read_text(encoding).splitlines()
+    assert (lines[1].startswith("`- \\u03bb: Dense"), lines[2].startswith("   |- weight")) == (True, True)
+
+
 def test_the_same_picture_gives_the_same_model_in_each_lossless_form_and_the_seed_matters(sennit, tmp_path):
     grey, models = photos.camera()[100:160, 200:260], []
     forms = {"a.png": grey, "b.tif": grey.astype(np.uint16) * 257, "c.webp": np.dstack([grey] * 3), "d.png": grey}
@@ -110,15 +118,6 @@ def test_the_same_picture_gives_the_same_model_in_each_lossless_form_and_the_see
     assert_same(models[1], models[0], atol=1e-5)
     assert_same(models[2], models[0], atol=1e-5)
     assert not np.allclose(models[3].model.atoms, models[0].model.atoms, atol=0.01)
-
-
-@pytest.mark.parametrize(("count", "side"), [(1, 30), (3, 7), (25, 30)])
-def test_no_held_out_pixel_is_trained_on(tmp_path, count, side):
-    np.save(tmp_path / "stack.npy", np.arange(count * side * side, dtype=np.float32).reshape(count, side, side, 1))
-    dataset = datasets.from_images(open_data([tmp_path / "stack.npy"]), 5, False, 300, 0)
-    assert len(dataset.training) == 300
-    assert np.ptp(dataset.training, axis=1).all()
-    assert not np.intersect1d(dataset.training, dataset.held_out).size
 
 
 def test_an_earlier_run_is_kept_unless_asked_and_a_finished_one_can_go_on(sennit, matrix, tmp_path):
@@ -184,6 +183,10 @@ def bad(tmp_path_factory, pictures):
         ("train --steps 0", ["--steps"]),
         ("train --lam nan", ["--lam"]),
         ("train --k 3", ["--k", "topk"]),
+        ("train --kernel 3 --model psd", ["--kernel", "conv-psd"]),
+        ("train --keep-outliers", ["--keep-outliers", "for a matrix"]),
+        ("train wide.npy --samples 50", ["--samples", "for images"]),
+        ("encode RUN wide.npy --stride 2", ["--stride", "for images"]),
         ("train --patch 100", ["4096"]),
         ("train --atoms 999999999", ["--atoms"]),
         ("train --device tpu:9", ["tpu:9"]),
@@ -211,15 +214,6 @@ def test_bad_input_gets_one_line_and_leaves_nothing_behind(sennit, bad, matrix_r
     assert sorted(bad.iterdir()) == before
 
 
-@pytest.mark.parametrize("count", [3, 10, 19, 1009])
-def test_every_row_is_trained_on_or_held_out_and_no_class_is_lost(tmp_path, count):
-    np.save(tmp_path / "rows.npy", np.arange(count)[:, None] * [1, 1])
-    dataset = datasets.from_matrix(open_data([tmp_path / "rows.npy"]))
-    trained = dataset.training[np.arange(len(dataset.training))][:, 0]
-    assert sorted([*trained, *dataset.held_out[:, 0]]) == list(range(count))
-    assert count < 100 or len(set(trained % 10)) == 10
-
-
 def test_pixels_in_other_units_train_alike_and_are_noticed_when_encoding(sennit, tmp_path):
     stack, explained = photos.camera()[100:180, 200:240].reshape(2, 40, 40), []
     for name, pixels in {"bytes": stack, "floats": stack.astype(float)}.items():
@@ -236,15 +230,6 @@ def test_pixels_in_other_units_train_alike_and_are_noticed_when_encoding(sennit,
     assert (
         "overwrite the data" in sennit("encode", run_folder, tmp_path / "bytes", "--out", tmp_path / "bytes/a.npy")[1]
     )
-
-
-def test_a_failed_overwrite_leaves_nothing_of_the_old_run_to_be_mistaken_for_the_new(
-    sennit, matrix, matrix_run, tmp_path
-):
-    out = shutil.copytree(matrix_run, tmp_path / "run")
-    status, printed = sennit("train", matrix, "--out", out, "--overwrite", "--atoms", 5, "--rate", 1e30)
-    assert (status, "not finite at step" in printed) == (1, True)
-    assert "float32[20, 5]" in sennit("inspect", out)[1]
 
 
 def test_a_lengthened_run_that_was_interrupted_stands_for_its_checkpoint(sennit, matrix_run, tmp_path, monkeypatch):

@@ -93,6 +93,7 @@ def test_a_run_that_is_killed_and_signalled_again_and_again_ends_as_an_unbroken_
     ]:
         goal, process = saved_step(tmp_path) + ahead, start(tmp_path, "--resume", "--checkpoint-every", 2)
         wait_for_step(tmp_path, goal, process)
+        assert run(["train", "--out", str(tmp_path), "--resume"]) == 1  # Its lock lasts as long as the process does.
         process.send_signal(number)
         code, errors = finish(process)
         assert (code, "--resume" in errors) == (status, status > 0)

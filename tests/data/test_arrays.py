@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from sennit.data import stored
-from sennit.data.arrays import Rows
-from sennit.data.errors import DataError
+from sennit.data import DataError, Rows, stored
 
 X = np.arange(120.0).reshape(20, 6)
 WRITERS = {

@@ -8,8 +8,8 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from sennit.data.errors import DataError
-from sennit.data.images import read_image
+from sennit.data import DataError
+from sennit.data.opening import read_image
 
 RNG = np.random.default_rng(0)
 RGB = RNG.integers(0, 256, (24, 40, 3), np.uint8)

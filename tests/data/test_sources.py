@@ -6,10 +6,10 @@ import skimage.data
 import tifffile
 from PIL import Image
 
-from sennit.data.arrays import Rows
-from sennit.data.errors import DataError
-from sennit.data.images import read_image
-from sennit.data.sources import bundled_photos, data_files, open_data
+from sennit.cli import runs
+from sennit.data import DataError, Rows, open_data
+from sennit.data.folders import data_files
+from sennit.data.opening import bundled_photos, read_image
 
 STACK = np.random.default_rng(0).integers(0, 256, (5, 8, 10, 3), np.uint8)
 UNIT = np.float32(STACK / 255)
@@ -32,10 +32,6 @@ def array(name, values):
     return Path(name)
 
 
-def opened(paths):
-    return open_data(data_files(paths))
-
-
 def names(images):
     return [images.name(i) for i in range(len(images))]
 
@@ -51,12 +47,12 @@ def test_folders_are_walked_in_order_past_clutter():
     for name in ("d/._a.PNG", "d/.DS_Store", "d/b/notes.txt", "d/README"):
         Path(name).write_text("no image")
     array("d/labels.npy", np.arange(4))
-    assert names(opened([Path("d")])) == wanted
+    assert names(open_data([Path("d")])) == wanted
 
 
 def test_named_paths_keep_their_order_and_may_be_hidden():
     paths = [picture("z.png", STACK[1]), picture(".data/a.png").parent]
-    np.testing.assert_array_equal(contents(opened(paths)), UNIT[[1, 0]])
+    np.testing.assert_array_equal(contents(open_data(paths)), UNIT[[1, 0]])
 
 
 def test_links_are_followed_but_not_round_a_loop():
@@ -64,13 +60,13 @@ def test_links_are_followed_but_not_round_a_loop():
     Path("d").mkdir()
     Path("d/link").symlink_to("../elsewhere")
     Path("d/loop").symlink_to(".")
-    assert names(opened([Path("d")])) == ["d/link/a.png"]
+    assert names(open_data([Path("d")])) == ["d/link/a.png"]
 
 
 def test_a_broken_image_is_named_when_it_is_read():
     picture("d/a.png")
     Path("d/b\nc.png").write_text("no image")
-    images = opened([Path("d")])
+    images = open_data([Path("d")])
     np.testing.assert_array_equal(images.read(0, color=True), UNIT[0])
     with pytest.raises(DataError, match="d/b c.png is damaged"):
         images.read(1, color=True)
@@ -83,7 +79,7 @@ def test_each_tiff_page_is_an_image_but_a_thumbnail_is_not():
         file.write(STACK[0], photometric="rgb")
         file.write(STACK[0, ::2, ::2], photometric="rgb", subfiletype=1)
         file.write(STACK[1], photometric="rgb")
-    images = opened([Path("x.tif"), picture("y.png", STACK[2])])
+    images = open_data([Path("x.tif"), picture("y.png", STACK[2])])
     assert names(images) == ["x.tif (page 1)", "x.tif (page 3)", "y.png"]
     np.testing.assert_array_equal(contents(images), UNIT[:3])
 
@@ -92,14 +88,14 @@ def test_a_tiff_that_has_lost_pages_is_refused():
     tifffile.imwrite(path := Path("x.tif"), STACK, photometric="rgb")
     path.write_bytes(path.read_bytes()[:800])
     with pytest.raises(DataError, match="x.tif.*truncated"):
-        opened([path])
+        open_data([path])
 
 
 def test_a_folder_without_images_gives_its_arrays():
     array("d/2.npy", np.ones((1, 3)))
     array("d/1.npy", np.zeros((2, 3)))
     np.savez("e.npz", a=np.full((1, 3), 2), b=np.ones((1, 3)))
-    rows = opened([Path("d"), Path("e.npz:a")])
+    rows = open_data([Path("d"), Path("e.npz:a")])
     assert isinstance(rows, Rows)
     assert rows[:][:, 0].tolist() == [0, 0, 1, 2]
 
@@ -118,7 +114,7 @@ def test_a_folder_without_images_gives_its_arrays():
     ],
 )
 def test_a_colour_stack_equals_its_image_files(stack):
-    images = opened([array("x.npy", stack)])
+    images = open_data([array("x.npy", stack)])
     assert images.name(4) == "x.npy[4]"
     np.testing.assert_array_equal(contents(images), UNIT, strict=True)
     np.testing.assert_array_equal(images.read(0, color=False), read_image(picture("x.png"), color=False))
@@ -126,29 +122,29 @@ def test_a_colour_stack_equals_its_image_files(stack):
 
 @pytest.mark.parametrize("stack", [STACK[..., 0], STACK[..., :1], STACK[:, None, ..., 0]])
 def test_grey_stacks(stack):
-    np.testing.assert_array_equal(contents(opened([array("x.npy", stack)]), color=False), UNIT[..., :1])
+    np.testing.assert_array_equal(contents(open_data([array("x.npy", stack)]), color=False), UNIT[..., :1])
 
 
 def test_wide_integers_share_one_scale_across_the_stack():
     stack = np.stack([np.full((6, 6), 255), np.full((6, 6), 65535)])
-    np.testing.assert_allclose(contents(opened([array("x.npy", stack)]))[:, 0, 0, 0], [1 / 257, 1])
+    np.testing.assert_allclose(contents(open_data([array("x.npy", stack)]))[:, 0, 0, 0], [1 / 257, 1])
 
 
 def test_one_picture_saved_as_an_array():
-    images = opened([array("x.npy", STACK[0]), picture("y.png", STACK[1])])
+    images = open_data([array("x.npy", STACK[0]), picture("y.png", STACK[1])])
     assert names(images) == ["x.npy", "y.png"]
     np.testing.assert_array_equal(contents(images), UNIT[:2])
 
 
 def test_three_planes_are_read_as_a_stack_with_a_warning(caplog):
-    assert len(opened([array("x.npy", STACK[:3, ..., 0])])) == 3
+    assert len(open_data([array("x.npy", STACK[:3, ..., 0])])) == 3
     assert "x.npy of shape (3, 8, 10) is read as three grey images" in caplog.text
 
 
 @pytest.mark.parametrize("shape", [(9, 9, 1), (9, 9, 2), (9, 1, 9), (9, 3, 3), (9, 3, 4, 4), (9, 8, 8, 5), (2,) * 5])
 def test_shapes_that_could_be_misread(shape):
     with pytest.raises(DataError, match=r"x.npy has .*shape.*\(n, height, width, channels\)"):
-        opened([array("x.npy", np.zeros(shape))])
+        open_data([array("x.npy", np.zeros(shape))])
 
 
 @pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN"), (255, "alpha")])
@@ -156,7 +152,7 @@ def test_a_bad_image_in_a_stack_is_named(value, cause):
     stack = np.ones((2, 6, 6, 4))
     stack[1, 2, 2, 3] = value
     with pytest.raises(DataError, match=rf"x.npy\[1\] .*{cause}"):
-        contents(opened([array("x.npy", stack)]))
+        contents(open_data([array("x.npy", stack)]))
 
 
 @pytest.mark.parametrize(
@@ -176,7 +172,7 @@ def test_unusable_paths(paths, message):
     Path("notes").mkdir()
     Path("notes/a.csv").write_text("1,2")
     with pytest.raises(DataError, match=message):
-        opened([Path(path) for path in paths])
+        open_data([Path(path) for path in paths])
 
 
 def test_bundled_photos_are_scikit_images():
@@ -198,16 +194,16 @@ def test_only_the_results_of_a_run_in_the_folder_are_skipped():
     Path("d/run").mkdir(parents=True)
     for name in ("photo.png", "filters.png", "model.safetensors", "settings.json"):
         Path("d/run", name).touch()
-    assert data_files([Path("d")]) == [Path("d/run/photo.png")]
+    assert data_files([Path("d")], skip=runs.files_of_run) == [Path("d/run/photo.png")]
 
 
 def test_a_tiff_stack_under_one_header_is_not_taken_for_its_first_frame():
     tifffile.imwrite("s.tif", np.zeros((6, 8, 8), np.uint8), imagej=True, truncate=True)
     with pytest.raises(DataError, match="s.tif is a stack"):
-        opened([Path("s.tif")])
+        open_data([Path("s.tif")])
 
 
 def test_a_tiff_palette_of_eight_bits():
     palette = np.tile(np.arange(256, dtype=np.uint16)[::-1], (3, 1))
     tifffile.imwrite("p.tif", np.zeros((8, 8), np.uint8), photometric="palette", colormap=palette)
-    assert (opened([Path("p.tif")]).read(0, color=True) == 1).all()
+    assert (open_data([Path("p.tif")]).read(0, color=True) == 1).all()

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Annotated
 
+from safetensors import SafetensorError, safe_open
 from typer import Argument
 
-from sennit.cli.messages import printable
+from sennit.cli.messages import show
 from sennit.cli.runs import model_file
-from sennit.core.arrays import signature
 from sennit.core.summary import describe
+from sennit.data.readers.safetensors import DTYPES
 from sennit.files.container import interpreting, read_file
 from sennit.files.encoding import decode
 
@@ -16,12 +17,31 @@ from sennit.files.encoding import decode
 def inspect(model: Annotated[Path, Argument(help="A model file or a checkpoint, or the folder of a run.")]) -> None:
     """Show a model's layers, shapes and ties."""
     path = model_file(model)
+    show(_foreign_tensors(path) or _structure(path))
+
+
+def _foreign_tensors(path: Path) -> list[str] | None:
+    """A table from the header alone, since another library's file may be huge, and hold types that NumPy lacks."""
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError):
+        return None  # Reading it as a model gives the better message.
+    if "sennit" in metadata or metadata.get("format") == "sennit":
+        return None
+    lines = ["Not written by Sennit."]
+    for name, tensor in tensors.items():
+        dtype = tensor.get_dtype()
+        lines.append(f"{name}: {DTYPES.get(dtype, dtype)}{tensor.get_shape()}")
+    return lines
+
+
+def _structure(path: Path) -> list[str]:
     tensors, document = read_file(path)
-    if document is None:
-        lines = ["Not written by Sennit.", *(f"{name}: {signature(array)}" for name, array in tensors.items())]
-    else:
-        with interpreting(path):
-            lines = describe(decode(tensors, document)).split("\n")
-            if "training" in document:
-                lines.append(f"A checkpoint at step {document['training']['position'][0]}.")
-    print("\n".join(map(printable, lines)))
+    assert document is not None
+    with interpreting(path):
+        lines = describe(decode(tensors, document)).split("\n")
+        if "training" in document:
+            lines.append(f"A checkpoint at step {document['training']['position'][0]}.")
+    return lines

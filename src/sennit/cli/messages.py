@@ -1,6 +1,11 @@
 """Lines for the terminal."""
 
+import contextlib
+import logging
 import sys
+from collections.abc import Iterable, Iterator
+
+_PLAIN_BRANCHES = str.maketrans("├└│─", "|`|-")
 
 
 def printable(text: str) -> str:
@@ -9,4 +14,35 @@ def printable(text: str) -> str:
 
 
 def say(text: str) -> None:
+    """One line of news, on standard error."""
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    """One line of warning, on standard error."""
+    say(f"sennit: warning: {text}")
+
+
+def show(lines: Iterable[str]) -> None:
+    """A command's result, on standard output, in such characters as that can take."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = "\n".join(map(printable, lines))
+    if not "├".encode(encoding, "ignore"):
+        text = text.translate(_PLAIN_BRANCHES)
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+class _WarningLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(record.getMessage())
+
+
+@contextlib.contextmanager
+def logged_warnings_shown() -> Iterator[None]:
+    """Give what the library logs the form of the command's own warnings."""
+    log, handler = logging.getLogger("sennit"), _WarningLines(logging.WARNING)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)

@@ -7,50 +7,65 @@ import jax
 import numpy as np
 
 from sennit.cli import pictures, runs
-from sennit.cli.messages import say
+from sennit.cli.messages import say, warn
 from sennit.files.models import save
 from sennit.files.writing import replacing, write_json
 from sennit.recipes.datasets import Dataset
-from sennit.recipes.kinds import evaluate
+from sennit.recipes.metrics import rows_at_once
+from sennit.training.batches import in_blocks
 from sennit.training.callbacks import Progress
 from sennit.unsup.models.pipeline import Pipeline
 
-_MOST_FILTERS, _PAIRS = 1024, 48
+_MOST_FILTERS = 1024
+_MOST_PAIRS = 48
+_STEPS_IN_LAST_LOSS = 100
 
 
-def report(out: Path, pipeline: Pipeline, result: Progress, dataset: Dataset) -> None:
-    save(out / runs.MODEL, pipeline)
-    figures = evaluate(pipeline, dataset.held_out)
-    _write_pictures(out, pipeline, dataset.held_out, result.losses)
-    counts = {
+def report(run: runs.Run, pipeline: Pipeline, figures: dict[str, float], result: Progress, dataset: Dataset) -> None:
+    """Write the model, its pictures and its figures, and so finish the run."""
+    save(run.folder / runs.MODEL, pipeline)
+    _draw_model(run.folder, pipeline, dataset)
+    with replacing(run.folder / runs.LOSS) as curve:
+        pictures.save_loss_curve(curve, result.losses)
+    facts = {
+        "loss": float(result.losses[-_STEPS_IN_LAST_LOSS:].mean()),
         "steps": result.step,
         "training_samples": len(dataset.training),
         "held_out_samples": len(dataset.held_out),
+        "outliers": dataset.outliers,
     }
-    write_json(out / runs.METRICS, figures | {"loss": float(result.losses[-100:].mean())} | counts)
+    write_json(run.folder / runs.METRICS, figures | facts)
+    run.finish()
     say(
         f"On held-out data: {figures['variance_explained']:.1%} of the variance explained, "
         f"{figures['active_fraction']:.1%} of units active, {figures['dead_fraction']:.1%} dead."
     )
     if figures["variance_explained"] < 0.01:
-        say("sennit: warning: the model explains nothing. Try more --steps, or a lower --lam or --rate.")
-    say(f"Wrote {', '.join(runs.RESULTS)} in {out}.")
+        warn("the model explains nothing. Try more --steps, or a lower --lam or --rate.")
+    say(f"Wrote {', '.join(runs.RESULTS)} in {run.out}.")
 
 
-def _write_pictures(out: Path, pipeline: Pipeline, held_out: np.ndarray, losses: np.ndarray) -> None:
-    atoms, shape = np.asarray(pipeline.model.atoms), _picture_shape(pipeline.preprocess.sample_shape)
-    atoms = (atoms if atoms.ndim == 2 else np.moveaxis(atoms, -1, 0))[:_MOST_FILTERS]
-    originals = held_out[:: math.ceil(len(held_out) / _PAIRS)]
-    reconstructions = np.asarray(jax.jit(Pipeline.__call__)(pipeline, originals))
-    with replacing(out / runs.FILTERS) as filters, replacing(out / runs.RECONSTRUCTIONS) as pairs:
+def _draw_model(folder: Path, pipeline: Pipeline, dataset: Dataset) -> None:
+    atoms = np.asarray(pipeline.model.atoms)
+    if atoms.ndim > 2:
+        atoms = np.moveaxis(atoms, -1, 0)
+    atoms = atoms[:_MOST_FILTERS]
+    originals = dataset.held_out[:: math.ceil(len(dataset.held_out) / _MOST_PAIRS)]
+    reconstructions = _reconstructions(pipeline, originals)
+    shape = _picture_shape(dataset.sample_shape)
+    with replacing(folder / runs.FILTERS) as filters, replacing(folder / runs.RECONSTRUCTIONS) as pairs:
         if shape is None:
             pictures.save_curves(filters, atoms)
             pictures.save_curves(pairs, originals, reconstructions)
         else:
-            pictures.save_filters(filters, atoms if atoms.ndim == 4 else atoms.reshape(-1, *shape))
+            pictures.save_filters(filters, atoms.reshape(-1, *shape) if atoms.ndim == 2 else atoms)
             pictures.save_pairs(pairs, originals.reshape(-1, *shape), reconstructions.reshape(-1, *shape))
-    with replacing(out / runs.LOSS) as curve:
-        pictures.save_loss_curve(curve, losses)
+
+
+def _reconstructions(pipeline: Pipeline, originals: np.ndarray) -> np.ndarray:
+    code = jax.eval_shape(Pipeline.encode, pipeline, originals[:1])
+    reconstruct = jax.jit(Pipeline.__call__)
+    return in_blocks(lambda x: reconstruct(pipeline, x), originals, min(len(originals), rows_at_once(code.size)))
 
 
 def _picture_shape(sample_shape: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -58,4 +73,5 @@ def _picture_shape(sample_shape: tuple[int, ...]) -> tuple[int, ...] | None:
     if len(sample_shape) == 3:
         return sample_shape
     side = math.isqrt(sample_shape[0])
-    return (side, side, 1) if side >= 4 and side**2 == sample_shape[0] else None
+    is_square = side >= 4 and side**2 == sample_shape[0]
+    return (side, side, 1) if is_square else None

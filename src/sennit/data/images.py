@@ -1,69 +1,75 @@
-"""Image files as float32 arrays."""
+"""`Images`: the pictures in several files as one sequence."""
 
-from pathlib import Path
+import bisect
+import itertools
+import os
+from collections.abc import Iterable
 
-import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from sennit.data.errors import DataError, reading
-from sennit.data.pixels import from_inks, over_background, require_size, scaled, too_large, upright, with_channels
-from sennit.data.tiff import TIFF_SUFFIXES, read_tiff, tiff_pages
-
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", *TIFF_SUFFIXES, ".webp", ".bmp", ".gif", ".ppm", ".pgm", ".pbm")
-
-_PILLOW_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "PPM")
+from sennit.data.formats import open_file
+from sennit.data.pixels import with_channels
+from sennit.data.sources import ImageSource, Opened
+from sennit.data.stacks import Stack
 
 
-def read_image(path: str | Path, *, color: bool, page: int = 0) -> np.ndarray:
-    """An upright float32 array `(h, w, 3)` if `color`, else `(h, w, 1)`.
+class Images:
+    """Image files, pages of TIFF files and stacks in array files, in order. Each is decoded when it is read.
 
-    Integer pixels are scaled to 0..1, and transparent ones are laid over mid-grey. `page` picks a page of a
-    TIFF file; an animation gives its first frame. A file that cannot be used raises a `DataError`.
+    Args:
+        files: Files that each hold one picture or several. `open_data` takes folders too.
     """
-    path = Path(path)
-    if page and not _is_tiff(path):
-        raise ValueError(f"{path} has no page {page}: only TIFF files have several.")
-    return with_channels(read_tiff(path, page) if _is_tiff(path) else _read_with_pillow(path), color=color)
+
+    def __init__(self, files: Iterable[str | os.PathLike[str] | Opened]) -> None:
+        self._sources = [_pictures(file) for file in files]
+        self._starts = list(itertools.accumulate(map(len, self._sources), initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def name(self, index: int) -> str:
+        """What to call a picture in a message.
+
+        Args:
+            index: The picture's number among all the files' pictures.
+
+        Returns:
+            Its file, with its page or its index in a stack.
+        """
+        source, place = self._find(index)
+        return source.name(place)
+
+    def read(self, index: int, *, color: bool | None = None) -> np.ndarray:
+        """Decode a picture, and turn it upright.
+
+        Args:
+            index: The picture's number among all the files' pictures.
+            color: True for three channels and False for one. By default it has as many as the file.
+
+        Returns:
+            Float32 pixels `(h, w, 1)` or `(h, w, 3)`. Integers are scaled to 0..1, transparent pixels lie over
+            mid-grey, and pixels that the file marks as missing are NaN.
+        """
+        source, place = self._find(index)
+        name = source.name(place)
+        with reading(name):
+            pixels = np.asarray(source.read(place))
+        if pixels.ndim != 3 or pixels.shape[-1] not in (1, 3) or pixels.dtype.kind != "f":
+            raise DataError(
+                f"The reader of {name} gave {pixels.dtype} of shape {pixels.shape}, not floats (h, w, 1) or (h, w, 3)."
+            )
+        pixels = pixels.astype(np.float32, copy=False)
+        if color is not None:
+            pixels = with_channels(pixels, color=color)
+        return np.ascontiguousarray(pixels)
+
+    def _find(self, index: int) -> tuple[ImageSource, int]:
+        index = range(len(self))[index]
+        file = bisect.bisect_right(self._starts, index) - 1
+        return self._sources[file], index - self._starts[file]
 
 
-def image_pages(path: Path) -> list[int]:
-    """The values of `page` that `read_image` has a picture for."""
-    return tiff_pages(path) if _is_tiff(path) else [0]
-
-
-def _is_tiff(path: Path) -> bool:
-    return path.suffix.lower() in TIFF_SUFFIXES
-
-
-def _read_with_pillow(path: Path) -> np.ndarray:
-    with reading(path):
-        with _open(path) as image:
-            require_size(path, image.height, image.width)
-            image.verify()  # Decoding alone skips a PNG's checksums.
-        with _open(path) as image:
-            return upright(_pixels(path, image), image.getexif().get(ExifTags.Base.Orientation))
-
-
-def _open(path: Path) -> ImageFile.ImageFile:
-    try:
-        return Image.open(path, formats=_PILLOW_FORMATS)
-    except Image.DecompressionBombError:
-        raise too_large(path) from None
-    except UnidentifiedImageError:
-        raise DataError(f"{path} is damaged, or is not the kind of image that its name says.") from None
-
-
-def _pixels(path: Path, image: ImageFile.ImageFile) -> np.ndarray:
-    is_deep_png = image.format == "PNG" and ";16" in str(image.tile[0].args)
-    image.load()
-    if is_deep_png:  # Pillow keeps only the high byte of 16-bit colour and alpha.
-        samples, white = imagecodecs.png_decode(path.read_bytes()), 65535
-    elif image.mode == "CMYK":
-        return from_inks(path, np.asarray(image), 255)
-    elif image.mode.startswith(("I", "F")):
-        samples, white = np.asarray(image), 1 if image.mode == "F" else 65535
-    else:
-        mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
-        samples, white = np.asarray(image.convert(mode)), 255
-    return over_background(path, scaled(path, np.atleast_3d(samples), white))
+def _pictures(file: str | os.PathLike[str] | Opened) -> ImageSource:
+    name, source = file if isinstance(file, Opened) else open_file(file)
+    return source if isinstance(source, ImageSource) else Stack(name, source)

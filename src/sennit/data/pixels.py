@@ -12,12 +12,14 @@ BACKGROUND = 0.5
 
 
 def too_large(name: object) -> DataError:
+    """The error for a picture of more than `MAX_PIXELS`."""
     return DataError(
         f"{name} has more than {MAX_PIXELS:,} pixels, the limit for one image. Scale it down or cut it up."
     )
 
 
 def require_size(name: object, height: int, width: int) -> None:
+    """Refuse a picture from its header, before it takes any memory."""
     if height * width > MAX_PIXELS:
         raise too_large(name)
 
@@ -56,14 +58,20 @@ def over_background(name: object, pixels: np.ndarray, *, premultiplied: bool = F
     colors, alpha = pixels[..., :-1], pixels[..., -1:]
     if alpha.min() < 0 or alpha.max() > 1:
         raise DataError(f"{name} has a last channel that should be alpha, but has values outside 0..1.")
-    return (colors if premultiplied else colors * alpha) + BACKGROUND * (1 - alpha)
+    if not premultiplied:
+        colors = colors * alpha
+    return colors + BACKGROUND * (1 - alpha)
 
 
 def upright(pixels: np.ndarray, orientation: object) -> np.ndarray:
     """Apply an EXIF or TIFF orientation."""
     if orientation in (5, 6, 7, 8):
         pixels = pixels.swapaxes(0, 1)
-    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    return pixels
 
 
 def with_channels(pixels: np.ndarray, *, color: bool) -> np.ndarray:
@@ -74,4 +82,4 @@ def with_channels(pixels: np.ndarray, *, color: bool) -> np.ndarray:
         red, green, blue = np.split(pixels, 3, axis=-1)
         # Rec. 601 luma, arranged so that three equal channels give that very value.
         pixels = green + 0.299 * (red - green) + 0.114 * (blue - green)
-    return np.ascontiguousarray(pixels)
+    return pixels

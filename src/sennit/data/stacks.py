@@ -1,37 +1,62 @@
 """Arrays of three or four axes as stacks of images."""
 
 import logging
+import math
 
 import numpy as np
 
-from sennit.data.errors import DataError
-from sennit.data.pixels import over_background, require_size, scaled, white_level, with_channels
-from sennit.data.stored import StoredArray
+from sennit.data.errors import DataError, reading
+from sennit.data.pixels import over_background, require_size, scaled, white_level
+from sennit.data.sources import RowSource
+
+_VALUES_AT_ONCE = 1 << 20
 
 
 class Stack:
-    """The images in one array file, read one at a time."""
+    """The images in one array, as an `ImageSource`."""
 
-    def __init__(self, array: StoredArray) -> None:
+    def __init__(self, name: str, array: RowSource) -> None:
+        self._name = name
         self._array = array
-        self._axes = _axes(array.name, array.shape)
-        require_size(array.name, *(array.shape[self._axes.index(axis)] for axis in "hw"))
-        self._white = white_level(array.dtype, array.largest)
+        self._axes = _axes(name, array.shape)
+        sizes = dict(zip(self._axes, array.shape))
+        require_size(name, sizes["h"], sizes["w"])
+        self._white = white_level(array.dtype, self._largest)
+        if self._axes == "nhw":
+            self._warn_if_doubtful()
 
     def __len__(self) -> int:
         return 1 if self._axes == "hwc" else self._array.shape[0]
 
-    def name(self, i: int) -> str:
-        return self._array.name if self._axes == "hwc" else f"{self._array.name}[{i}]"
+    def name(self, index: int) -> str:
+        return self._name if self._axes == "hwc" else f"{self._name}[{index}]"
 
-    def read(self, i: int, *, color: bool) -> np.ndarray:
+    def read(self, index: int) -> np.ndarray:
         if self._axes == "hwc":
-            samples = self._array.take(np.arange(self._array.shape[0]))
+            samples = self._stretch(0, self._array.shape[0])
         else:
-            samples = np.atleast_3d(self._array.take(np.array([i]))[0])
+            samples = np.atleast_3d(self._stretch(index, 1)[0])
         if self._axes == "nchw":
             samples = np.moveaxis(samples, 0, -1)
-        return with_channels(over_background(self.name(i), scaled(self.name(i), samples, self._white)), color=color)
+        name = self.name(index)
+        return over_background(name, scaled(name, samples, self._white))
+
+    def _stretch(self, first: int, count: int) -> np.ndarray:
+        with reading(self._name):
+            return self._array[np.arange(first, min(first + count, self._array.shape[0]))]
+
+    def _largest(self) -> int:
+        count, *image_shape = self._array.shape
+        step = max(1, _VALUES_AT_ONCE // math.prod(image_shape))
+        return max(self._stretch(first, step).max() for first in range(0, count, step))
+
+    def _warn_if_doubtful(self) -> None:
+        if len(self) == 3:
+            logging.getLogger("sennit").warning(
+                "%s of shape %s is read as three grey images. If it is one colour picture, put its channels last.",
+                self._name,
+                self._array.shape,
+            )
 
 
 def _axes(name: str, shape: tuple[int, ...]) -> str:
@@ -44,13 +69,7 @@ def _axes(name: str, shape: tuple[int, ...]) -> str:
                 f"{name} has the ambiguous shape {shape}. Save a matrix as (samples, features), "
                 "or images more than four pixels high and wide as (n, height, width, channels)."
             )
-        case (count, _, _):
-            if count == 3:
-                logging.getLogger("sennit").warning(
-                    "%s of shape %s is read as three grey images. If it is one colour picture, put its channels last.",
-                    name,
-                    shape,
-                )
+        case (_, _, _):
             return "nhw"
         case (_, _, _, 1 | 3 | 4):
             return "nhwc"

@@ -1,1 +1,1 @@
-"""All that the command line knows about each `--model`."""
+"""All that the command line knows about each `--model`, and how it draws samples from the user's data."""

@@ -1,62 +1,78 @@
-"""The settings of a training run: what the user gave, what an earlier run used, and the defaults."""
+"""The settings of a training run. Each is named as its flag is."""
 
-import json
-import math
-from pathlib import Path
-from typing import Any
+import dataclasses
+import typing
+from collections.abc import Mapping
+from typing import Self, TypeAlias
 
-from sennit.cli.runs import SETTINGS
-from sennit.recipes.kinds import RECIPES
+Value: TypeAlias = str | int | float | bool | list[str]
+Options: TypeAlias = Mapping[str, Value]
+"""Some of the settings, by name."""
 
-_IMAGES_ONLY = ("patch", "color", "samples", "kernel")
+VERSION = 2
+"""Of the way that rows are drawn. Version 1 holds out single rows, and trains on outliers."""
 
-
-def resolve(given: dict[str, Any], out: Path, resume: bool) -> dict[str, Any]:
-    """Fill in what the user left out, from the run in `out` if it is to be resumed."""
-    given = {name: value for name, value in given.items() if value is not None}
-    if not (resume and (out / SETTINGS).exists()):
-        return given
-    try:
-        earlier = dict(json.loads((out / SETTINGS).read_text()))
-        for name, default in {"data": [], "seed": 0, **RECIPES[earlier["model"]]._asdict()}.items():
-            if not isinstance(earlier.get(name, default), type(default)):
-                raise TypeError(f"{name} is not of type {type(default).__name__}")
-        if not all(isinstance(path, str) for path in earlier.get("data", [])):
-            raise TypeError("data is not a list of paths")
-    except (ValueError, TypeError, KeyError) as error:
-        raise ValueError(f"{out / SETTINGS} is damaged ({error!r}). Remove it and give the options again.") from None
-    for name, value in given.items():
-        # The data may have moved, and the checkpoint checks its contents.
-        if name not in ("steps", "data") and earlier.get(name) != value:
-            was = f"with {_flag(name)} {earlier[name]}, not {value}" if name in earlier else f"without {_flag(name)}"
-            raise ValueError(f"Cannot resume {out}: it was run {was}.")
-    return earlier | given
+MAY_CHANGE = ("steps", "data", "deterministic")
+"""When a run is resumed. The data may have moved, and the checkpoint checks its contents."""
 
 
-def with_defaults(given: dict[str, Any], is_images: bool) -> dict[str, Any]:
-    kind = given.get("model", "tied")
-    settings = {"model": kind, "data": [], "seed": 0, "whiten": is_images, **RECIPES[kind]._asdict(), **given}
-    if is_images:
-        settings = {"color": False, "samples": 50_000, **settings}
-    else:
-        del settings["patch"]
-        if misplaced := [_flag(name) for name in _IMAGES_ONLY if given.get(name)] + ["--model conv-psd"] * (
-            kind == "conv-psd"
-        ):
-            raise ValueError(f"{misplaced[0]} is for images, but {given['data'][0]} is a matrix.")
-    for name, owner in {"k": "topk", "kernel": "conv-psd"}.items():
-        if name in given and kind != owner:
-            raise ValueError(f"{_flag(name)} is for --model {owner}, not {kind}.")
-    if kind == "topk" and settings.setdefault("k", math.ceil(settings["atoms"] / 16)) > settings["atoms"]:
-        raise ValueError(f"--k is {settings['k']}, but there are only {settings['atoms']} atoms.")
-    if kind == "conv-psd" and settings.setdefault("kernel", min(9, settings["patch"] // 2 + 1)) > settings["patch"]:
-        raise ValueError(f"--kernel is {settings['kernel']}, larger than the patch of {settings['patch']}.")
-    if not 0 <= settings["lam"] < math.inf or (settings["lam"] == 0 and kind not in ("tied", "topk")):
-        raise ValueError(f"--lam must be a positive number for --model {kind}, got {settings['lam']}.")
-    if not 0 < settings["rate"] < math.inf:
-        raise ValueError(f"--rate must be a positive number, got {settings['rate']}.")
-    return settings
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What `settings.json` holds. None stands for a setting that this run has no use for."""
+
+    model: str
+    data: list[str]
+    seed: int
+    steps: int
+    atoms: int
+    lam: float
+    batch_size: int
+    rate: float
+    whiten: bool
+    deterministic: bool | None = None
+    version: int | None = None
+    # For some models:
+    k: int | None = None
+    kernel: int | None = None
+    # For images:
+    patch: int | None = None
+    color: bool | None = None
+    samples: int | None = None
+    # For matrices:
+    keep_outliers: bool | None = None
+
+    def options(self) -> dict[str, Value]:
+        """The settings that are in use."""
+        return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+
+    def fixed(self) -> dict[str, Value]:
+        """The settings that a resumed run must share with its checkpoint."""
+        return {name: value for name, value in self.options().items() if name not in MAY_CHANGE}
+
+    def replace(self, **changes: Value | None) -> Self:
+        """A copy with these settings changed."""
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
 
-def _flag(name: str) -> str:
+def require_types(options: Mapping[str, object]) -> None:
+    """Raise a `TypeError` unless each of these is a setting, with a value of its type."""
+    annotations = typing.get_type_hints(Settings)
+    for name, value in options.items():
+        if name not in annotations:
+            raise TypeError(f"{name} is not a setting")
+        is_text_list = isinstance(value, list) and all(isinstance(item, str) for item in value)
+        found = list[str] if is_text_list else type(value)
+        if found | annotations[name] != annotations[name]:
+            raise TypeError(f"{name} is not of type {getattr(annotations[name], '__name__', annotations[name])}")
+
+
+def flag(name: str) -> str:
+    """The flag for a setting."""
     return "--" + name.replace("_", "-")
+
+
+def options_among(arguments: Mapping[str, typing.Any]) -> dict[str, Value]:
+    """Those of a command's arguments that are settings and were given, with paths that hold from any folder."""
+    given = {name: arguments.get(name) for name in typing.get_type_hints(Settings)}
+    given["data"] = [str(path.absolute()) for path in arguments["data"] or ()] or None
+    return {name: value for name, value in given.items() if value is not None}

@@ -12,7 +12,7 @@ from hypothesis import given
 
 import sennit as sn
 from sennit.core.arrays import host_buffer
-from sennit.data.arrays import Rows
+from sennit.data import Rows
 from sennit.unsup import Whitening, pca, pca_whitening, standardization, zca_whitening
 from sennit.unsup.preprocessing import moments
 from tests.unsup.units import OFFSETS, SCALES

@@ -1,94 +1,201 @@
 """A sparse model together with the preprocessing that it was trained behind."""
 
 import math
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sennit.core.module import Module
+from sennit.core.types import ArrayInput
 from sennit.devices.placement import on_device_of
 from sennit.unsup.models.atoms import atom_norms
+from sennit.unsup.models.autoencoders import SparseAutoEncoder
 from sennit.unsup.models.coding import SparseCoder
 from sennit.unsup.models.psd import PSD
 from sennit.unsup.preprocessing.contrast import PatchNorm
 from sennit.unsup.preprocessing.whitening import Standardize, Whitening
 from sennit.unsup.solvers.lassos import lasso
 
+SparseModel: TypeAlias = SparseAutoEncoder | SparseCoder
+
 
 class Preprocessor(Module):
-    """Raw samples of shape `sample_shape` to what a model sees: contrast normalisation, whitening, then scaling.
+    """Raw samples to what a model sees: contrast normalisation, whitening, then scaling.
 
-    A sample is an image patch `(h, w, c)`, or a row `(features,)`, and may be flattened. Pixels of 8 or 16 bits are
-    scaled to run from 0 to 1, as they are when read from a file.
+    Pixels of 8 or 16 bits are first scaled to run from 0 to 1, as they are when read from a file.
+
+    Args:
+        sample_shape: `(h, w, c)` for patches of images, or `(features,)` for rows.
+        contrast: Removes each patch's mean and contrast, or None.
+        whiten: Decorrelates the features, or None.
+        scale: Centres the result, and brings it to a mean variance of 1.
+
+    Example:
+        >>> rows = jnp.array([[0.0, 10.0], [2.0, 24.0]])
+        >>> preprocess = Preprocessor((2,), None, None, sn.unsup.standardization(rows))
+        >>> bool(jnp.allclose(preprocess(rows), jnp.array([[-1, -7], [1, 7]]) / 5))
+        True
     """
 
     def __init__(
         self, sample_shape: tuple[int, ...], contrast: PatchNorm | None, whiten: Whitening | None, scale: Standardize
     ) -> None:
-        self.sample_shape, self.contrast, self.whiten, self.scale = tuple(sample_shape), contrast, whiten, scale
+        self.sample_shape = tuple(sample_shape)
+        self.contrast = contrast
+        self.whiten = whiten
+        self.scale = scale
 
-    def __call__(self, x: Any) -> jax.Array:
-        y = self._rows(x)
+    def __call__(self, x: ArrayInput) -> jax.Array:
+        """Prepare samples.
+
+        Args:
+            x: Raw samples `(n, *sample_shape)`, or flattened to `(n, features)`.
+
+        Returns:
+            Rows `(n, features)`.
+        """
+        rows = self._rows(x)
         for layer in (self.contrast, self.whiten, self.scale):
-            y = y if layer is None else layer(y)
-        return y
+            if layer is not None:
+                rows = layer(rows)
+        return rows
 
-    def restore(self, y: jax.Array, x: Any) -> jax.Array:
-        """`y` in the units and the shape of the raw samples `x`, whose brightness and contrast it is given."""
-        rows, y = self._rows(x), self.scale.inverse()(y.reshape(len(y), -1))
-        y = y if self.whiten is None else self.whiten.inverse()(y)
+    def restore(self, y: jax.Array, x: ArrayInput) -> jax.Array:
+        """Undo the preprocessing.
+
+        Args:
+            y: Prepared samples `(n, ...)`, or a model's reconstructions of them.
+            x: The raw samples, which give each patch back its brightness and contrast.
+
+        Returns:
+            `y` in the units and the shape of `x`.
+        """
+        raw = self._rows(x)
+        rows = self._unscaled(y)
         if self.contrast is not None:
-            mean = rows.mean(1, keepdims=True)
-            y = mean + y * jnp.sqrt(((rows - mean) ** 2).sum(1, keepdims=True) + self.contrast.eps)
-        return y.reshape(np.shape(x)) * self._unit(x)
+            brightness = raw.mean(1, keepdims=True)
+            contrast = jnp.sqrt(jnp.square(raw - brightness).sum(1, keepdims=True) + self.contrast.eps)
+            rows = brightness + contrast * rows
+        return rows.reshape(np.shape(x)) * self._white(x)
 
-    def _rows(self, x: Any) -> jax.Array:
-        x, features = on_device_of(x, self.scale.scale), math.prod(self.sample_shape)
-        if (
-            x.ndim < 2
-            or math.prod(x.shape[1:]) != features
-            or x.shape[1:] not in ((features,), self.sample_shape[: x.ndim - 1])
-        ):
-            raise ValueError(f"The model needs a batch of samples of shape {self.sample_shape}, got {x.shape}.")
-        return x.reshape(len(x), features) / self._unit(x)
+    def _unscaled(self, y: jax.Array) -> jax.Array:
+        """Undo the steps that are the same for every sample."""
+        rows = self.scale.inverse()(y.reshape(len(y), -1))
+        if self.whiten is not None:
+            rows = self.whiten.inverse()(rows)
+        return rows
 
-    def _unit(self, x: Any) -> int:
-        is_pixels = len(self.sample_shape) > 1 and getattr(x, "dtype", None) in (jnp.uint8, jnp.uint16)
-        return int(jnp.iinfo(x.dtype).max) if is_pixels else 1
+    def _rows(self, x: ArrayInput) -> jax.Array:
+        samples = on_device_of(x, self.scale.scale)
+        features = math.prod(self.sample_shape)
+        shapes = [(features,), self.sample_shape]
+        if self.sample_shape[2:] == (1,):  # Grey patches need no axis for their channel.
+            shapes.append(self.sample_shape[:2])
+        if samples.shape[1:] not in shapes:
+            raise ValueError(f"The model needs a batch of samples of shape {self.sample_shape}, got {samples.shape}.")
+        return samples.reshape(len(samples), features) / self._white(samples)
+
+    def _white(self, x: ArrayInput) -> int:
+        """The value in `x` that stands for 1."""
+        dtype = getattr(x, "dtype", None)
+        is_pixels = len(self.sample_shape) > 1 and dtype in (jnp.uint8, jnp.uint16)
+        return int(jnp.iinfo(dtype).max) if is_pixels else 1
 
 
 class Pipeline(Module):
-    """What `sennit train` saves: a `.model` behind its `.preprocess`. Every method takes raw samples."""
+    """What `sennit train` saves: a model behind its preprocessing, so that every method takes raw samples.
 
-    def __init__(self, preprocess: Preprocessor, model: Any) -> None:
-        self.preprocess, self.model = preprocess, model
+    Args:
+        preprocess: From raw samples to those that the model was trained on.
+        model: A `SparseAutoEncoder`, or a `SparseCoder` such as a `Dictionary` or a `PSD`.
 
-    def prepare(self, x: Any) -> jax.Array:
-        """The samples as the model sees them."""
+    Example:
+        >>> rows = 500 + 100 * jax.random.normal(jax.random.key(0), (20, 4))
+        >>> preprocess = Preprocessor((4,), None, None, sn.unsup.standardization(rows))
+        >>> pipeline = Pipeline(preprocess, sn.unsup.SparseAutoEncoder(sn.Dense(4, 8, jax.nn.relu)))
+        >>> pipeline.encode(rows).shape, pipeline(rows).shape
+        ((20, 8), (20, 4))
+    """
+
+    def __init__(self, preprocess: Preprocessor, model: SparseModel) -> None:
+        self.preprocess = preprocess
+        self.model = model
+
+    def prepare(self, x: ArrayInput) -> jax.Array:
+        """The samples as the model sees them.
+
+        Args:
+            x: Raw samples `(n, *sample_shape)`, or flattened to `(n, features)`.
+
+        Returns:
+            Rows `(n, features)`, or patches `(n, h, w, c)` for a convolutional model.
+        """
         rows = self.preprocess(x)
-        return rows if self.model.decoder.weight.ndim == 2 else rows.reshape(len(rows), *self.preprocess.sample_shape)
+        if self.model.decoder.weight.ndim == 2:
+            return rows
+        return rows.reshape(len(rows), *self.preprocess.sample_shape)
 
-    def encode(self, x: Any) -> jax.Array:
-        """The codes, from the encoder if the model has one."""
+    def encode(self, x: ArrayInput) -> jax.Array:
+        """The codes, from the encoder if the model has one.
+
+        Args:
+            x: Raw samples, as for `prepare`.
+
+        Returns:
+            Codes `(n, atoms)`, or maps `(n, rows, columns, atoms)` for a convolutional model.
+        """
         return self.model.encode(self.prepare(x))
 
-    def infer(self, x: Any) -> jax.Array:
-        """The codes that minimise the reconstruction error plus the L1 penalty, from the solver."""
-        model, y = self.model, self.prepare(x)
-        if isinstance(model, SparseCoder):
-            return model.infer(y, joint=False) if isinstance(model, PSD) else model.infer(y)
-        if not model.lam or model.k is not None:
-            raise ValueError("Only a model with an L1 penalty and no top-k rule has an exact solver for its codes.")
-        norms = atom_norms(model.decoder)
-        norms = jnp.where(norms > 0, norms, 1)[None]
-        return lasso(y - model.decoder.bias[None], model.atoms / norms.T, model.lam, nonnegative=True) / norms
+    def infer(self, x: ArrayInput) -> jax.Array:
+        """The codes z that minimise ½‖y − d(z)‖² + λ‖z‖₁ for each prepared sample y, from the solver.
 
-    def loss(self, x: Any) -> jax.Array:
-        """The model's loss on the prepared samples."""
+        Args:
+            x: Raw samples, as for `prepare`.
+
+        Returns:
+            Codes of the shape that `encode` gives.
+
+        Raises:
+            ValueError: If the model has no L1 penalty, or has a top-k rule.
+        """
+        model, samples = self.model, self.prepare(x)
+        if isinstance(model, PSD):
+            return model.infer(samples, joint=False)
+        if isinstance(model, SparseCoder):
+            return model.infer(samples)
+        return _best_codes(model, samples)
+
+    def loss(self, x: ArrayInput) -> jax.Array:
+        """What training lowers.
+
+        Args:
+            x: Raw samples, as for `prepare`.
+
+        Returns:
+            The model's mean loss on the prepared samples.
+        """
         return self.model.loss(self.prepare(x))
 
-    def __call__(self, x: Any) -> jax.Array:
-        """The reconstruction of `x`, in its own units."""
+    def __call__(self, x: ArrayInput) -> jax.Array:
+        """Encode and decode.
+
+        Args:
+            x: Raw samples, as for `prepare`.
+
+        Returns:
+            The reconstructions, in the units and the shape of `x`.
+        """
         return self.preprocess.restore(self.model(self.prepare(x)), x)
+
+
+def _best_codes(model: SparseAutoEncoder, samples: jax.Array) -> jax.Array:
+    """The codes that the encoder was trained to approach: non-negative, and each penalised by its atom's norm."""
+    if not model.lam or model.k is not None:
+        raise ValueError("Only a model with an L1 penalty and no top-k rule has an exact solver for its codes.")
+    norms = atom_norms(model.decoder)
+    norms = jnp.where(norms > 0, norms, 1)
+    if model.decoder.bias is not None:
+        samples = samples - model.decoder.bias[None]
+    return lasso(samples, model.atoms / norms[:, None], model.lam, nonnegative=True) / norms[None]

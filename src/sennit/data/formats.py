@@ -1,0 +1,116 @@
+"""The table from a file's extension to its reader."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NamedTuple, get_args
+
+import jax.numpy as jnp
+
+from sennit.data.errors import DataError, reading
+from sennit.data.readers.npy import open_npy
+from sennit.data.readers.npz import open_npz
+from sennit.data.readers.pictures import Picture
+from sennit.data.readers.safetensors import open_safetensors
+from sennit.data.readers.tiff import TiffPages
+from sennit.data.sources import ImageSource, Opened, RowSource
+
+Family = Literal["images", "arrays"]
+FAMILIES: tuple[Family, ...] = get_args(Family)
+"""A folder stands for its files of the first of these that it has any of."""
+
+_NOT_NUMBERS = {"c": "complex numbers", "O": "Python objects", "S": "text", "U": "text", "V": "structured records"}
+
+
+class Format(NamedTuple):
+    """`read(path)` opens a file. If the format `has_members`, `read(path, name)` opens one of the arrays in it."""
+
+    read: Callable[..., RowSource | ImageSource]
+    family: Family
+    has_members: bool = False
+
+
+FORMATS = {
+    ".png": Format(Picture, "images"),
+    ".jpg": Format(Picture, "images"),
+    ".jpeg": Format(Picture, "images"),
+    ".jfif": Format(Picture, "images"),
+    ".tif": Format(TiffPages, "images"),
+    ".tiff": Format(TiffPages, "images"),
+    ".webp": Format(Picture, "images"),
+    ".bmp": Format(Picture, "images"),
+    ".gif": Format(Picture, "images"),
+    ".ppm": Format(Picture, "images"),
+    ".pgm": Format(Picture, "images"),
+    ".pbm": Format(Picture, "images"),
+    ".npy": Format(open_npy, "arrays"),
+    ".npz": Format(open_npz, "arrays", has_members=True),
+    ".safetensors": Format(open_safetensors, "arrays", has_members=True),
+}
+
+
+def register_reader(
+    extension: str, reader: Callable[[Path], RowSource | ImageSource], *, family: Family = "arrays"
+) -> None:
+    """Teach `open_data`, `Rows` and the command line another format, for the rest of this process.
+
+    Args:
+        extension: The last suffix of the format's files, such as `".fits"`. Its case does not matter.
+        reader: A function from a path to a `RowSource`, such as a NumPy array, or to an `ImageSource`. Whatever it
+            raises reaches the user as a `DataError` that names the file.
+        family: Which files these are taken together with when a folder is walked.
+
+    Raises:
+        ValueError: If the extension already has another reader.
+    """
+    if not re.fullmatch(r"\.[^./\\:]+", extension):
+        raise ValueError(f"An extension is a dot and one word, such as '.fits', not {extension!r}.")
+    if family not in FAMILIES:
+        raise ValueError(f"family must be one of {', '.join(FAMILIES)}, not {family!r}.")
+    if not callable(reader):
+        raise TypeError(f"A reader is a function of a path, not {reader!r}.")
+    wanted = Format(reader, family)
+    if FORMATS.setdefault(extension.lower(), wanted) != wanted:
+        raise ValueError(f"{extension} files already have a reader. Give yours another extension.")
+
+
+def split_member(path: Path) -> tuple[Path, str | None]:
+    """The file and the array's name in `FILE.npz:name`."""
+    containers = "|".join(re.escape(extension) for extension, known in FORMATS.items() if known.has_members)
+    match = re.fullmatch(rf"(.+?(?:{containers})):(.+)", str(path), re.IGNORECASE)
+    if match and not path.exists():
+        return Path(match[1]), match[2]
+    return path, None
+
+
+def format_of(file: Path) -> Format:
+    """The row of the table for this file's extension."""
+    if file.suffix.lower() not in FORMATS:
+        raise DataError(f"{file} has an unknown format. The known ones are {' '.join(FORMATS)}.")
+    return FORMATS[file.suffix.lower()]
+
+
+def open_file(path: str | os.PathLike[str]) -> Opened:
+    """One file, or one array in it, as its reader opens it."""
+    name = str(path)
+    file, member = split_member(Path(path))
+    read = format_of(file).read
+    with reading(name):
+        source = read(file) if member is None else read(file, member)
+    if isinstance(source, ImageSource):
+        return Opened(name, source)
+    if not isinstance(source, RowSource):
+        raise DataError(f"The reader of {name} gave a {type(source).__name__}, not a RowSource or an ImageSource.")
+    _require_samples(name, source)
+    return Opened(name, source)
+
+
+def _require_samples(name: str, array: RowSource) -> None:
+    shape, dtype = array.shape, array.dtype
+    if dtype.kind not in "biuf" and not jnp.issubdtype(dtype, jnp.floating):
+        raise DataError(f"{name} holds {_NOT_NUMBERS.get(dtype.kind, dtype)}, not real numbers.")
+    if len(shape) < 2:
+        raise DataError(f"{name} has shape {shape}, but data needs two or more axes, with a sample in each row.")
+    if min(shape) < 1:
+        raise DataError(f"{name} is empty: its shape is {shape}.")

@@ -1,0 +1,66 @@
+"""From the paths that a user names to one matrix or one sequence of images."""
+
+import os
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+
+from sennit.data.errors import DataError
+from sennit.data.folders import data_files
+from sennit.data.formats import open_file
+from sennit.data.images import Images
+from sennit.data.rows import Rows
+from sennit.data.sources import ImageSource, Opened
+
+_PHOTOS = ("camera.png", "astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg", "grass.png")
+
+
+def open_data(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> Rows | Images:
+    """Open files and folders as the command line does. Values are read only when they are asked for.
+
+    Args:
+        paths: One path or several. A folder is walked, and `FILE.npz:NAME` picks one array of a file.
+
+    Returns:
+        `Rows` if every file holds a matrix, or `Images` if every file holds pictures or a stack of them.
+
+    Raises:
+        DataError: If a file cannot be used, or the files are of both kinds.
+
+    Example:
+        >>> import numpy as np, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     np.save(f"{folder}/a.npy", np.zeros((2, 3)))
+        ...     np.save(f"{folder}/b.npy", np.ones((5, 3)))
+        ...     open_data(folder)[1:3].tolist()
+        [[0.0, 0.0, 0.0], [1.0, 1.0, 1.0]]
+    """
+    if isinstance(paths, str | os.PathLike):
+        paths = [paths]
+    files = [open_file(file) for file in data_files(paths)]
+    if not files:
+        raise DataError("No data files were named.")
+    matrices = [file for file in files if _is_matrix(file)]
+    pictures = [file for file in files if not _is_matrix(file)]
+    if matrices and pictures:
+        raise DataError(
+            f"{matrices[0].name} is a matrix, but {pictures[0].name} holds images. Give one kind or the other."
+        )
+    return Rows(matrices) if matrices else Images(pictures)
+
+
+def read_image(path: str | os.PathLike[str], *, color: bool, page: int = 0) -> np.ndarray:
+    """One picture of one file, as `Images.read` gives it."""
+    return Images([path]).read(page, color=color)
+
+
+def bundled_photos() -> Images:
+    """Six photos that are installed with scikit-image: camera, astronaut, chelsea, coffee, rocket and grass."""
+    folder = Path(str(resources.files("skimage") / "data"))
+    return Images(folder / name for name in _PHOTOS)
+
+
+def _is_matrix(file: Opened) -> bool:
+    return not isinstance(file.source, ImageSource) and len(file.source.shape) == 2

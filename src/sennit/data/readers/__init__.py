@@ -1,0 +1,1 @@
+"""One reader a format. `sennit.data.formats` says which extensions each one opens."""

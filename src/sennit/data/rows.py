@@ -1,0 +1,104 @@
+"""`Rows`: the matrices in several files as one."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from sennit.data.errors import DataError, reading
+from sennit.data.formats import open_file
+from sennit.data.sources import ImageSource, Opened, RowSource
+
+
+class Rows:
+    """A float32 matrix that is read on demand from files, joined in order. Nothing is kept in memory.
+
+    `rows[index]` reads a slice, or a 1-D array of integers in any order, into a new array. A value that is not
+    finite raises a `DataError` when its row is read. `DataLoader`, `pca` and `kmeans` take it as they take an array.
+
+    Args:
+        files: Files that each hold a matrix of the same width. `open_data` takes folders too.
+
+    Attributes:
+        shape: `(samples, features)`.
+        names: The name of each file.
+    """
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, files: Iterable[str | os.PathLike[str] | Opened]) -> None:
+        self._files = [_matrix(file) for file in files]
+        if not self._files:
+            raise ValueError("Rows needs at least one file.")
+        self._starts = np.cumsum([0, *(file.source.shape[0] for file in self._files)])
+        self.names = tuple(file.name for file in self._files)
+        self.shape = (int(self._starts[-1]), _common_width(self._files))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> np.ndarray:
+        ascending, places = np.unique(row_numbers(index, len(self)), return_inverse=True)
+        if not len(ascending):
+            return np.empty((0, self.shape[1]), self.dtype)
+        bounds = np.searchsorted(ascending, self._starts)
+        blocks = [
+            _finite_rows(self._files[file], ascending[bounds[file] : bounds[file + 1]] - self._starts[file])
+            for file in np.flatnonzero(np.diff(bounds))
+        ]
+        rows = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+        return rows.take(places, axis=0)
+
+
+def row_numbers(index: slice | Sequence[int] | np.ndarray, count: int) -> np.ndarray:
+    """The rows, from 0, that an index picks among `count`."""
+    if isinstance(index, slice):
+        return np.arange(*index.indices(count))
+    numbers = np.asarray(index)
+    holds_integers = numbers.dtype.kind in "iu" or not numbers.size
+    if isinstance(index, tuple) or numbers.ndim != 1 or not holds_integers:
+        raise TypeError("Rows takes a slice or a 1-D array of integers as its index.")
+    numbers = numbers.astype(np.int64)
+    is_outside = (numbers < -count) | (numbers >= count)
+    if is_outside.any():
+        raise IndexError(f"There is no row {numbers[is_outside][0]} among {count}.")
+    return numbers % count
+
+
+def _matrix(file: str | os.PathLike[str] | Opened) -> Opened[RowSource]:
+    name, source = file if isinstance(file, Opened) else open_file(file)
+    if isinstance(source, ImageSource):
+        raise DataError(f"{name} holds images, not a matrix.")
+    if len(source.shape) != 2:
+        raise DataError(f"{name} has shape {source.shape}, but a matrix has two axes.")
+    return Opened(name, source)
+
+
+def _common_width(files: Sequence[Opened[RowSource]]) -> int:
+    width = files[0].source.shape[1]
+    for name, source in files:
+        if source.shape[1] != width:
+            raise DataError(f"{name} has {source.shape[1]} columns, but {files[0].name} has {width}.")
+    return width
+
+
+def _finite_rows(file: Opened[RowSource], index: np.ndarray) -> np.ndarray:
+    with reading(file.name):
+        stored = file.source[index]
+    if np.ma.is_masked(stored):
+        stored = np.ma.filled(stored.astype(float), np.nan)
+    with np.errstate(over="ignore", invalid="ignore"):
+        rows = np.asarray(stored, np.float32)
+    if not np.isfinite(rows).all():
+        row, column = np.argwhere(~np.isfinite(rows))[0]
+        cause = _why_not_finite(float(stored[row, column]))
+        raise DataError(f"{file.name} holds {cause} in row {index[row]}, column {column} (counting from 0).")
+    return rows
+
+
+def _why_not_finite(value: float) -> str:
+    if np.isnan(value):
+        return "NaN"
+    if np.isinf(value):
+        return "infinity"
+    return f"{value}, too large for float32,"

@@ -1,0 +1,91 @@
+"""`Recipe`: what one `--model` means."""
+
+import abc
+import math
+from typing import ClassVar
+
+import jax
+import optax
+
+from sennit.recipes import preprocessing
+from sennit.recipes.datasets import Dataset
+from sennit.recipes.metrics import Measures, evaluate, measures
+from sennit.recipes.settings import Options, Settings
+from sennit.unsup.models.pipeline import Pipeline, Preprocessor, SparseModel
+
+_BYTES_PER_VALUE = 4
+
+
+class Recipe(abc.ABC):
+    """A kind of model, with the settings under which it learns clean filters.
+
+    A subclass needs only `build`, and a row in `RECIPES`. The data is scaled to a mean variance of 1, and `lam` is in
+    those units.
+    """
+
+    defaults: ClassVar[Options] = {
+        "steps": 3000,
+        "atoms": 256,
+        "patch": 12,
+        "lam": 1.2,
+        "batch_size": 256,
+        "rate": 0.003,
+    }
+    own_options: ClassVar[tuple[str, ...]] = ()
+    """Settings that are an error with a model that does not list them."""
+    needs_images: ClassVar[bool] = False
+    needs_penalty: ClassVar[bool] = False
+    weight_copies: ClassVar[int] = 12
+    """How many arrays the size of the dictionary a run holds at its peak: weights, gradients, moments, a checkpoint."""
+    code_copies: ClassVar[int] = 4
+    """How many arrays the size of a batch's codes a step holds at its peak."""
+
+    def completed(self, settings: Settings) -> Settings:
+        """The settings, checked, and with the defaults that depend on other settings."""
+        if not 0 <= settings.lam < math.inf or (self.needs_penalty and settings.lam == 0):
+            raise ValueError(f"--lam must be a positive number for --model {settings.model}, got {settings.lam}.")
+        if not 0 < settings.rate < math.inf:
+            raise ValueError(f"--rate must be a positive number, got {settings.rate}.")
+        return settings
+
+    def preprocessor(self, settings: Settings, dataset: Dataset) -> Preprocessor:
+        """The preprocessing, fitted to the data."""
+        return preprocessing.fit(dataset, settings)
+
+    @abc.abstractmethod
+    def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseModel:
+        """The untrained model."""
+
+    def pipeline(self, settings: Settings, dataset: Dataset) -> Pipeline:
+        """The untrained model behind its preprocessing."""
+        preprocess = self.preprocessor(settings, dataset)
+        return Pipeline(preprocess, self.build(settings, preprocess, dataset))
+
+    def optimizer(self, settings: Settings, sample_shape: tuple[int, ...]) -> optax.GradientTransformation:
+        """Adam, at a rate whose decay does not depend on `steps`, so that a finished run can be lengthened."""
+        # The rate is for atoms of 144 entries. A longer atom of the same norm has smaller ones.
+        rate = settings.rate * min(1.0, 12 / math.sqrt(self.atom_size(settings, sample_shape)))
+        return optax.adam(lambda step: rate / (1 + step * rate / 6))
+
+    def metrics(self, settings: Settings, pipeline: Pipeline, dataset: Dataset) -> dict[str, float]:
+        """The figures that judge the trained model, on held-out samples."""
+        code_size = self.code_size(settings, dataset.sample_shape)
+        return evaluate(self.measure, pipeline, dataset.held_out, code_size)
+
+    def measure(self, pipeline: Pipeline, x: jax.Array) -> Measures:
+        """What the figures are made of, for a batch of raw samples."""
+        return measures(pipeline.prepare(x), pipeline.encode(x), pipeline.model.decoder)
+
+    def atom_size(self, settings: Settings, sample_shape: tuple[int, ...]) -> int:
+        """The number of entries in one atom."""
+        return math.prod(sample_shape)
+
+    def code_size(self, settings: Settings, sample_shape: tuple[int, ...]) -> int:
+        """The number of entries in one sample's code."""
+        return settings.atoms
+
+    def memory(self, settings: Settings, sample_shape: tuple[int, ...], batch_size: int) -> int:
+        """About how many bytes training needs on a device that takes `batch_size` samples a step."""
+        weights = self.weight_copies * settings.atoms * self.atom_size(settings, sample_shape)
+        codes = self.code_copies * batch_size * self.code_size(settings, sample_shape)
+        return _BYTES_PER_VALUE * (weights + codes)

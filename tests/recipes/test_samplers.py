@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+import tifffile
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sennit.data import DataError, open_data
+from sennit.recipes.rows import Without
+from sennit.recipes.samplers import sampler_for
+from tests.recipes.samples import dataset_of, planted_rows
+
+
+def saved(folder, values):
+    np.save(folder / "x.npy", values)
+    return folder / "x.npy"
+
+
+@pytest.mark.parametrize(("count", "side"), [(1, 30), (3, 7), (25, 30)])
+def test_no_held_out_pixel_is_trained_on(tmp_path, count, side):
+    stack = np.arange(count * side * side, dtype=np.float32).reshape(count, side, side, 1)
+    dataset = dataset_of(saved(tmp_path, stack), patch=5, samples=300)
+    assert len(dataset.training) == 300
+    assert np.ptp(dataset.training, axis=1).all()
+    assert not np.intersect1d(dataset.training, dataset.held_out).size
+
+
+@pytest.mark.parametrize("count", [3, 10, 19, 1009])
+def test_every_row_is_trained_on_or_held_out_and_no_class_is_lost(tmp_path, count):
+    dataset = dataset_of(saved(tmp_path, np.arange(count)[:, None] * [1, 1]))
+    trained = dataset.training[:][:, 0]
+    assert sorted([*trained, *dataset.held_out[:, 0]]) == list(range(count))
+    assert count < 100 or len(set(trained % 10)) == 10
+
+
+@given(st.sets(st.integers(0, 29), max_size=29))
+def test_a_matrix_less_some_rows_is_what_numpy_deletes(skipped):
+    rows, skipped = np.arange(60).reshape(30, 2), np.array(sorted(skipped), int)
+    np.testing.assert_array_equal(Without(rows, skipped)[::-1], np.delete(rows, skipped, axis=0)[::-1])
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-20, 0), (1e20, 0), (1, 1e4)])
+@pytest.mark.parametrize(("every", "norms"), [(100, 100), (8, 15), (1999, 1e12)])
+def test_outliers_are_counted_and_left_out_in_any_units(tmp_path, scale, offset, every, norms):
+    rows = planted_rows()
+    rows[::every, 0] += norms * np.median(np.linalg.norm(rows, axis=1))
+    dataset = dataset_of(saved(tmp_path, rows * scale + offset))
+    assert dataset.outliers == len(rows[::every])
+    assert len(dataset.training) + len(dataset.held_out) + dataset.outliers == len(rows)
+    for part in (dataset.training[:], dataset.held_out, dataset.fitting):
+        assert np.abs((part - offset) / scale).max() < 6
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng: rng.normal(size=(3000, 1)),
+        lambda rng: rng.laplace(size=(3000, 20)),
+        lambda rng: np.eye(50)[rng.integers(50, size=3000)],
+        lambda rng: rng.normal(size=(3000, 4)) * (rng.random((3000, 1)) < 0.05),
+        lambda rng: rng.normal(size=(3000, 4)) + 1000 * (rng.random((3000, 1)) < 0.3),
+    ],
+    ids=["gaussian", "heavy tails", "one-hot", "mostly zero", "two clusters"],
+)
+def test_ordinary_data_has_no_outliers(tmp_path, draw):
+    assert dataset_of(saved(tmp_path, draw(np.random.default_rng(0)))).outliers == 0
+
+
+def terrain(folder, holes, name="x.tif"):
+    heights = np.arange(1, 60 * 80 + 1, dtype=np.float32).reshape(60, 80)
+    heights[holes] = -9999
+    tifffile.imwrite(folder / name, heights, extratags=[(42113, "s", 0, "-9999")])
+    return folder / name
+
+
+@pytest.mark.parametrize("holes", [np.s_[20:30, 30:50], np.s_[:, 50:], np.s_[:, :50], np.s_[::9, ::9]])
+def test_no_patch_touches_a_hole(tmp_path, holes):
+    dataset = dataset_of(terrain(tmp_path, holes), patch=5, samples=300)
+    assert (len(dataset.training), len(dataset.held_out)) == (300, 60)
+    assert min(dataset.training.min(), dataset.held_out.min()) >= 1
+    assert not np.intersect1d(dataset.training, dataset.held_out).size
+
+
+def test_an_image_that_is_all_hole_gives_no_patches(tmp_path):
+    with pytest.raises(DataError, match="x.tif has too few patches of 5×5 between holes"):
+        dataset_of(terrain(tmp_path, np.s_[:]), patch=5)
+    terrain(tmp_path, np.s_[:0], "y.tif")
+    assert len(dataset_of(tmp_path, patch=5, samples=300).training) == 150
+
+
+def test_the_grid_of_patches_leaves_out_those_at_a_hole(tmp_path, caplog):
+    sampler = sampler_for(open_data(terrain(tmp_path, np.s_[0, 19:21])))
+    [patches] = sampler.stream((20, 20, 1), None, 100)
+    assert patches[:3, 0].tolist() == [41, 61, 1601]
+    assert (len(patches), "2 patches of" in caplog.text) == (10, True)

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from typing import Any
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -25,11 +25,12 @@ def two_convolutions() -> sn.Chain:
     return sn.Chain(first, sn.MaxPool(2), second, sn.MaxPool(2), sn.flatten, sn.Dense(6 * 6 * 64, 10))
 
 
-def loss(model: Any, x: Any, labels: Any) -> jax.Array:
+def loss(model: Callable[[jax.Array], jax.Array], x: jax.Array, labels: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(model(x), labels).mean()
 
 
-def in_equinox(layer: Any) -> list[Any]:
+def in_equinox(layer: object) -> list[eqx.Module]:
+    """The same layer with the same weights, for one image with its channels first."""
     key = jax.random.key(0)
     if isinstance(layer, sn.Conv):
         twin = eqx.nn.Conv2d(*layer.weight.shape[2:], 3, use_bias=layer.bias is not None, key=key)
@@ -52,9 +53,12 @@ class FlattenChannelsLast(torch.nn.Module):
         return x.permute(0, 2, 3, 1).flatten(1)
 
 
-def in_torch(layer: Any) -> list[torch.nn.Module]:
-    if isinstance(layer, sn.MaxPool | sn.GlobalMaxPool):
-        return [torch.nn.MaxPool2d(2) if isinstance(layer, sn.MaxPool) else torch.nn.AdaptiveMaxPool2d(1)]
+def in_torch(layer: object) -> list[torch.nn.Module]:
+    """The same layer with the same weights."""
+    if isinstance(layer, sn.MaxPool):
+        return [torch.nn.MaxPool2d(2)]
+    if isinstance(layer, sn.GlobalMaxPool):
+        return [torch.nn.AdaptiveMaxPool2d(1)]
     if not isinstance(layer, sn.Conv | sn.Dense):
         return [FlattenChannelsLast()]
     if isinstance(layer, sn.Conv):
@@ -68,9 +72,12 @@ def in_torch(layer: Any) -> list[torch.nn.Module]:
     return [twin, *([torch.nn.ReLU(inplace=True)] if layer.activation else [])]
 
 
-def compare(title: str, build: Any) -> None:
-    model, rng = build(), np.random.default_rng(0)
-    x, labels = jnp.asarray(rng.normal(size=(64, 32, 32, 3)), jnp.float32), jnp.asarray(rng.integers(10, size=64))
+def compare(title: str, build: Callable[[], sn.Chain]) -> None:
+    """Time one network's step in Sennit, PyTorch and Equinox, once all three are seen to train alike."""
+    model = build()
+    rng = np.random.default_rng(0)
+    x = jnp.asarray(rng.normal(size=(64, 32, 32, 3)), jnp.float32)
+    labels = jnp.asarray(rng.integers(10, size=64))
     twin = torch.nn.Sequential(*(part for layer in model for part in in_torch(layer)))
     twin = twin.to(memory_format=torch.channels_last)
     sequential = eqx.nn.Sequential([part for layer in model for part in in_equinox(layer)])

@@ -55,3 +55,8 @@ def test_mistakes():
         sn.onecold(np.eye(2), 3)
     with pytest.raises(ValueError, match="NaN"):
         sn.onecold(np.array([0, np.nan]))
+
+
+def test_classes_are_not_wrapped_around_under_jit():
+    with pytest.raises(ValueError, match="must fit int32"):
+        jax.jit(lambda labels: sn.onehot(labels, [2**32, 1]))(np.array([0]))

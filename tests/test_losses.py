@@ -128,3 +128,48 @@ def test_label_smoothing():
     np.testing.assert_allclose(losses.label_smoothing([0, 0, 1], 0.2, binary=True), [0.1, 0.1, 0.9], rtol=1e-6)
     with pytest.raises(ValueError, match="alpha"):
         losses.label_smoothing([[0, 1]], 2)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_half_precision_loses_nothing_after_the_rounding_of_its_input(dtype):
+    small = np.array([[2e-5, 1e-4, 0.9999], [3e-3, 0.5, 0.497]])
+    p, y = small.astype(dtype), Q[:2].astype(dtype)
+
+    @jax.jit
+    def every_loss(p, y):
+        return {name: getattr(losses, name)(p, y) for name in CASES}
+
+    found, expected = every_loss(p, y), every_loss(p.astype(np.float32), y.astype(np.float32))
+    for name in CASES:
+        assert found[name].dtype == jnp.float32
+        np.testing.assert_allclose(found[name], expected[name], rtol=1e-5, err_msg=name)
+
+
+def test_the_float16_gradient_of_a_small_probability_is_exact_while_it_fits():
+    gradient = jax.jit(jax.grad(losses.crossentropy))(np.float16([2.0**-13, 1]), 0)
+    assert gradient[0] == pytest.approx(-(2.0**13), rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: losses.hinge([1.0, 1.0], [0, 1]), "targets of −1 and 1"),
+        (lambda: losses.logit_binary_crossentropy([1.0, 1.0], [-1, 1]), "from 0 to 1, but got -1"),
+        (lambda: losses.dice([1.0, 1.0], np.uint8([0, 255])), "from 0 to 1, but got 255"),
+        (lambda: losses.label_smoothing([0, 2, 1], 0.1), "sn.onehot"),
+    ],
+)
+def test_targets_in_another_convention_are_reported(call, message):
+    with pytest.warns(UserWarning, match=message):
+        call()
+
+
+@pytest.mark.parametrize(("name", "option"), [("huber", "delta"), ("focal", "gamma"), ("tversky", "beta")])
+def test_an_option_out_of_range_is_refused(name, option):
+    with pytest.raises(ValueError, match=f"{name}: {option} must lie"):
+        getattr(losses, name)(P, Q, **{option: -1})
+
+
+def test_agg_is_a_function():
+    with pytest.raises(TypeError, match="such as jnp.sum"):
+        losses.mse(P, Q, agg="sum")

@@ -20,6 +20,7 @@ from sennit.layers.activations import soft_shrink, tanh_shrink
 from sennit.layers.attention import MultiHeadAttention
 from sennit.layers.bilinear import Bilinear
 from sennit.layers.branches import Maxout, Parallel, SkipConnection, Split
+from sennit.layers.cells import GRUCell, LSTMCell, RNNCell
 from sennit.layers.chain import Chain, MoveTo
 from sennit.layers.conv import Conv, ConvTranspose
 from sennit.layers.dense import Dense
@@ -28,7 +29,7 @@ from sennit.layers.embedding import Embedding
 from sennit.layers.normalisation import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from sennit.layers.ode import ODE
 from sennit.layers.pooling import AdaptiveMaxPool, AdaptiveMeanPool, GlobalMaxPool, GlobalMeanPool, MaxPool, MeanPool
-from sennit.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from sennit.layers.recurrent import GRU, LSTM, RNN
 from sennit.layers.remat import Remat
 from sennit.layers.reshaping import PixelShuffle, Upsample, flatten
 from sennit.layers.scale import Scale

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sennit as sn
-from tests.layers.test_agreement import assert_agrees, normal
+from tests.layers.test_agreement import assert_agrees, normal, randomised
 
 # As many batch items as heads, so that a mask put on the wrong axis would still broadcast.
 X = normal(2, 3, 4)
@@ -92,3 +92,24 @@ def test_mistakes(arguments, error, message):
 def test_heads_must_divide_the_width():
     with pytest.raises(ValueError, match="4 features cannot be divided among 3 heads"):
         sn.MultiHeadAttention(4, 3)
+
+
+@pytest.mark.parametrize("x", [X, X[0], np.stack([X, -X])], ids=["batch", "no batch", "two batch axes"])
+def test_asking_for_the_weights_does_not_change_the_output(x):
+    layer = randomised(sn.MultiHeadAttention(4, 2))
+    mask = np.array([[False, False, False], [True, False, True], [True, True, False]])
+    plain, (with_weights, _) = jax.jit(lambda m: (m(x, mask=mask), m(x, mask=mask, return_weights=True)))(layer)
+    np.testing.assert_allclose(plain, with_weights, atol=1e-5)
+
+
+def test_float64_keeps_its_digits():
+    with jax.enable_x64():
+        layer, x = sn.f64(sn.MultiHeadAttention(4, 2)), X.astype(float)
+        parameters = {path: np.asarray(array) for path, array in sn.params(layer).items()}
+        np.testing.assert_allclose(jax.jit(sn.apply)(layer, x)[0], attention(parameters, x, x, x), atol=1e-12)
+
+
+def test_a_projection_can_be_replaced_by_any_layer():
+    layer = sn.MultiHeadAttention(4, 2)
+    wrapped = sn.replace(layer, "query", sn.Chain(layer.query))
+    np.testing.assert_allclose(*jax.jit(lambda: (wrapped(X), layer(X)))(), atol=1e-6)

@@ -1,5 +1,6 @@
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -68,3 +69,11 @@ def test_paths_on_two_devices_meet(device):
 def test_mistakes(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize("container", [sn.Split, sn.Maxout, functools.partial(sn.Parallel, jnp.add)])
+def test_state_in_every_branch_advances(container):
+    shared = sn.BatchNorm(3, momentum=0.5)
+    _, model = jax.jit(sn.apply)(sn.trainmode(container(shared, sn.BatchNorm(3, momentum=0.5), shared)), X)
+    np.testing.assert_allclose(model[0].running_mean, 0.75 * X.mean(0), atol=1e-6)
+    np.testing.assert_allclose(model[1].running_mean, 0.5 * X.mean(0), atol=1e-6)

@@ -8,7 +8,7 @@ import pytest
 import sennit as sn
 from sennit.devices.staging import equations
 from sennit.layers import correlation
-from sennit.layers.correlation import Geometry, by_convolution, by_products
+from sennit.layers.correlation import Geometry, by_convolution, by_products, convolves_on_cpu
 from sennit.training.engines import Engine
 from tests.layers.test_agreement import assert_agrees, normal, randomised
 from tests.models import reconstruction
@@ -220,19 +220,17 @@ def test_mistakes_are_named(build, message):
         build()
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="other back ends use XLA's convolution")
 def test_a_training_step_on_the_cpu_holds_no_xla_convolution():
     encoder, x = sn.Conv((3, 3), 2, 4, jax.nn.relu, stride=2), normal(2, 7, 7, 2)
-    trainer = sn.Trainer(reconstruction, sn.Chain(encoder, encoder.transposed()), optax.sgd(0.1))
-    names = {op.primitive.name for op in trainer._engine.operations((x,))}
-    assert "dot_general" in names
-    assert "conv_general_dilated" not in names
+    step = jax.jit(jax.grad(reconstruction)).trace(sn.Chain(encoder, encoder.transposed()), x)
+    assert "stablehlo.dot_general" in step.lower(lowering_platforms=("cpu",)).as_text()
+    assert not convolves_on_cpu(step.jaxpr)
+    geometry = Geometry((1, 1), ((0, 0), (0, 0)), (1, 1))
+    assert convolves_on_cpu(jax.make_jaxpr(jax.jit(lambda x: by_convolution(x, encoder.weight.value, geometry)))(x))
 
 
 @pytest.mark.parametrize("uses_lax", [False, True])
 def test_train_keeps_xlas_convolution_out_of_loops_on_the_cpu(monkeypatch, uses_lax):
-    if not uses_lax and jax.default_backend() != "cpu":
-        pytest.skip("other back ends use XLA's convolution")
     loops, many = [], Engine._many
     monkeypatch.setattr(Engine, "_many", lambda *args: loops.append(True) or many(*args))
     model = eqx.nn.Conv2d(2, 2, 2, key=jax.random.key(0)) if uses_lax else sn.Conv((2, 2), 2, 2)
@@ -327,3 +325,21 @@ def test_a_full_table_is_an_ordinary_convolution(device):
     # A weight's curvature is the sum of the squares of the inputs that it meets, so it cannot be negative.
     squares = np.lib.stride_tricks.sliding_window_view(x**2, (3, 3), (1, 2)).sum((-1, -2)).mean(0)
     np.testing.assert_allclose(found[2], [*np.repeat(squares.ravel(), 3), 9, 9, 9], rtol=1e-5)
+
+
+def test_the_platform_that_runs_it_picks_the_method(monkeypatch):
+    layer, x = sn.Conv((3, 3), 2, 4, stride=2), normal(2, 7, 7, 2)
+    step = jax.jit(jax.grad(lambda m: reconstruction(sn.Chain(m, m.transposed()), x)))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    traced = step.trace(layer)
+    assert "stablehlo.convolution" not in traced.lower(lowering_platforms=("cpu",)).as_text()
+    on_gpu = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.convolution" in on_gpu
+    assert "stablehlo.dot_general" not in on_gpu
+
+
+def test_an_eager_call_runs_where_the_layer_lies(device):
+    layer, x = sn.Conv(2, 1, 1, bias=False), normal(1, 3, 1)
+    y = sn.to(layer, device)(sn.cpu(x))
+    assert y.devices() == {device}
+    np.testing.assert_allclose(y, correlated(x, np.asarray(layer.weight), [(0, 0)]), atol=1e-6)

@@ -97,3 +97,39 @@ def test_move_cast_destructure_save_and_load(name, device, tmp_path):
         for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
             assert a.dtype == jnp.float16
             np.testing.assert_allclose(a, b, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("name", [name for name, (_, x) in LAYERS.items() if x is not None and name != "ODE"])
+def test_export_with_any_batch_size(name):
+    build, x = LAYERS[name]
+    assert_exports(sn.trainmode(randomised(build())), x)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [sn.Conv((3, 3), 4, 1, padding="same"), sn.GlobalMaxPool()],
+        lambda: [sn.Conv((1, 5), 4, 2, padding="same"), sn.MaxPool(3, stride=1), sn.Upsample(2), sn.flatten],
+    ],
+)
+def test_export_of_the_other_ways_through_convolution_and_pooling(layers):
+    assert_exports(sn.Chain(*layers()), IMAGES)
+
+
+def assert_exports(layer, x):
+    def call(x):
+        y, changed = sn.apply(layer, x)
+        return y, jax.tree.leaves(changed)
+
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, ...", like=x.shape), x.dtype)
+    exported = jax.export.export(jax.jit(call))(any_batch)
+    larger = np.concatenate([x, x[::-1], x[:1]])
+    for a, b in zip(jax.tree.leaves(exported.call(larger)), jax.tree.leaves(jax.jit(call)(larger)), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-5)
+
+
+@pytest.mark.parametrize("first", [lambda: sn.GRUCell(4, 4), lambda: sn.Split(jnp.sin, jnp.cos)])
+def test_a_tuple_of_outputs_is_not_stacked_in_silence(first):
+    model = sn.Chain(first(), sn.Dense(4, 2))
+    with pytest.warns(UserWarning, match="tuple of 2"):
+        jax.eval_shape(sn.apply, model, ROWS)

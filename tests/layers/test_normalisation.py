@@ -118,3 +118,25 @@ def test_mistakes():
         sn.BatchNorm(4, momentum=2)
     with pytest.raises(ValueError, match="affine=True"):
         sn.InstanceNorm(4, init=jax.nn.initializers.zeros)
+
+
+@every_norm
+@pytest.mark.parametrize(
+    ("inputs", "weights"), [("bfloat16", "float32"), ("float16", "float32"), ("bfloat16", "float16")]
+)
+def test_mixed_precision_returns_the_inputs_dtype(build, formula, inputs, weights):
+    x = (100 * X + 300).astype(jnp.dtype(inputs))
+    y, layer = apply(sn.trainmode(sn.to(build(), dtype=jnp.dtype(weights))), x)
+    assert y.dtype == inputs
+    np.testing.assert_allclose(np.asarray(y, float), formula(x.astype(float)), rtol=jnp.finfo(y.dtype).eps, atol=1e-4)
+    if isinstance(layer, sn.BatchNorm):
+        assert layer.running_var.dtype == jnp.float32
+        np.testing.assert_allclose(layer.running_var, 0.9 + 0.1 * x.astype(float).var((0, 1), ddof=1), rtol=1e-5)
+        assert jax.eval_shape(sn.apply, sn.testmode(layer), x)[0].dtype == inputs
+
+
+def test_an_argument_that_has_no_effect_is_reported():
+    with pytest.warns(UserWarning, match="momentum=0.5.*track_stats=True"):
+        sn.InstanceNorm(4, momentum=0.5)
+    with pytest.warns(UserWarning, match="bias=True.*affine=True"):
+        sn.RMSNorm(4, affine=False, bias=True)

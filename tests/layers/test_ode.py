@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -8,6 +9,8 @@ import pytest
 from scipy.linalg import expm
 
 import sennit as sn
+from sennit.layers import ode as ode_module
+from sennit.layers.traces import Trace
 from tests.layers.test_agreement import assert_agrees, normal
 
 pytest.importorskip("diffrax")
@@ -121,3 +124,64 @@ def test_diffrax_is_optional(monkeypatch):
     monkeypatch.setitem(sys.modules, "diffrax", None)
     with pytest.raises(ImportError, match=r"sennit\[ode\]"):
         sn.ODE(jnp.negative, [1])
+
+
+EXPORT = """
+import jax, numpy as np, sennit as sn
+ode = sn.ODE(jax.numpy.negative, [1.0], solver="euler", step=0.5)
+any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 1"), np.float32)
+exported = jax.export.export(jax.jit(lambda y: ode(y)))(any_batch)
+assert exported.call(np.float32([[4], [8], [12]])).ravel().tolist() == [1, 2, 3]
+assert np.isnan(exported.call(np.float32([[np.inf]]))).all()
+"""
+
+
+def test_export_with_any_batch_size_where_errors_become_nan():
+    subprocess.run([sys.executable, "-c", EXPORT], check=True, env={**os.environ, "EQX_ON_ERROR": "nan"})
+
+
+SETTINGS = {}
+
+
+def decay(y):
+    return y @ SETTINGS["matrix"] * SETTINGS["rate"]
+
+
+def test_an_eager_call_sees_what_the_right_hand_side_reads_now_and_compiles_only_for_a_change(monkeypatch):
+    ode, compiled, solve_leg = sn.ODE(decay, [1.0], solver="euler", step=0.5), [], ode_module._solve_leg
+    monkeypatch.setattr(ode_module, "_solve_leg", lambda *args: compiled.append(True) or solve_leg(*args))
+    for matrix, rate in [(-1, 1.0), (-0.5, 1.0), (-0.5, 3.0)]:
+        monkeypatch.setitem(SETTINGS, "matrix", matrix * np.eye(3, dtype=np.float32))
+        monkeypatch.setitem(SETTINGS, "rate", rate)
+        np.testing.assert_allclose(ode(Y0)[:, 0], Y0 * (1 + 0.5 * matrix * rate) ** 2, rtol=1e-6)
+    compiled.clear()
+    ode(2 * Y0)
+    assert not compiled
+
+
+def test_traces_differ_by_a_number_that_their_text_leaves_out():
+    def traced(values):
+        return Trace.of(jax.jit(lambda y: y + values), np.zeros(2000, np.float32))
+
+    first, second = np.zeros((2, 2000), np.float32)
+    second[1000] = 1
+    assert jax.tree.structure(traced(first)) == jax.tree.structure(traced(first.copy()))
+    assert jax.tree.structure(traced(first)) != jax.tree.structure(traced(second))
+
+
+def test_a_tight_tolerance_holds_with_a_gpus_short_products(tf32):
+    weight = normal(3, 3)
+    ode = sn.ODE(sn.Dense.from_weights(sn.Param(weight), False), [1.0], rtol=1e-6, max_steps=64)
+
+    def total(y0):
+        y = ode(y0)
+        return y.sum(), y
+
+    gradient, y = jax.jit(jax.grad(total, has_aux=True))(Y0)
+    np.testing.assert_allclose(y[:, 0], Y0 @ expm(weight), atol=2e-5)
+    np.testing.assert_allclose(gradient, np.ones((2, 3)) @ expm(weight).T, atol=2e-5)
+
+
+def test_tolerances_beside_a_fixed_step_are_reported():
+    with pytest.warns(UserWarning, match="ignores rtol and atol"):
+        sn.ODE(jnp.negative, [1], step=0.1, rtol=1e-8)

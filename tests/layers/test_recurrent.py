@@ -7,6 +7,7 @@ from scipy.special import expit
 
 import sennit as sn
 from tests.layers.test_agreement import assert_agrees, normal
+from tests.models import assert_same
 
 X, H, C = normal(2, 5, 3), normal(2, 4, seed=5), normal(2, 4, seed=6)
 
@@ -112,3 +113,22 @@ def test_mistakes():
         trace(sn.RNN(3, 4), X, H[:, :1])
     with pytest.raises(TypeError, match=r"pair \(h, c\)"):
         trace(sn.LSTM(3, 4), X, H)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_state_in_the_activation_advances_as_in_a_loop_over_the_cell(reverse):
+    layer = sn.trainmode(sn.RNN(3, 4, sn.Chain(sn.BatchNorm(4, jnp.tanh), sn.Dropout(0.5)), reverse=reverse))
+    outputs, advanced = jax.jit(sn.apply)(layer, X, H)
+    cell, h = layer.cell, H
+    for t in range(5)[:: -1 if reverse else 1]:
+        (y, h), cell = jax.jit(sn.apply)(cell, X[:, t], h)
+        np.testing.assert_allclose(outputs[:, t], y, atol=1e-3)
+    assert_same(advanced.cell, cell, atol=1e-3)
+    assert len({(np.asarray(outputs[:, t]) == 0).tobytes() for t in range(5)}) > 1
+    with pytest.raises(RuntimeError, match="sn.apply"):
+        jax.eval_shape(lambda x: layer(x), X)
+
+
+def test_state_in_the_activation_does_not_widen_the_output():
+    layer = sn.bf16(sn.RNN(3, 4, sn.Dropout(0.5)))
+    assert jax.eval_shape(sn.apply, layer, X.astype(jnp.bfloat16))[0].dtype == jnp.bfloat16

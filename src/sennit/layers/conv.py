@@ -1,40 +1,35 @@
 """Convolution and its transpose, in one to three dimensions."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self, TypeVar
 
-import jax
-import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable
-from sennit.devices.placement import on_device_of
+from sennit.core.types import ArrayInput
+from sennit.layers import weights, windows
 from sennit.layers.correlation import Geometry, correlate, correlate_adjoint
+from sennit.layers.inputs import as_input
 from sennit.layers.tables import Table, connected
-from sennit.layers.weights import (
-    Activation,
-    Bias,
-    Initializer,
-    assemble,
-    checked_activation,
-    checked_bias,
-    checked_weight,
-    finish,
-    glorot_uniform,
-    new_weight,
-    require_unstacked,
-)
-from sennit.layers.windows import Margins, Padding, Sizes, checked_padding, margins, per_axis, positions, spans_of
+from sennit.layers.weights import Activation, Bias, Initializer, activate, add_bias, dense_value, glorot_uniform
+from sennit.layers.windows import Margins, Padding, PerAxis, Sizes, per_axis
+
+Kernel = TypeVar("Kernel", Array, np.ndarray, Variable)
+Adjoint = TypeVar("Adjoint", bound="_Convolution")
 
 
 class _Convolution(Module):
+    """The fields and the geometry that a convolution shares with its transpose."""
+
     weight: Variable
     bias: Variable | None
     activation: Activation
-    stride: tuple[int, ...]
+    stride: PerAxis
     padding: str | Margins
-    dilation: tuple[int, ...]
+    dilation: PerAxis
     groups: int
 
     def __init__(
@@ -51,18 +46,19 @@ class _Convolution(Module):
         groups: int = 1,
         table: Table | None = None,
         init: Initializer = glorot_uniform,
-        key: jax.Array | None = None,
+        key: Array | None = None,
     ) -> None:
         name = type(self).__name__
         require_sizes(name, n_in=n_in, n_out=n_out, groups=groups)
         if n_in % groups or (table is not None and groups > 1):
             raise ValueError(f"{name}: groups={groups} must divide the {n_in} inputs, and be 1 if there is a table.")
-        size = per_axis(name, "size", size, len(size) if isinstance(size, Sequence) else 1)
+        size = per_axis(name, "size", size, windows.rank_of(size))
         if not 1 <= len(size) <= 3:
             raise ValueError(f"{name}: size must have 1 to 3 entries, one for each spatial axis, got {size}.")
-        weight = new_weight((*size, n_in // groups, n_out), init, key)
-        weight = weight if table is None else connected(name, weight.value, table)
-        vars(self).update(self._checked(weight, bias, activation, stride, padding, dilation, groups))
+        weight = weights.new_weight((*size, n_in // groups, n_out), init, key)
+        if table is not None:
+            weight = connected(name, weight.value, table)
+        self._set_up(weight, bias, activation, stride, padding, dilation, groups)
 
     @classmethod
     def from_weights(
@@ -76,32 +72,58 @@ class _Convolution(Module):
         dilation: Sizes = 1,
         groups: int = 1,
     ) -> Self:
-        """A layer around a `Param` of shape `(*size, n_in / groups, n_out)`, or a view of one."""
-        return assemble(cls, **cls._checked(weight, bias, activation, stride, padding, dilation, groups))
+        """Build a layer around an existing kernel.
 
-    @classmethod
-    def _checked(
-        cls, weight: Any, bias: Bias, activation: Activation, stride: Any, padding: Any, dilation: Any, groups: int
-    ) -> dict[str, Any]:
-        name = cls.__name__
-        weight = checked_weight(name, weight, (3, 4, 5))
-        rank, n_out = weight.ndim - 2, weight.shape[-1]
+        Args:
+            weight: A `Param` of shape `(*size, n_in / groups, n_out)`, dense or sparse, or a view of one.
+            bias: True for a bias of zeros, False for none, or a `Param` of shape `(n_out,)`.
+            activation: A function to apply last.
+            stride: As for `Conv`.
+            padding: As for `Conv`.
+            dilation: As for `Conv`.
+            groups: As for `Conv`.
+
+        Returns:
+            A layer that is tied to every other user of `weight`.
+        """
+        with weights.building(cls) as layer:
+            layer._set_up(weight, bias, activation, stride, padding, dilation, groups)
+        return layer
+
+    def _set_up(
+        self,
+        weight: Variable,
+        bias: Bias,
+        activation: Activation,
+        stride: Sizes,
+        padding: Padding,
+        dilation: Sizes,
+        groups: int,
+    ) -> None:
+        name = type(self).__name__
+        self.weight = weights.checked_weight(name, weight, (3, 4, 5))
+        rank = weight.ndim - 2
+        n_out = weight.shape[-1]
         require_sizes(name, groups=groups)
         if n_out % groups:
             raise ValueError(f"{name}: groups={groups} must divide the {n_out} outputs.")
-        return {
-            "weight": weight,
-            "bias": checked_bias(name, bias, n_out, weight),
-            "activation": checked_activation(name, activation),
-            "stride": per_axis(name, "stride", stride, rank),
-            "padding": checked_padding(name, padding, rank),
-            "dilation": per_axis(name, "dilation", dilation, rank),
-            "groups": int(groups),
-        }
+        self.bias = weights.checked_bias(name, bias, (n_out,), weight)
+        self.activation = weights.checked_activation(name, activation)
+        self.stride = per_axis(name, "stride", stride, rank)
+        self.padding = windows.checked_padding(name, padding, rank)
+        self.dilation = per_axis(name, "dilation", dilation, rank)
+        self.groups = int(groups)
 
-    def _turned(self, cls: Any, activation: Activation, bias: Bias) -> Any:
-        options = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
-        return cls.from_weights(_swap_channels(self.weight, self.groups), bias, activation, **options)
+    def _adjoint(self, cls: type[Adjoint], activation: Activation, bias: Bias) -> Adjoint:
+        return cls.from_weights(
+            swap_channels(self.weight, self.groups),
+            bias,
+            activation,
+            stride=self.stride,
+            padding=self.padding,
+            dilation=self.dilation,
+            groups=self.groups,
+        )
 
     @property
     def _name(self) -> str:
@@ -109,12 +131,14 @@ class _Convolution(Module):
         return f"{type(self).__name__}({tuple(size)}, {n_in * self.groups}, {n_out})"
 
     @property
-    def _spans(self) -> tuple[int, ...]:
-        return spans_of(self.weight.shape[:-2], self.dilation)
+    def _spans(self) -> PerAxis:
+        return windows.spans_of(self.weight.shape[:-2], self.dilation)
 
-    def _input(self, x: Any) -> jax.Array:
-        x, rank, n_in = on_device_of(x, self.weight), len(self.stride), self.weight.shape[-2] * self.groups
-        require_unstacked(type(self).__name__, self.weight, rank + 2)
+    def _input(self, x: ArrayInput) -> Array:
+        x = as_input(x, self.weight)
+        rank = len(self.stride)
+        weights.require_unstacked(type(self).__name__, self.weight, rank + 2)
+        n_in = self.weight.shape[-2] * self.groups
         if x.ndim != rank + 2 or x.shape[-1] != n_in:
             problem = f"{self._name} needs the shape (batch, {'length, ' * rank}{n_in}), got {x.shape}."
             if rank == 1 and x.ndim in (4, 5):
@@ -123,77 +147,136 @@ class _Convolution(Module):
             raise ValueError(problem)
         return x
 
-    def _geometry(self, lengths: Sequence[int]) -> tuple[Geometry, tuple[int, ...]]:
+    def _geometry(self, lengths: Sequence[int]) -> tuple[Geometry, PerAxis]:
         """The cross-correlation of an image with these lengths, and the lengths of its result."""
-        pads = margins(self.padding, lengths, self._spans, self.stride)
-        counts = positions(lengths, self._spans, self.stride, pads)
+        pads = windows.margins(self.padding, lengths, self._spans, self.stride)
+        counts = windows.positions(lengths, self._spans, self.stride, pads)
         return Geometry(self.stride, pads, self.dilation, self.groups), counts
 
 
 class Conv(_Convolution):
-    """Cross-correlation of `(batch, *lengths, n_in)` with a kernel `(*size, n_in / groups, n_out)`.
+    """Cross-correlation: `y[p] = activation(Σₜ x[stride·p + dilation·t] @ weight[t] + bias)` on the padded input.
 
-    `size` has one to three entries. `padding` is `"valid"`, `"same"`, `"full"`, a number, or a number or a pair for
-    each axis. With a `table` of `(input, output)` channels, the weight is sparse and holds only those connections.
+    On the CPU it runs as matrix products, because XLA's own convolution has a very slow gradient inside loops.
+    There, for a kernel of width 5 or more on a small image, a NaN or an infinity in the input spreads along whole
+    rows of the output.
 
-    >>> sn.Conv((3, 3), 3, 8, jax.nn.relu, stride=2, padding="same")(jnp.ones((4, 32, 32, 3))).shape
-    (4, 16, 16, 8)
+    Args:
+        size: The kernel's length along each of 1 to 3 spatial axes. A lone number means one axis.
+        n_in: The number of input channels.
+        n_out: The number of output channels.
+        activation: A function to apply last.
+        bias: True for a bias of zeros, False for none, or a `Param` of shape `(n_out,)` to share.
+        stride: The step between windows: a number, or one for each axis.
+        padding: The zeros around the input: `"valid"` for none, `"same"` for `⌈length / stride⌉` outputs (an odd
+            zero goes at the end), `"full"` for every overlap, a number, or a number or a `(before, after)` pair
+            for each axis.
+        dilation: The step between the kernel's taps: a number, or one for each axis.
+        groups: Splits the inputs and the outputs into this many separate convolutions.
+        table: The `(input, output)` pairs of channels that are connected, as from `random_table`. The weight is then
+            sparse: an absent connection is no parameter, and no optimiser can create it. The arithmetic and the
+            initial values are those of the full kernel, so a table saves no time.
+        init: Draws the weight, of shape `(*size, n_in / groups, n_out)`. Glorot uniform by default.
+        key: A random key for `init`. By default, the next of `sn.seed`'s stream.
+
+    Example:
+        >>> sn.Conv((3, 3), 3, 8, jax.nn.relu, stride=2, padding="same")(jnp.ones((4, 32, 32, 3))).shape
+        (4, 16, 16, 8)
     """
 
     def transposed(self, activation: Activation = None, *, bias: Bias = True) -> "ConvTranspose":
-        """The tied adjoint of this layer's linear map, with a bias of its own."""
-        return self._turned(ConvTranspose, activation, bias)
+        """Build the adjoint of this layer's linear map, as the decoder of a tied autoencoder is.
 
-    def __call__(self, x: Any) -> jax.Array:
+        Args:
+            activation: The new layer's activation.
+            bias: The new layer's own bias: True, False or a `Param` of shape `(n_in,)`.
+
+        Returns:
+            A `ConvTranspose` from `n_out` channels to `n_in`, whose weight is tied to this one's.
+        """
+        return self._adjoint(ConvTranspose, activation, bias)
+
+    def __call__(self, x: ArrayInput) -> Array:
+        """Map `x` of shape `(batch, *lengths, n_in)` to `(batch, *positions, n_out)`."""
         x = self._input(x)
         geometry, counts = self._geometry(x.shape[1:-1])
-        if min(counts) < 1:
+        if any(count < 1 for count in counts):
             raise ValueError(f"{self._name} covers {self._spans}, more than an input of shape {x.shape}.")
-        return finish(correlate(x, dense_value(self.weight), geometry), self.bias, self.activation)
+        y = correlate(x, dense_value(self.weight), geometry)
+        return activate(add_bias(y, self.bias), self.activation)
 
 
 class ConvTranspose(_Convolution):
     """The adjoint of a `Conv` with the same options: each input adds a copy of the kernel to the output.
 
-    With a stride, images of several sizes give one size under `Conv`. The output has the smallest of them, or
-    `stride` times the input under `"same"`; call with `size=` for another.
+    Before the padding is cut off, `y[stride·p + dilation·t] += x[p] @ weight[t]`. The bias and the activation follow.
 
-    >>> sn.ConvTranspose((3, 3), 8, 3, stride=2, padding="same")(jnp.ones((4, 16, 16, 8))).shape
-    (4, 32, 32, 3)
+    Args:
+        size: The kernel's length along each of 1 to 3 spatial axes. A lone number means one axis.
+        n_in: The number of input channels.
+        n_out: The number of output channels.
+        activation: A function to apply last.
+        bias: True for a bias of zeros, False for none, or a `Param` of shape `(n_out,)` to share.
+        stride: The step between copies of the kernel.
+        padding: The margins to cut from the output, written as for `Conv`.
+        dilation: The step between the kernel's taps.
+        groups: Splits the inputs and the outputs into this many separate convolutions.
+        table: The `(input, output)` pairs of channels that are connected, as for `Conv`.
+        init: Draws the weight, of shape `(*size, n_in / groups, n_out)`. Glorot uniform by default.
+        key: A random key for `init`. By default, the next of `sn.seed`'s stream.
+
+    Example:
+        >>> sn.ConvTranspose((3, 3), 8, 3, stride=2, padding="same")(jnp.ones((4, 16, 16, 8))).shape
+        (4, 32, 32, 3)
     """
 
     def transposed(self, activation: Activation = None, *, bias: Bias = True) -> Conv:
-        """The tied adjoint of this layer's linear map, with a bias of its own."""
-        return self._turned(Conv, activation, bias)
+        """Build the convolution of which this layer is the adjoint.
 
-    def __call__(self, x: Any, size: Sizes | None = None) -> jax.Array:
+        Args:
+            activation: The new layer's activation.
+            bias: The new layer's own bias: True, False or a `Param` of shape `(n_in,)`.
+
+        Returns:
+            A `Conv` from `n_out` channels to `n_in`, whose weight is tied to this one's.
+        """
+        return self._adjoint(Conv, activation, bias)
+
+    def __call__(self, x: ArrayInput, size: Sizes | None = None) -> Array:
+        """Spread each position of `x` over the output.
+
+        Args:
+            x: An array of shape `(batch, *positions, n_in)`.
+            size: The output's lengths. With a stride, images of several sizes give one size under `Conv`. The
+                default is the smallest of them, or `stride` times the input under `"same"`.
+
+        Returns:
+            An array of shape `(batch, *lengths, n_out)`.
+        """
         x = self._input(x)
         counts = x.shape[1:-1]
         lengths = self._usual_lengths(counts) if size is None else per_axis(self._name, "size", size, len(counts))
-        geometry, expected = self._geometry(lengths)
-        if expected != counts or min(lengths) < 1:
+        geometry, expected_counts = self._geometry(lengths)
+        if expected_counts != counts or any(length < 1 for length in lengths):
             raise ValueError(f"{self._name} cannot turn an input of shape {x.shape} into one of size {lengths}.")
-        kernel = _swap_channels(dense_value(self.weight), self.groups)
-        return finish(correlate_adjoint(x, kernel, geometry, lengths), self.bias, self.activation)
+        kernel = swap_channels(dense_value(self.weight), self.groups)
+        y = correlate_adjoint(x, kernel, geometry, lengths)
+        return activate(add_bias(y, self.bias), self.activation)
 
-    def _usual_lengths(self, counts: Sequence[int]) -> tuple[int, ...]:
+    def _usual_lengths(self, counts: Sequence[int]) -> PerAxis:
         if self.padding == "same":
             return tuple(count * step for count, step in zip(counts, self.stride))
-        axes = zip(counts, self.stride, self._spans, margins(self.padding, counts, self._spans, self.stride))
+        pads = windows.margins(self.padding, counts, self._spans, self.stride)
+        axes = zip(counts, self.stride, self._spans, pads)
         return tuple((count - 1) * step + span - sum(pad) for count, step, span, pad in axes)
 
 
-def dense_value(weight: Variable) -> jax.Array:
-    pattern = weight.pattern
-    if pattern is None:
-        return weight.value
-    return jnp.zeros(pattern.shape, weight.dtype).at[tuple(pattern.indices.T)].add(weight.stored, mode="drop")
-
-
-def _swap_channels(kernel: Any, groups: int) -> Any:
-    """The kernel of the adjoint, as an array or as a tied view."""
+def swap_channels(kernel: Kernel, groups: int) -> Kernel:
+    """The kernel of the adjoint, in which each group's inputs are its outputs. Of a `Param`, it is a tied view."""
     *size, n_in, n_out = kernel.shape
+    spatial: range = range(kernel.ndim - 2)
     if groups == 1:
-        return kernel.transpose((*range(len(size)), -1, -2))
+        return kernel.transpose((*spatial, -1, -2))
     grouped = kernel.reshape((*size, n_in, groups, n_out // groups))
-    return grouped.transpose((*range(len(size)), -1, -2, -3)).reshape((*size, n_out // groups, groups * n_in))
+    swapped = grouped.transpose((*spatial, -1, -2, -3))
+    return swapped.reshape((*size, n_out // groups, groups * n_in))

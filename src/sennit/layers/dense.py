@@ -1,36 +1,47 @@
 """The fully connected layer."""
 
-from typing import Any, Self
+from typing import Self
 
-import jax
-import jax.numpy as jnp
+from jax import Array
 
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable
-from sennit.devices.placement import on_device_of
+from sennit.core.types import ArrayInput
+from sennit.layers.inputs import as_input, require_features
 from sennit.layers.weights import (
     Activation,
     Bias,
     Initializer,
-    assemble,
+    activate,
+    add_bias,
+    building,
     checked_activation,
     checked_bias,
     checked_weight,
-    finish,
     glorot_uniform,
+    matmul,
     new_weight,
     require_unstacked,
 )
 
 
 class Dense(Module):
-    """`activation(x @ weight + bias)` over the last axis, with a weight of shape `(n_in, n_out)`.
+    """`activation(x @ weight + bias)` over the last axis.
 
-    >>> encoder = sn.Dense(10, 5, jax.nn.relu)
-    >>> decoder = sn.Dense.from_weights(encoder.weight.T)
-    >>> decoder(encoder(jnp.ones((2, 10)))).shape
-    (2, 10)
+    Args:
+        n_in: The number of input features.
+        n_out: The number of output features.
+        activation: A function to apply last, such as `jax.nn.relu`.
+        bias: True for a bias of zeros, False for none, or a `Param` of shape `(n_out,)` to share.
+        init: Draws the weight, of shape `(n_in, n_out)`. One of `jax.nn.initializers`; Glorot uniform by default.
+        key: A random key for `init`. By default, the next of `sn.seed`'s stream.
+
+    Example:
+        >>> encoder = sn.Dense(10, 5, jax.nn.relu)
+        >>> decoder = sn.Dense.from_weights(encoder.weight.T)
+        >>> decoder(encoder(jnp.ones((2, 10)))).shape
+        (2, 10)
     """
 
     weight: Variable
@@ -45,44 +56,49 @@ class Dense(Module):
         *,
         bias: Bias = True,
         init: Initializer = glorot_uniform,
-        key: jax.Array | None = None,
+        key: Array | None = None,
     ) -> None:
         require_sizes("Dense", n_in=n_in, n_out=n_out)
-        vars(self).update(_fields(new_weight((n_in, n_out), init, key), bias, activation))
+        self._set_up(new_weight((n_in, n_out), init, key), bias, activation)
 
     @classmethod
     def from_weights(cls, weight: Variable, bias: Bias = True, activation: Activation = None) -> Self:
-        """A layer around a `Param`, dense or sparse, or a view of one. `bias` is True, False or a `Param`."""
-        return assemble(cls, **_fields(weight, bias, activation))
+        """Build a layer around an existing parameter.
+
+        Args:
+            weight: A `Param` of shape `(n_in, n_out)`, dense or sparse, or a view of one.
+            bias: True for a bias of zeros, False for none, or a `Param` of shape `(n_out,)`.
+            activation: A function to apply last.
+
+        Returns:
+            A layer that is tied to every other user of `weight`.
+        """
+        with building(cls) as layer:
+            layer._set_up(weight, bias, activation)
+        return layer
+
+    def _set_up(self, weight: Variable, bias: Bias, activation: Activation) -> None:
+        self.weight = checked_weight("Dense", weight, (2,))
+        self.bias = checked_bias(f"Dense{weight.shape}", bias, weight.shape[1:], weight)
+        self.activation = checked_activation("Dense", activation)
 
     def transposed(self, activation: Activation = None, *, bias: Bias = True) -> "Dense":
-        """The tied adjoint of this layer's linear map, with a bias of its own."""
+        """Build the adjoint of this layer's linear map, as the decoder of a tied autoencoder is.
+
+        Args:
+            activation: The new layer's activation.
+            bias: The new layer's own bias: True, False or a `Param` of shape `(n_in,)`.
+
+        Returns:
+            A layer from `n_out` features to `n_in`, whose weight is tied to this one's.
+        """
         return Dense.from_weights(self.weight.T, bias, activation)
 
-    def __call__(self, x: Any) -> jax.Array:
-        x = on_device_of(x, self.weight)
+    def __call__(self, x: ArrayInput) -> Array:
+        """Map `x` of shape `(..., n_in)` to `(..., n_out)`."""
+        x = as_input(x, self.weight)
         require_unstacked("Dense", self.weight, 2)
         n_in, n_out = self.weight.shape
-        if x.shape[-1:] != (n_in,):
-            raise ValueError(f"Dense({n_in}, {n_out}) needs {n_in} features on the last axis, got shape {x.shape}.")
-        return finish(matmul(x, self.weight), self.bias, self.activation)
-
-
-def matmul(x: jax.Array, weight: Variable) -> jax.Array:
-    """`x @ weight`. A sparse weight is never made dense, not even in the gradient, as `BCOO`'s own can be."""
-    pattern = weight.pattern
-    if pattern is None:
-        return x @ weight.value
-    rows, columns = pattern.indices.T
-    inputs = jnp.moveaxis(x, -1, 0).at[rows].get(mode="fill", fill_value=0)
-    products = inputs * weight.stored.reshape(-1, *[1] * (x.ndim - 1))
-    return jnp.moveaxis(jax.ops.segment_sum(products, columns, pattern.shape[1]), 0, -1)
-
-
-def _fields(weight: Any, bias: Bias, activation: Activation) -> dict[str, Any]:
-    weight = checked_weight("Dense", weight, (2,))
-    return {
-        "weight": weight,
-        "bias": checked_bias(f"Dense{weight.shape}", bias, weight.shape[1], weight),
-        "activation": checked_activation("Dense", activation),
-    }
+        require_features(f"Dense({n_in}, {n_out})", x, n_in)
+        y = add_bias(matmul(x, self.weight), self.bias)
+        return activate(y, self.activation)

@@ -1,28 +1,31 @@
-"""Normalisation layers. Channels come last, and statistics are computed in at least float32."""
+"""Normalisation layers. Channels come last.
 
+Statistics are computed and kept in at least float32, whatever the dtypes of the input and the weights. An input in
+half precision comes back in its own dtype, so that a model may keep these layers' weights in float32.
+"""
+
+import abc
 import math
+import warnings
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
-from sennit.core.arrays import committed_device
+from sennit.core.arrays import committed_device, widened
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
-from sennit.core.param import Param, State, Variable, as_array
-from sennit.devices.placement import on_device_of
-from sennit.layers.weights import (
-    Activation,
-    Bias,
-    Initializer,
-    assemble,
-    checked_activation,
-    checked_weight,
-    new_weight,
-)
+from sennit.core.param import State, Variable
+from sennit.core.types import ArrayInput
+from sennit.layers import weights
+from sennit.layers.inputs import as_input
+from sennit.layers.weights import Activation, Bias, Initializer, building
 
 _ones = jax.nn.initializers.ones
+_MOMENTUM = 0.1
 
 
 class _Norm(Module):
@@ -34,39 +37,87 @@ class _Norm(Module):
     shape: tuple[int, ...]
     eps: float
 
-    def _normalised(self, x: jax.Array) -> jax.Array:
-        raise NotImplementedError
+    def _set_up_new(
+        self,
+        shape: int | Sequence[int],
+        activation: Activation,
+        eps: float,
+        affine: bool,
+        bias: Bias,
+        init: Initializer,
+        key: Array | None,
+    ) -> None:
+        name = type(self).__name__
+        sizes = _checked_shape(name, shape)
+        if affine:
+            self._set_up_around(weights.new_weight(sizes, init, key), (len(sizes),), bias, activation, eps)
+            return
+        if init is not _ones or not isinstance(bias, bool | None):
+            raise ValueError(
+                f"{name}: with affine=False there is no weight to initialise and no bias. Pass affine=True."
+            )
+        self.weight = None
+        self.bias = None
+        self._set_options(activation, sizes, eps)
+
+    def _set_up_around(
+        self, weight: Variable, ranks: tuple[int, ...], bias: Bias, activation: Activation, eps: float
+    ) -> None:
+        name = type(self).__name__
+        self.weight = weights.checked_weight(name, weight, ranks)
+        self.bias = weights.checked_bias(name, bias, weight.shape, weight)
+        self._set_options(activation, weight.shape, eps)
+
+    def _set_options(self, activation: Activation, shape: tuple[int, ...], eps: float) -> None:
+        name = type(self).__name__
+        if not eps >= 0:
+            raise ValueError(f"{name}: eps must not be negative, got {eps!r}.")
+        self.activation = weights.checked_activation(name, activation)
+        self.shape = shape
+        self.eps = float(eps)
+
+    @abc.abstractmethod
+    def _normalised(self, x: Array) -> Array: ...
 
     def _anchor(self) -> Variable | None:
         """The array whose device the input moves to."""
         return self.weight
 
     def _label(self) -> str:
-        return f"{type(self).__name__}({self.shape[0] if len(self.shape) == 1 else self.shape})"
+        size = self.shape[0] if len(self.shape) == 1 else self.shape
+        return f"{type(self).__name__}({size})"
 
-    def _require_batch(self, x: jax.Array, spatial_axes: int = 0) -> None:
+    def _trailing_axes(self) -> tuple[int, ...]:
+        return tuple(range(-len(self.shape), 0))
+
+    def _require_batch(self, x: Array, spatial_axes: int = 0) -> None:
         if x.ndim < 2 + spatial_axes:
             axes = "batch, *size, channels" if spatial_axes else "batch, ..., channels"
             raise ValueError(f"{self._label()} needs an input of shape ({axes}), got shape {x.shape}.")
 
-    def __call__(self, x: Any) -> jax.Array:
-        anchor = self._anchor()
-        x = as_array(x) if anchor is None else on_device_of(x, anchor)
+    def __call__(self, x: ArrayInput) -> Array:
+        """Normalise `x`, whose shape ends in the layer's. The result has the same shape.
+
+        An input in half precision keeps its dtype. Any other is promoted with the weights.
+        """
+        x = as_input(x, self._anchor())
         if x.shape[-len(self.shape) :] != self.shape:
             raise ValueError(f"{self._label()} needs an input whose shape ends in {self.shape}, got shape {x.shape}.")
-        affine = [part for part in (self.weight, self.bias) if part is not None]
-        for part in affine:
+        parameters = [part for part in (self.weight, self.bias) if part is not None]
+        for part in parameters:
             if part.shape != self.shape:
                 raise ValueError(f"{self._label()} has a parameter of shape {part.shape}. If stacked, use jax.vmap.")
-        dtype = jnp.result_type(x.dtype, *(part.dtype for part in affine), float)
-        y = self._normalised(x.astype(jnp.promote_types(dtype, jnp.float32)))
+        promoted = jnp.result_type(x.dtype, *(part.dtype for part in parameters), float)
+
+        y = self._normalised(x.astype(jnp.promote_types(promoted, jnp.float32)))
         # Widened before broadcasting, so that their gradients are summed in the wide dtype.
         if self.weight is not None:
             y = y * jnp.broadcast_to(self.weight.value.astype(y.dtype), y.shape)
         if self.bias is not None:
             y = y + jnp.broadcast_to(self.bias.value.astype(y.dtype), y.shape)
-        y = y.astype(dtype)
-        return y if self.activation is None else self.activation(y)
+
+        stays_half = x.dtype in (jnp.float16, jnp.bfloat16) and not jnp.iscomplexobj(y)
+        return weights.activate(y.astype(x.dtype if stays_half else promoted), self.activation)
 
 
 class _TrackingNorm(_Norm):
@@ -77,41 +128,84 @@ class _TrackingNorm(_Norm):
     momentum: float
     training: bool
 
-    def _axes(self, x: jax.Array) -> tuple[int, ...]:
-        raise NotImplementedError
+    def _set_up_tracking(self, momentum: float, track_stats: bool) -> None:
+        name = type(self).__name__
+        if not 0 <= momentum <= 1:
+            raise ValueError(f"{name}: momentum is the weight of each new batch, from 0 to 1, but got {momentum!r}.")
+        if momentum != _MOMENTUM and not track_stats:
+            warnings.warn(
+                f"{name}: momentum={momentum} has no effect without running statistics. Pass track_stats=True.",
+                stacklevel=4,
+            )
+        self.running_mean = self._new_statistic(0) if track_stats else None
+        self.running_var = self._new_statistic(1) if track_stats else None
+        self.momentum = float(momentum)
+        self.training = False
+
+    def _new_statistic(self, start: float) -> State:
+        if self.weight is None:
+            return State(jnp.full(self.shape, start, float), full_precision=True)
+        dtype = jnp.promote_types(self.weight.dtype, jnp.float32)
+        device = committed_device(self.weight.stored)
+        return State(jnp.full(self.shape, start, dtype, device=device), full_precision=True)
+
+    @abc.abstractmethod
+    def _axes(self, x: Array) -> tuple[int, ...]:
+        """The axes that one mean and one variance are taken over."""
 
     def _anchor(self) -> Variable | None:
         return self.running_mean if self.weight is None else self.weight
 
-    def _normalised(self, x: jax.Array) -> jax.Array:
+    def _normalised(self, x: Array) -> Array:
         axes = self._axes(x)
-        running_mean, running_var = self.running_mean, self.running_var
-        if running_mean is not None and running_var is not None and not self.training:
-            mean, var = (jnp.expand_dims(part.value, range(x.ndim - 1)) for part in (running_mean, running_var))
-            return (x - mean) * jax.lax.rsqrt(var + self.eps)
+        if self.running_mean is None or self.running_var is None:
+            return self._measured(x, axes).values
+        if not self.training:
+            mean = jnp.expand_dims(widened(self.running_mean.value), range(x.ndim - 1))
+            variance = jnp.expand_dims(widened(self.running_var.value), range(x.ndim - 1))
+            return (x - mean) * jax.lax.rsqrt(variance + self.eps)
+        batch = self._measured(x, axes)
         count = math.prod(x.shape[axis] for axis in axes)
-        if count < 2 or x.size == 0:
+        self._track(self.running_mean, batch.mean)
+        self._track(self.running_var, batch.variance * (count / (count - 1)))
+        return batch.values
+
+    def _measured(self, x: Array, axes: tuple[int, ...]) -> "_Standardised":
+        if x.size == 0 or all(x.shape[axis] == 1 for axis in axes):
             raise ValueError(
                 f"{self._label()} needs more than one value per channel to measure a variance, but got shape "
                 f"{x.shape}. For a short last batch, drop it; for prediction, use running statistics in sn.testmode."
             )
-        y, mean, var = _standardised(x, axes, self.eps)
-        if running_mean is not None and running_var is not None:
-            for running, measured in ((running_mean, mean), (running_var, var * (count / (count - 1)))):
-                measured = jax.lax.stop_gradient(measured).reshape(-1, *self.shape).mean(0)
-                running.value = (1 - self.momentum) * running.value + self.momentum * measured
-        return y
+        return _standardised(x, axes, self.eps)
+
+    def _track(self, running: Variable, measured: Array) -> None:
+        average = jax.lax.stop_gradient(measured).reshape(-1, *self.shape).mean(0)
+        running.value = (1 - self.momentum) * widened(running.value) + self.momentum * average
 
 
 class BatchNorm(_TrackingNorm):
     """`activation(weight · (x − μ) / √(σ² + eps) + bias)`, with μ and σ² taken over all axes but the last.
 
-    Training mode uses the batch's mean and biased variance, and moves `running_mean` and `running_var`
-    a fraction `momentum` towards the mean and the unbiased variance. Test mode uses the running values.
+    Training mode uses the batch's mean and biased variance, and moves `running_mean` and `running_var` towards the
+    mean and the unbiased variance. Test mode uses the running values, which stay float32 under `sn.f16` and
+    `sn.bf16`. A batch with one value per channel has no variance, and is an error.
 
-    >>> y, layer = sn.apply(sn.trainmode(sn.BatchNorm(1, momentum=0.5)), jnp.array([[1.0], [3.0]]))
-    >>> layer.running_mean.tolist(), layer.running_var.tolist()
-    ([1.0], [1.5])
+    Args:
+        n: The number of channels.
+        activation: A function to apply last.
+        momentum: The weight of each new batch in the running statistics, as in PyTorch. Keras's and Flax's
+            momentum is 1 minus this.
+        eps: Added to the variance.
+        affine: Whether there is a weight and a bias, of shape `(n,)`.
+        bias: True for a bias of zeros, False for none, or a `Param` to share.
+        track_stats: Whether to keep running statistics. Without them, test mode uses the batch's too.
+        init: Draws the weight. It is ones by default.
+        key: A random key for `init`.
+
+    Example:
+        >>> y, layer = sn.apply(sn.trainmode(sn.BatchNorm(1, momentum=0.5)), jnp.array([[1.0], [3.0]]))
+        >>> layer.running_mean.tolist(), layer.running_var.tolist()
+        ([1.0], [1.5])
     """
 
     def __init__(
@@ -119,17 +213,17 @@ class BatchNorm(_TrackingNorm):
         n: int,
         activation: Activation = None,
         *,
-        momentum: float = 0.1,
+        momentum: float = _MOMENTUM,
         eps: float = 1e-5,
         affine: bool = True,
         bias: Bias = True,
         track_stats: bool = True,
         init: Initializer = _ones,
-        key: jax.Array | None = None,
+        key: Array | None = None,
     ) -> None:
         require_sizes("BatchNorm", n=n)
-        fields = _new_fields("BatchNorm", n, affine, bias, activation, eps, init, key)
-        vars(self).update(_tracking("BatchNorm", fields, momentum, track_stats))
+        self._set_up_new(n, activation, eps, affine, bias, init, key)
+        self._set_up_tracking(momentum, track_stats)
 
     @classmethod
     def from_weights(
@@ -138,15 +232,29 @@ class BatchNorm(_TrackingNorm):
         bias: Bias = True,
         activation: Activation = None,
         *,
-        momentum: float = 0.1,
+        momentum: float = _MOMENTUM,
         eps: float = 1e-5,
         track_stats: bool = True,
     ) -> Self:
-        """A layer around a `Param` of shape `(n,)`, with fresh running statistics."""
-        fields = _given_fields("BatchNorm", weight, (1,), bias, activation, eps)
-        return assemble(cls, **_tracking("BatchNorm", fields, momentum, track_stats))
+        """Build a layer around existing gains.
 
-    def _axes(self, x: jax.Array) -> tuple[int, ...]:
+        Args:
+            weight: A `Param` of shape `(n,)`, or a view of one.
+            bias: True for a bias of zeros, False for none, or a `Param` of shape `(n,)`.
+            activation: A function to apply last.
+            momentum: The weight of each new batch in the running statistics.
+            eps: Added to the variance.
+            track_stats: Whether to keep running statistics.
+
+        Returns:
+            A layer that is tied to every other user of `weight`, with running statistics of its own.
+        """
+        with building(cls) as layer:
+            layer._set_up_around(weight, (1,), bias, activation, eps)
+            layer._set_up_tracking(momentum, track_stats)
+        return layer
+
+    def _axes(self, x: Array) -> tuple[int, ...]:
         # Running statistics apply to a lone example too, as under `jax.vmap`.
         if self.training or self.running_mean is None:
             self._require_batch(x)
@@ -154,13 +262,24 @@ class BatchNorm(_TrackingNorm):
 
 
 class InstanceNorm(_TrackingNorm):
-    """Standardise each channel of each example over its spatial axes.
+    """`(x − μ) / √(σ² + eps)`, with μ and σ² taken over the spatial axes of each channel of each example.
 
-    As in Flux and PyTorch, it has no parameters unless `affine=True`, and no running statistics
-    unless `track_stats=True`.
+    As in Flux and PyTorch, it has neither parameters nor running statistics by default.
 
-    >>> sn.InstanceNorm(1, eps=0)(jnp.array([[[1.0], [3.0]]])).ravel().tolist()
-    [-1.0, 1.0]
+    Args:
+        n: The number of channels.
+        activation: A function to apply last.
+        momentum: The weight of each new batch in the running statistics.
+        eps: Added to the variance.
+        affine: Whether to multiply by a weight and add a bias, of shape `(n,)`.
+        bias: With `affine`: True for a bias of zeros, False for none, or a `Param` to share.
+        track_stats: Whether to keep running statistics, averaged over the batch, and use them in test mode.
+        init: With `affine`, draws the weight. It is ones by default.
+        key: A random key for `init`.
+
+    Example:
+        >>> sn.InstanceNorm(1, eps=0)(jnp.array([[[1.0], [3.0]]])).ravel().tolist()
+        [-1.0, 1.0]
     """
 
     def __init__(
@@ -168,17 +287,17 @@ class InstanceNorm(_TrackingNorm):
         n: int,
         activation: Activation = None,
         *,
-        momentum: float = 0.1,
+        momentum: float = _MOMENTUM,
         eps: float = 1e-5,
         affine: bool = False,
         bias: Bias = True,
         track_stats: bool = False,
         init: Initializer = _ones,
-        key: jax.Array | None = None,
+        key: Array | None = None,
     ) -> None:
         require_sizes("InstanceNorm", n=n)
-        fields = _new_fields("InstanceNorm", n, affine, bias, activation, eps, init, key)
-        vars(self).update(_tracking("InstanceNorm", fields, momentum, track_stats))
+        self._set_up_new(n, activation, eps, affine, bias, init, key)
+        self._set_up_tracking(momentum, track_stats)
 
     @classmethod
     def from_weights(
@@ -187,26 +306,51 @@ class InstanceNorm(_TrackingNorm):
         bias: Bias = True,
         activation: Activation = None,
         *,
-        momentum: float = 0.1,
+        momentum: float = _MOMENTUM,
         eps: float = 1e-5,
         track_stats: bool = False,
     ) -> Self:
-        """An affine layer around a `Param` of shape `(n,)`."""
-        fields = _given_fields("InstanceNorm", weight, (1,), bias, activation, eps)
-        return assemble(cls, **_tracking("InstanceNorm", fields, momentum, track_stats))
+        """Build an affine layer around existing gains.
 
-    def _axes(self, x: jax.Array) -> tuple[int, ...]:
+        Args:
+            weight: A `Param` of shape `(n,)`, or a view of one.
+            bias: True for a bias of zeros, False for none, or a `Param` of shape `(n,)`.
+            activation: A function to apply last.
+            momentum: The weight of each new batch in the running statistics.
+            eps: Added to the variance.
+            track_stats: Whether to keep running statistics.
+
+        Returns:
+            A layer that is tied to every other user of `weight`.
+        """
+        with building(cls) as layer:
+            layer._set_up_around(weight, (1,), bias, activation, eps)
+            layer._set_up_tracking(momentum, track_stats)
+        return layer
+
+    def _axes(self, x: Array) -> tuple[int, ...]:
         self._require_batch(x, spatial_axes=1)
         return tuple(range(1, x.ndim - 1))
 
 
 class GroupNorm(_Norm):
-    """Standardise each example over its spatial axes and each of `groups` runs of adjacent channels.
+    """`activation(weight · (x − μ) / √(σ² + eps) + bias)`, with μ and σ² for each group of channels of each example.
 
     The number of channels comes first, as in Flux and every other layer here. PyTorch's order is an error.
 
-    >>> sn.GroupNorm(4, groups=2, eps=0)(jnp.array([[1.0, 3.0, 10.0, 14.0]])).tolist()
-    [[-1.0, 1.0, -1.0, 1.0]]
+    Args:
+        n: The number of channels.
+        groups: The number of runs of adjacent channels, which must divide `n`. Each spans all spatial axes.
+        activation: A function to apply last.
+        eps: Added to the variance.
+        affine: Whether there is a weight and a bias, of shape `(n,)`.
+        bias: True for a bias of zeros, False for none, or a `Param` to share.
+        init: Draws the weight. It is ones by default.
+        key: A random key for `init`.
+
+    Example:
+        >>> sn.GroupNorm(4, groups=2, eps=0)(jnp.array([[1.0, 3.0, 10.0, 14.0]])).tolist()
+        [[-1.0, 1.0, -1.0, 1.0]]
     """
 
     groups: int
@@ -221,32 +365,55 @@ class GroupNorm(_Norm):
         affine: bool = True,
         bias: Bias = True,
         init: Initializer = _ones,
-        key: jax.Array | None = None,
+        key: Array | None = None,
     ) -> None:
         groups = _checked_groups(n, groups)
-        vars(self).update(_new_fields("GroupNorm", n, affine, bias, activation, eps, init, key), groups=groups)
+        self._set_up_new(n, activation, eps, affine, bias, init, key)
+        self.groups = groups
 
     @classmethod
     def from_weights(
         cls, weight: Variable, bias: Bias = True, activation: Activation = None, *, groups: int, eps: float = 1e-5
     ) -> Self:
-        """A layer around a `Param` of shape `(n,)`."""
-        fields = _given_fields("GroupNorm", weight, (1,), bias, activation, eps)
-        return assemble(cls, **fields, groups=_checked_groups(weight.shape[0], groups))
+        """Build a layer around existing gains.
 
-    def _normalised(self, x: jax.Array) -> jax.Array:
+        Args:
+            weight: A `Param` of shape `(n,)`, or a view of one.
+            bias: True for a bias of zeros, False for none, or a `Param` of shape `(n,)`.
+            activation: A function to apply last.
+            groups: The number of runs of adjacent channels.
+            eps: Added to the variance.
+
+        Returns:
+            A layer that is tied to every other user of `weight`.
+        """
+        with building(cls) as layer:
+            layer._set_up_around(weight, (1,), bias, activation, eps)
+            layer.groups = _checked_groups(weight.shape[0], groups)
+        return layer
+
+    def _normalised(self, x: Array) -> Array:
         self._require_batch(x)
-        grouped = x.reshape(len(x), math.prod(x.shape[1:-1]), self.groups, self.shape[0] // self.groups)
-        return _standardised(grouped, (1, 3), self.eps)[0].reshape(x.shape)
+        batch, *lengths, channels = x.shape
+        grouped = x.reshape(batch, math.prod(lengths), self.groups, channels // self.groups)
+        return _standardised(grouped, (1, 3), self.eps).values.reshape(x.shape)
 
 
 class LayerNorm(_Norm):
-    """`activation(weight · (x − μ) / √(σ² + eps) + bias)`, with μ and σ² taken over the last axis.
+    """`activation(weight · (x − μ) / √(σ² + eps) + bias)`, with μ and σ² taken over the trailing axes.
 
-    With a tuple for `shape`, they are taken over that many trailing axes.
+    Args:
+        shape: The length of the last axis, or the lengths of several trailing axes.
+        activation: A function to apply last.
+        eps: Added to the variance.
+        affine: Whether there is a weight and a bias, of shape `shape`.
+        bias: True for a bias of zeros, False for none, or a `Param` to share.
+        init: Draws the weight. It is ones by default.
+        key: A random key for `init`.
 
-    >>> sn.LayerNorm(2, eps=0)(jnp.array([[1.0, 3.0]])).tolist()
-    [[-1.0, 1.0]]
+    Example:
+        >>> sn.LayerNorm(2, eps=0)(jnp.array([[1.0, 3.0]])).tolist()
+        [[-1.0, 1.0]]
     """
 
     def __init__(
@@ -258,28 +425,48 @@ class LayerNorm(_Norm):
         affine: bool = True,
         bias: Bias = True,
         init: Initializer = _ones,
-        key: jax.Array | None = None,
+        key: Array | None = None,
     ) -> None:
-        vars(self).update(_new_fields("LayerNorm", shape, affine, bias, activation, eps, init, key))
+        self._set_up_new(shape, activation, eps, affine, bias, init, key)
 
     @classmethod
     def from_weights(
         cls, weight: Variable, bias: Bias = True, activation: Activation = None, *, eps: float = 1e-5
     ) -> Self:
-        """A layer around a `Param` that has the shape of the normalised axes."""
-        return assemble(cls, **_given_fields("LayerNorm", weight, (1, 2, 3, 4), bias, activation, eps))
+        """Build a layer around existing gains.
 
-    def _normalised(self, x: jax.Array) -> jax.Array:
-        return _standardised(x, tuple(range(-len(self.shape), 0)), self.eps)[0]
+        Args:
+            weight: A `Param` with the shape of the normalised axes, or a view of one.
+            bias: True for a bias of zeros, False for none, or a `Param` of that shape.
+            activation: A function to apply last.
+            eps: Added to the variance.
+
+        Returns:
+            A layer that is tied to every other user of `weight`.
+        """
+        with building(cls) as layer:
+            layer._set_up_around(weight, (1, 2, 3, 4), bias, activation, eps)
+        return layer
+
+    def _normalised(self, x: Array) -> Array:
+        return _standardised(x, self._trailing_axes(), self.eps).values
 
 
 class RMSNorm(_Norm):
-    """`activation(weight · x / √(mean(x²) + eps))` over the last axis, or over the trailing axes of `shape`.
+    """`activation(weight · x / √(mean(x²) + eps))`, with the mean taken over the trailing axes.
 
-    The default `eps` is float32's machine epsilon, as in PyTorch.
+    Args:
+        shape: The length of the last axis, or the lengths of several trailing axes.
+        activation: A function to apply last.
+        eps: Added to the mean square. The default is float32's machine epsilon, as in PyTorch.
+        affine: Whether there is a weight, of shape `shape`.
+        bias: False for no bias, True for one of zeros, or a `Param` to share.
+        init: Draws the weight. It is ones by default.
+        key: A random key for `init`.
 
-    >>> sn.RMSNorm(2, eps=0)(jnp.array([[2.0, -2.0]])).tolist()
-    [[1.0, -1.0]]
+    Example:
+        >>> sn.RMSNorm(2, eps=0)(jnp.array([[2.0, -2.0]])).tolist()
+        [[1.0, -1.0]]
     """
 
     def __init__(
@@ -291,92 +478,65 @@ class RMSNorm(_Norm):
         affine: bool = True,
         bias: Bias = False,
         init: Initializer = _ones,
-        key: jax.Array | None = None,
+        key: Array | None = None,
     ) -> None:
-        vars(self).update(_new_fields("RMSNorm", shape, affine, bias, activation, eps, init, key))
+        if bias is True and not affine:
+            warnings.warn("RMSNorm: bias=True has no effect with affine=False. Pass affine=True.", stacklevel=3)
+        self._set_up_new(shape, activation, eps, affine, bias, init, key)
 
     @classmethod
     def from_weights(
         cls, weight: Variable, bias: Bias = False, activation: Activation = None, *, eps: float = 2.0**-23
     ) -> Self:
-        """A layer around a `Param` that has the shape of the normalised axes."""
-        return assemble(cls, **_given_fields("RMSNorm", weight, (1, 2, 3, 4), bias, activation, eps))
+        """Build a layer around existing gains.
 
-    def _normalised(self, x: jax.Array) -> jax.Array:
-        return x * jax.lax.rsqrt(_mean_square(x, tuple(range(-len(self.shape), 0))) + self.eps)
+        Args:
+            weight: A `Param` with the shape of the normalised axes, or a view of one.
+            bias: False for no bias, True for one of zeros, or a `Param` of that shape.
+            activation: A function to apply last.
+            eps: Added to the mean square.
+
+        Returns:
+            A layer that is tied to every other user of `weight`.
+        """
+        with building(cls) as layer:
+            layer._set_up_around(weight, (1, 2, 3, 4), bias, activation, eps)
+        return layer
+
+    def _normalised(self, x: Array) -> Array:
+        return x * jax.lax.rsqrt(_mean_square(x, self._trailing_axes()) + self.eps)
 
 
-def _mean_square(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+class _Standardised(NamedTuple):
+    values: Array
+    mean: Array
+    variance: Array
+
+
+def _standardised(x: Array, axes: tuple[int, ...], eps: float) -> _Standardised:
+    """The variance is the biased one. It takes a second pass, since E[x²] − E[x]² would cancel."""
+    mean = jnp.mean(x, axes, keepdims=True)
+    centred = x - mean
+    variance = _mean_square(centred, axes)
+    return _Standardised(centred * jax.lax.rsqrt(variance + eps), mean, variance)
+
+
+def _mean_square(x: Array, axes: tuple[int, ...]) -> Array:
     return jnp.mean((x * x.conj()).real, axes, keepdims=True)
 
 
-def _standardised(x: jax.Array, axes: tuple[int, ...], eps: float) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The standardised values, the mean and the biased variance. Two passes: E[x²] − E[x]² would cancel."""
-    mean = jnp.mean(x, axes, keepdims=True)
-    centred = x - mean
-    var = _mean_square(centred, axes)
-    return centred * jax.lax.rsqrt(var + eps), mean, var
+def _checked_shape(layer: str, shape: int | Sequence[int]) -> tuple[int, ...]:
+    sizes = shape if isinstance(shape, tuple | list) and shape else [shape]
+    for size in sizes:
+        require_sizes(layer, shape=size)
+    return tuple(np.array(sizes).tolist())
 
 
 def _checked_groups(n: int, groups: int) -> int:
     require_sizes("GroupNorm", n=n, groups=groups)
     if n % groups:
-        hint = f" Channels come first, unlike in PyTorch: write GroupNorm({groups}, groups={n})."
-        raise ValueError(f"GroupNorm: {n} channels cannot be divided into {groups} groups.{'' if groups % n else hint}")
+        problem = f"GroupNorm: {n} channels cannot be divided into {groups} groups."
+        if groups % n == 0:
+            problem += f" Channels come first, unlike in PyTorch: write GroupNorm({groups}, groups={n})."
+        raise ValueError(problem)
     return int(groups)
-
-
-def _new_fields(
-    layer: str,
-    shape: Any,
-    affine: bool,
-    bias: Bias,
-    activation: Activation,
-    eps: float,
-    init: Initializer,
-    key: jax.Array | None,
-) -> dict[str, Any]:
-    sizes = tuple(shape) if isinstance(shape, tuple | list) and shape else (shape,)
-    for size in sizes:
-        require_sizes(layer, shape=size)
-    sizes = tuple(map(int, sizes))
-    if affine:
-        return _given_fields(layer, new_weight(sizes, init, key), (len(sizes),), bias, activation, eps)
-    if init is not _ones or not isinstance(bias, bool | None):
-        raise ValueError(f"{layer}: with affine=False there is no weight to initialise and no bias. Pass affine=True.")
-    return _fields(layer, None, None, activation, sizes, eps)
-
-
-def _given_fields(
-    layer: str, weight: Any, ranks: tuple[int, ...], bias: Bias, activation: Activation, eps: float
-) -> dict[str, Any]:
-    weight = checked_weight(layer, weight, ranks)
-    if bias is True:
-        bias = Param(jnp.zeros(weight.shape, weight.dtype, device=committed_device(weight.stored)))
-    elif bias is False or bias is None:
-        bias = None
-    elif checked_weight(layer, bias, (weight.ndim,), "bias").shape != weight.shape:
-        raise ValueError(f"{layer}: the bias must have the weight's shape {weight.shape}, but has {bias.shape}.")
-    return _fields(layer, weight, bias, activation, weight.shape, eps)
-
-
-def _fields(
-    layer: str, weight: Any, bias: Any, activation: Activation, shape: tuple[int, ...], eps: float
-) -> dict[str, Any]:
-    if not eps >= 0:
-        raise ValueError(f"{layer}: eps must not be negative, got {eps!r}.")
-    activation = checked_activation(layer, activation)
-    return {"weight": weight, "bias": bias, "activation": activation, "shape": shape, "eps": float(eps)}
-
-
-def _tracking(layer: str, fields: dict[str, Any], momentum: float, track_stats: bool) -> dict[str, Any]:
-    if not 0 <= momentum <= 1:
-        raise ValueError(f"{layer}: momentum is the weight of each new batch, from 0 to 1, but got {momentum!r}.")
-    weight = fields["weight"]
-    dtype = jnp.result_type(float) if weight is None else jnp.promote_types(weight.dtype, jnp.float32)
-    device = None if weight is None else committed_device(weight.stored)
-    mean, var = (
-        State(jnp.full(fields["shape"], start, dtype, device=device), full_precision=True) if track_stats else None
-        for start in (0, 1)
-    )
-    return {**fields, "running_mean": mean, "running_var": var, "momentum": float(momentum), "training": False}

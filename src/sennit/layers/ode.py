@@ -1,13 +1,14 @@
 """A layer that solves an ordinary differential equation, on Diffrax."""
 
-import itertools
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Sequence
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from sennit.core.arrays import concrete
 from sennit.core.errors import require_sizes
@@ -15,35 +16,50 @@ from sennit.core.module import Module
 from sennit.core.param import Variable, as_array
 from sennit.core.stateful import call_pure
 from sennit.core.traversal import flatten
-from sennit.devices.placement import on_device_of
+from sennit.core.types import ArrayInput, PyTree
 from sennit.layers.chain import Layer, require_layers
-from sennit.layers.weights import checked_weight
+from sennit.layers.inputs import as_input
+from sennit.layers.schedule import checked_times, cut_into_legs, snapped
+from sennit.layers.traces import Trace
+from sennit.layers.weights import checked_weight, parameter_dtypes
 
 _EXPLICIT = ("euler", "heun", "bosh3", "tsit5", "dopri5", "dopri8")
 _IMPLICIT = ("kvaerno3", "kvaerno5")
-# Two roundings to float32: `0.7`, `7 * 0.1` and an entry of `jnp.linspace` are all meant as one time.
-_SAME_TIME = 2.0**-22
+_RTOL = 1e-4
+_ATOL = 1e-6
 
 
 class ODE(Module):
-    """Solve `dy/dt = rhs(y)` from `t0`, and return `y` at `save_times` as `(batch, len(save_times), n)`.
+    """Solve `dy/dt = rhs(y)` for each item of a batch, each with its own step sizes.
 
-    `rhs` sees the state of one trajectory, without a batch axis; with `time_dependent=True` it is called as
-    `rhs(t, y)`. Each batch item has its own step sizes. The solver works in at least float32.
+    The solver works in at least float32, and multiplies matrices at full precision on every device. A solve that runs
+    out of steps or leaves the finite numbers raises, under `jit` too. A very stiff system needs float64 or a large
+    `atol`: in float32, rounding in the slope can cost the implicit solvers a hundred times the steps.
 
-    At each of `input_times`, the components `input_indices` of the state are overwritten by inputs of shape
-    `(batch, len(input_times), len(input_indices))`. A save at that same time, `t0` included, shows the state
-    after the overwrite. Call the layer as `ode(y0)`, `ode(y0, inputs)` or `ode((y0, inputs))`; if it holds
-    an `initial` state, a `Param` or `State` for the whole batch, call it as `ode(inputs)`.
+    The layer needs Diffrax: `pip install 'sennit[ode]'`. An exported function cannot raise, so for `jax.export` start
+    Python with `EQX_ON_ERROR=nan` in its environment. A failed solve then gives NaN.
 
-    `solver` is one of euler, heun, bosh3, tsit5, dopri5 and dopri8, or for stiff systems kvaerno3 and kvaerno5.
-    Steps adapt to `rtol` and `atol` unless `step` fixes their size. Needing more than `max_steps` between two
-    overwrites, or leaving the finite numbers, raises, under `jit` too. The layer supports `jax.grad`;
-    with `forward_mode=True` it supports `jax.jvp` and `jax.jacfwd` instead.
+    Args:
+        rhs: A layer or a function that sees the state of one trajectory, without a batch axis. It cannot write
+            `State`.
+        save_times: The increasing times at which to return the state.
+        t0: The time of the initial state.
+        input_times: The times at which inputs overwrite a part of the state. A save at such a time, `t0` included,
+            shows the state after the overwrite. Times that differ only by float32 rounding count as equal.
+        input_indices: The components of the state that the inputs overwrite.
+        initial: A `Param` or `State` that starts every trajectory. The layer is then called on its inputs alone.
+        time_dependent: Whether to call the right-hand side as `rhs(t, y)`.
+        solver: One of euler, heun, bosh3, tsit5, dopri5 and dopri8, or for stiff systems kvaerno3 and kvaerno5.
+        rtol: The relative tolerance of the adaptive steps.
+        atol: Their absolute tolerance.
+        step: A fixed step size, in place of adaptive steps.
+        max_steps: The most steps that the solver may take between two overwrites.
+        forward_mode: Whether to support `jax.jvp` and `jax.jacfwd`, in place of `jax.grad`.
 
-    >>> decay = sn.ODE(jnp.negative, [0.0, 1.0, 2.0], input_times=[2.0], input_indices=[0])
-    >>> [round(y, 3) for y in decay(jnp.ones((1, 1)), jnp.full((1, 1, 1), 5.0)).ravel().tolist()]
-    [1.0, 0.368, 5.0]
+    Example:
+        >>> decay = sn.ODE(jnp.negative, [0.0, 1.0, 2.0], input_times=[2.0], input_indices=[0])
+        >>> [round(y, 3) for y in decay(jnp.ones((1, 1)), jnp.full((1, 1, 1), 5.0)).ravel().tolist()]
+        [1.0, 0.368, 5.0]
     """
 
     def __init__(
@@ -57,8 +73,8 @@ class ODE(Module):
         initial: Variable | None = None,
         time_dependent: bool = False,
         solver: str = "tsit5",
-        rtol: float = 1e-4,
-        atol: float = 1e-6,
+        rtol: float = _RTOL,
+        atol: float = _ATOL,
         step: float | None = None,
         max_steps: int = 4096,
         forward_mode: bool = False,
@@ -69,19 +85,21 @@ class ODE(Module):
         self.rhs = rhs
         self.initial = None if initial is None else checked_weight("ODE", initial, (1, 2, 3, 4), "initial state")
         self.t0 = float(t0)
-        self.input_times = _checked_times("input_times", input_times, self.t0)
-        saves = _checked_times("save_times", save_times, self.t0)
-        self.save_times = tuple(_snapped(time, self.input_times, self.t0) for time in saves)
+        self.input_times = checked_times("input_times", input_times, self.t0)
+        saves = checked_times("save_times", save_times, self.t0)
+        self.save_times = tuple(snapped(time, self.input_times, self.t0) for time in saves)
         self.input_indices = tuple(map(operator.index, input_indices))
         self.time_dependent = bool(time_dependent)
         self.solver = solver
-        self.rtol, self.atol = float(rtol), float(atol)
+        self.rtol = float(rtol)
+        self.atol = float(atol)
         self.step = None if step is None else float(step)
         self.max_steps = int(max_steps)
         self.forward_mode = bool(forward_mode)
-        self._check_settings()
+        self._check_times()
+        self._check_solver()
 
-    def _check_settings(self) -> None:
+    def _check_times(self) -> None:
         if not self.save_times or self.save_times[-1] == self.t0:
             raise ValueError(f"ODE needs a save time later than t0={self.t0}, got save_times={self.save_times}.")
         if self.input_times and self.input_times[-1] > self.save_times[-1]:
@@ -95,6 +113,8 @@ class ODE(Module):
             raise ValueError(f"ODE: input_indices must be distinct and not negative, got {self.input_indices}.")
         if self.initial is not None and not self.input_times:
             raise ValueError("ODE: with initial= the layer is called on its inputs alone, so it needs input_times.")
+
+    def _check_solver(self) -> None:
         if self.solver not in _EXPLICIT + _IMPLICIT:
             raise ValueError(f"ODE: solver must be one of {', '.join(_EXPLICIT + _IMPLICIT)}, got {self.solver!r}.")
         if self.solver == "euler" and self.step is None:
@@ -103,167 +123,162 @@ class ODE(Module):
             raise ValueError(f"ODE: step must be positive, got {self.step}.")
         if not (self.rtol >= 0 and self.atol > 0):
             raise ValueError(f"ODE needs rtol ≥ 0 and atol > 0, got rtol={self.rtol} and atol={self.atol}.")
+        if self.step is not None and self.solver in _EXPLICIT and (self.rtol, self.atol) != (_RTOL, _ATOL):
+            warnings.warn(
+                f"ODE: with step={self.step}, {self.solver} ignores rtol and atol. Leave out step= for adaptive steps.",
+                stacklevel=4,
+            )
 
-    def __call__(self, x: Any, inputs: Any = None) -> jax.Array:
-        y0, inputs = self._arguments(x, inputs)
-        states, solved = _solve(self, y0, inputs)
-        remedy = "use float64 or a larger atol" if self.solver in _IMPLICIT else "use solver='kvaerno5'"
-        problem = (
-            f"the solver took more than max_steps={self.max_steps} steps or met values that are not finite. The "
-            f"solution may blow up. If not, raise max_steps or rtol, or for a stiff system {remedy}."
-        )
-        if (known := concrete(solved)) is not None:
-            if (failed := np.flatnonzero(~np.asarray(known))).size:
-                raise RuntimeError(f"ODE failed for batch item {failed[0]}: {problem}")
-            return states
-        import equinox  # Diffrax depends on it.
+    def __call__(self, x: ArrayInput, inputs: ArrayInput | None = None) -> Array:
+        """Solve from `t0` to the last save time.
 
-        # As a factor, the check stays in a compiled gradient that has no other use for the solution.
-        return states * equinox.error_if(jnp.ones((), states.dtype), ~solved.all(), f"ODE failed: {problem}")
+        Args:
+            x: The initial states, of shape `(batch, n)`, or the tuple `(states, inputs)`. If the layer holds an
+                `initial` state, the inputs.
+            inputs: What overwrites the state, of shape `(batch, len(input_times), len(input_indices))`.
 
-    def _arguments(self, x: Any, inputs: Any) -> tuple[jax.Array, jax.Array | None]:
+        Returns:
+            The states at the save times, of shape `(batch, len(save_times), n)`.
+        """
+        y0, given = self._arguments(x, inputs)
+        dtype = jnp.result_type(*jax.tree.leaves((y0, given)), *parameter_dtypes(self), float)
+        y0 = y0.astype(jnp.promote_types(dtype, jnp.float32))
+        time = jax.ShapeDtypeStruct((), jnp.finfo(y0.dtype).dtype)
+        state = jax.ShapeDtypeStruct(y0.shape[1:], y0.dtype)
+        # The noise of a GPU's shortened products would look like error to the choice of step size.
+        with jax.default_matmul_precision("highest"):
+            states, solved = _solve(self, Trace.of(ODE._slope, self, time, state), y0, given)
+        return self._if_solved(states.astype(dtype), solved)
+
+    def _arguments(self, x: ArrayInput, inputs: ArrayInput | None) -> tuple[Array, Array | None]:
         """The initial states and the inputs, checked, and on the device of the layer's arrays."""
-        cells = flatten(self).cells
-
-        def placed(array: Any) -> jax.Array:
-            return on_device_of(array, cells[0].array) if cells else as_array(array)
-
         if isinstance(x, tuple) and len(x) == 2 and inputs is None:
             x, inputs = x
-        if self.initial is None:
-            y0 = placed(x)
-        elif inputs is None:
-            inputs = placed(x)
-            y0 = jnp.broadcast_to(self.initial.value, (*inputs.shape[:1], *self.initial.shape))
-        else:
-            raise TypeError("This ODE holds its initial state. Call it on the inputs alone.")
+        first_array = next(iter(flatten(self).arrays), None)
+        y0 = as_input(x, first_array)
+        given = None if inputs is None else as_input(inputs, first_array)
+        if self.initial is not None:
+            if given is not None:
+                raise TypeError("This ODE holds its initial state. Call it on the inputs alone.")
+            given = y0
+            y0 = jnp.broadcast_to(self.initial.value, (*given.shape[:1], *self.initial.shape))
+        self._check_shapes(y0, given)
+        return y0, given
+
+    def _check_shapes(self, y0: Array, inputs: Array | None) -> None:
         if y0.ndim < 2:
             raise ValueError(f"ODE needs initial states of shape (batch, n), got shape {y0.shape}.")
         if not self.input_times:
             if inputs is not None:
                 raise TypeError("ODE got inputs, but was built without input_times and input_indices.")
-            return y0, None
-        if max(self.input_indices) >= y0.shape[-1]:
-            raise ValueError(f"ODE overwrites component {max(self.input_indices)}, but the state has {y0.shape[-1]}.")
-        expected = (len(y0), len(self.input_times), *y0.shape[1:-1], len(self.input_indices))
-        inputs = None if inputs is None else placed(inputs)
+            return
+        batch, *other_axes, n = y0.shape
+        if max(self.input_indices) >= n:
+            raise ValueError(f"ODE overwrites component {max(self.input_indices)}, but the state has {n}.")
+        expected = (batch, len(self.input_times), *other_axes, len(self.input_indices))
         if inputs is None or inputs.shape != expected:
             found = "none" if inputs is None else f"shape {inputs.shape}"
             raise ValueError(f"ODE needs inputs of shape {expected}, for batch, times and components, got {found}.")
-        return y0, inputs
 
-    def _derivative(self, t: jax.Array, y: jax.Array) -> jax.Array:
-        slope, writes = call_pure(self.rhs, *((t, y) if self.time_dependent else (y,)))
+    def _slope(self, t: Array, y: Array) -> Array:
+        arguments = (t, y) if self.time_dependent else (y,)
+        slope, writes = call_pure(self.rhs, *arguments)
         if writes:
             raise RuntimeError(
                 "ODE: the right-hand side writes State, as Dropout and BatchNorm do in training mode. A solver "
                 "needs a fixed function of the state: move such layers out of the right-hand side."
             )
-        if getattr(slope, "shape", None) != y.shape:
-            found = getattr(slope, "shape", type(slope).__name__)
+        found = getattr(slope, "shape", type(slope).__name__)
+        if found != y.shape:
             raise ValueError(f"ODE: the right-hand side must return the state's shape {y.shape}, got {found}.")
         if jnp.iscomplexobj(slope) and not jnp.iscomplexobj(y):
             raise TypeError("ODE: the right-hand side is complex but the state is real. Pass a complex state.")
         return as_array(slope).astype(y.dtype)
 
-    def _leg(self, y: jax.Array, start: jax.Array, saves: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """One trajectory from `start` through `saves`, and whether the solver got there."""
-        diffrax = _diffrax()
-        options = {}
-        if self.step is None:
-            controller = diffrax.PIDController(self.rtol, self.atol)
-        else:
-            controller = diffrax.ConstantStepSize()
-            if self.solver in _IMPLICIT:
-                options["root_finder"] = diffrax.VeryChord(self.rtol, self.atol)
-        solution = diffrax.diffeqsolve(
-            diffrax.ODETerm(lambda t, y, _: self._derivative(t, y)),
-            getattr(diffrax, self.solver.capitalize())(**options),
-            start,
-            saves[-1],
-            None if self.step is None else jnp.asarray(self.step, start.dtype),
-            y,
-            saveat=diffrax.SaveAt(ts=saves),
-            stepsize_controller=controller,
-            adjoint=diffrax.ForwardMode() if self.forward_mode else diffrax.RecursiveCheckpointAdjoint(),
-            max_steps=self.max_steps,
-            throw=False,
+    def _if_solved(self, states: Array, solved: Array) -> Array:
+        """`states`, or an error if any trajectory was not solved."""
+        remedy = "use float64 or a larger atol" if self.solver in _IMPLICIT else "use solver='kvaerno5'"
+        problem = (
+            f"the solver took more than max_steps={self.max_steps} steps or met values that are not finite. The "
+            f"solution may blow up. If not, raise max_steps or rtol, or for a stiff system {remedy}."
         )
-        return solution.ys, (solution.result == diffrax.RESULTS.successful) & jnp.isfinite(solution.ys).all()
+        known = concrete(solved)
+        if known is None:
+            import equinox  # Diffrax depends on it.
 
-
-class _Plan(NamedTuple):
-    """The time span cut into legs at the overwrites, with equally many saves in each so that one loop runs all."""
-
-    starts: np.ndarray
-    # For each leg, the save times strictly inside it, padded with its end, which is always last.
-    saves: np.ndarray
-    # Where each save time lies among the initial state and then the saves of all legs.
-    rows: np.ndarray
-
-
-def _plan(ode: ODE, dtype: Any) -> _Plan:
-    edges = np.unique([ode.t0, *ode.input_times, ode.save_times[-1]])
-    if (np.diff(edges.astype(dtype)) <= 0).any():
-        raise ValueError(f"ODE: {dtype} cannot tell the times {edges.tolist()} apart. Shift them or use float64.")
-    times = np.array(ode.save_times)
-    inside = [times[(start < times) & (times < end)] for start, end in itertools.pairwise(edges)]
-    width = max(map(len, inside)) + 1
-    saves = np.repeat(edges[1:, None], width, axis=1)
-    for leg, leg_times in enumerate(inside):
-        saves[leg, : len(leg_times)] = leg_times
-    # The last match for a leg's end is the one that shows the overwrite.
-    rows = np.searchsorted([ode.t0, *saves.ravel()], times, side="right") - 1
-    return _Plan(edges[:-1].astype(dtype), saves.astype(dtype), rows)
+            # As a factor, the check stays in a compiled gradient that has no other use for the solution.
+            return states * equinox.error_if(jnp.ones((), states.dtype), ~solved.all(), f"ODE failed: {problem}")
+        failed = np.flatnonzero(~np.asarray(known))
+        if failed.size:
+            raise RuntimeError(f"ODE failed for batch item {failed[0]}: {problem}")
+        return states
 
 
 @jax.jit
-def _solve(ode: ODE, y0: jax.Array, inputs: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+def _solve(ode: ODE, slope: Trace, y0: Array, inputs: Array | None) -> tuple[Array, Array]:
     """The saved states, and whether each trajectory was solved."""
-    cells = [cell for cell in flatten(ode).cells if not cell.slot.is_state]
-    dtype = jnp.result_type(*jax.tree.leaves((y0, inputs)), *(cell.array for cell in cells), float)
-    wide = jnp.promote_types(dtype, jnp.float32)
-    plan = _plan(ode, jnp.finfo(wide).dtype)
-    indices = np.array(ode.input_indices, int)
-    at_start = int(ode.input_times[:1] == (ode.t0,))
-    # The input that ends each leg. The last leg may have none.
-    numbers = np.arange(len(plan.starts)) + at_start
+    legs = cut_into_legs(ode.t0, ode.input_times, ode.save_times, jnp.finfo(y0.dtype).dtype)
+    has_input_at_start = ode.input_times[:1] == (ode.t0,)
+    # The number of the input that ends each leg. The last leg may have none.
+    input_numbers = np.arange(len(legs.starts)) + has_input_at_start
+    each_leg: PyTree = (legs.starts, legs.saves, input_numbers)
 
-    def trajectory(y: jax.Array, values: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        def overwritten(y: jax.Array, number: Any) -> jax.Array:
-            if values is None:
-                return y
-            new = values[jnp.minimum(number, len(values) - 1)].astype(wide)
-            return jnp.where(number < len(values), y.at[..., indices].set(new), y)
-
-        def advance(y: jax.Array, leg: Any) -> tuple[jax.Array, Any]:
+    def trajectory(y: Array, values: Array | None) -> tuple[Array, Array]:
+        def advance(y: Array, leg: PyTree) -> tuple[Array, PyTree]:
             start, saves, number = leg
-            states, solved = ode._leg(y, start, saves)
-            y = overwritten(states[-1], number)
+            states, solved = _solve_leg(ode, lambda t, y: slope(ode, t, y), y, start, saves)
+            y = _overwritten(states[-1], ode.input_indices, values, number)
             return y, (states.at[-1].set(y), solved)
 
-        y = overwritten(y, 0) if at_start else y
-        states, solved = jax.lax.scan(advance, y, (plan.starts, plan.saves, numbers))[1]
-        return jnp.concatenate([y[None], states.reshape(-1, *y.shape)])[plan.rows], solved.all()
+        if has_input_at_start:
+            y = _overwritten(y, ode.input_indices, values, 0)
+        _, (states, solved) = jax.lax.scan(advance, y, each_leg)
+        all_states = jnp.concatenate([y[None], states.reshape(-1, *y.shape)])
+        return all_states[legs.rows], solved.all()
 
-    states, solved = jax.vmap(trajectory)(y0.astype(wide), inputs)
-    return states.astype(dtype), solved
-
-
-def _checked_times(name: str, times: Any, t0: float) -> tuple[float, ...]:
-    array = np.asarray(times, float)
-    if array.ndim != 1 or not np.isfinite([t0, *array]).all() or (np.diff(array) <= 0).any() or (array < t0).any():
-        raise ValueError(f"ODE: {name} must be a sequence of increasing, finite times from t0={t0} on, got {times!r}.")
-    return tuple(array.tolist())
+    return jax.vmap(trajectory)(y0, inputs)
 
 
-def _snapped(time: float, input_times: tuple[float, ...], t0: float) -> float:
-    """The input time that `time` equals but for rounding, which must not decide on which side of it a save falls."""
-    nearest = min(input_times, key=lambda other: abs(other - time), default=time)
-    return nearest if abs(nearest - time) <= _SAME_TIME * (nearest - t0) else time
+def _overwritten(y: Array, indices: Sequence[int], values: Array | None, number: Array | int) -> Array:
+    """`y` with `values[number]` at `indices`, if there is such an input."""
+    if values is None:
+        return y
+    new = values[jnp.minimum(number, len(values) - 1)].astype(y.dtype)
+    return jnp.where(number < len(values), y.at[..., np.array(indices)].set(new), y)
 
 
-def _diffrax() -> Any:
+def _solve_leg(
+    ode: ODE, slope: Callable[[Array, Array], Array], y: Array, start: Array, saves: Array
+) -> tuple[Array, Array]:
+    """One trajectory from `start` through `saves`, and whether the solver got there."""
+    diffrax = _diffrax()
+    options = {}
+    if ode.step is None:
+        first_step = None
+        controller = diffrax.PIDController(ode.rtol, ode.atol)
+    else:
+        first_step = jnp.asarray(ode.step, start.dtype)
+        controller = diffrax.ConstantStepSize()
+        if ode.solver in _IMPLICIT:
+            options["root_finder"] = diffrax.VeryChord(ode.rtol, ode.atol)
+    solution = diffrax.diffeqsolve(
+        diffrax.ODETerm(lambda t, state, _: slope(jnp.asarray(t, start.dtype), state)),
+        getattr(diffrax, ode.solver.capitalize())(**options),
+        t0=start,
+        t1=saves[-1],
+        dt0=first_step,
+        y0=y,
+        saveat=diffrax.SaveAt(ts=saves),
+        stepsize_controller=controller,
+        adjoint=diffrax.ForwardMode() if ode.forward_mode else diffrax.RecursiveCheckpointAdjoint(),
+        max_steps=ode.max_steps,
+        throw=False,
+    )
+    is_solved = (solution.result == diffrax.RESULTS.successful) & jnp.isfinite(solution.ys).all()
+    return solution.ys, is_solved
+
+
+def _diffrax() -> ModuleType:
     try:
         import diffrax
     except ImportError as error:

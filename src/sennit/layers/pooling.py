@@ -1,6 +1,6 @@
-"""Max and mean pooling: plain, adaptive and global."""
+"""Max and mean pooling: plain, adaptive and global. Integer images become floating."""
 
-import functools
+import abc
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,190 +8,198 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from sennit.core.arrays import widened
 from sennit.core.module import Module
-from sennit.core.param import as_array
-from sennit.layers.windows import Margins, Padding, Sizes, checked_padding, margins, per_axis, positions
+from sennit.core.types import ArrayInput
+from sennit.layers import maxima, windows
+from sennit.layers.inputs import as_input
+from sennit.layers.windows import Margins, Padding, PerAxis, Sizes, per_axis
 
 # Each entry of a tile is a term of the compiled code.
 _MOST_UNROLLED = 27
 
 
 class _Pool(Module):
-    def __init__(self, size: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid") -> None:
-        self.size, self.stride, self.padding = map(_constant, (size, size if stride is None else stride, padding))
-        listed = [value for value in (self.size, self.stride, self.padding) if isinstance(value, tuple)]
-        self._windows((1,) * (len(listed[0]) if listed else 1))
+    """A reduction of sliding windows, with a quicker way for those that tile the image."""
 
-    def _windows(self, lengths: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...], Margins]:
-        name, rank = type(self).__name__, len(lengths)
-        size, stride = per_axis(name, "size", self.size, rank), per_axis(name, "stride", self.stride, rank)
-        pads = margins(checked_padding(name, self.padding, rank), lengths, size, stride)
+    size: Sizes
+    stride: Sizes
+    padding: Padding
+
+    def __init__(self, size: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid") -> None:
+        self.size = _with_tuples(size)
+        self.stride = self.size if stride is None else _with_tuples(stride)
+        self.padding = _with_tuples(padding)
+        # The input decides the number of axes, but most mistakes can be reported here already.
+        ranks = [len(value) for value in (self.size, self.stride, self.padding) if isinstance(value, tuple)]
+        self._windows([1] * (ranks[0] if ranks else 1))
+
+    @abc.abstractmethod
+    def _reduce_tiles(self, tiles: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def _reduce_windows(self, x: Array, size: PerAxis, stride: PerAxis, pads: Margins) -> Array:
+        """The window's size, stride and padding have entries for the batch and the channels too."""
+
+    def _windows(self, lengths: Sequence[int]) -> tuple[PerAxis, PerAxis, Margins]:
+        """The size, the stride and the padding on an image with these lengths."""
+        name = type(self).__name__
+        size = per_axis(name, "size", self.size, len(lengths))
+        stride = per_axis(name, "stride", self.stride, len(lengths))
+        padding = windows.checked_padding(name, self.padding, len(lengths))
+        pads = windows.margins(padding, lengths, size, stride)
         if any(max(pad) >= span for pad, span in zip(pads, size)):
             raise ValueError(f"{name}: with padding {pads}, some windows of size {size} would hold only padding.")
         return size, stride, pads
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayInput) -> Array:
+        """Map `x` of shape `(batch, *lengths, channels)` to `(batch, *positions, channels)`."""
         x = _images(self, x)
         size, stride, pads = self._windows(x.shape[1:-1])
-        counts = positions(x.shape[1:-1], size, stride, pads)
-        if min(counts) < 1:
+        counts = windows.positions(x.shape[1:-1], size, stride, pads)
+        if any(count < 1 for count in counts):
             raise ValueError(f"{type(self).__name__}({size}) covers more than an input of shape {x.shape}.")
-        if size == stride and math.prod(size) <= _MOST_UNROLLED and not any(map(any, pads)):
-            return self._of_tiles(_tiles(x, counts, size))
-        return self._of_windows(x, ((1, *size, 1), (1, *stride, 1), ((0, 0), *pads, (0, 0))))
+        are_tiles = size == stride and all(pad == (0, 0) for pad in pads)
+        if are_tiles and math.prod(size) <= _MOST_UNROLLED:
+            return self._reduce_tiles(maxima.tiled(x, counts, size))
+        return self._reduce_windows(x, (1, *size, 1), (1, *stride, 1), ((0, 0), *pads, (0, 0)))
 
 
 class MaxPool(_Pool):
-    """The maximum of each window. `stride` is `size` by default, and one number serves every spatial axis.
+    """The maximum of each window, in 1 to 3 dimensions.
 
-    Where several entries share the maximum, the gradient goes to the first.
+    The first of equal maxima gets the whole gradient. A window that holds NaN gives NaN.
 
-    >>> sn.MaxPool(2)(jnp.arange(4.0).reshape(1, 4, 1)).ravel().tolist()
-    [1.0, 3.0]
+    Args:
+        size: The window's length: one number for every spatial axis, or one for each.
+        stride: The step between windows. By default `size`, so that they do not overlap.
+        padding: As for `Conv`. Padding never wins a maximum.
+
+    Example:
+        >>> sn.MaxPool(2)(jnp.arange(4.0).reshape(1, 4, 1)).ravel().tolist()
+        [1.0, 3.0]
     """
 
-    def _of_tiles(self, tiles: jax.Array) -> jax.Array:
-        return _tile_max(tiles)
+    def _reduce_tiles(self, tiles: Array) -> Array:
+        return maxima.tile_maxima(tiles)
 
-    def _of_windows(self, x: jax.Array, windows: tuple[Any, ...]) -> jax.Array:
-        return jax.lax.reduce_window(x, -np.inf, jax.lax.max, *windows)
+    def _reduce_windows(self, x: Array, size: PerAxis, stride: PerAxis, pads: Margins) -> Array:
+        return jax.lax.reduce_window(x, -np.inf, jax.lax.max, size, stride, pads)
 
 
 class MeanPool(_Pool):
-    """The mean of each window, with options as for `MaxPool`. Padding counts as zeros, as in Flux and PyTorch."""
+    """The mean of each window, in 1 to 3 dimensions.
 
-    def _of_tiles(self, tiles: jax.Array) -> jax.Array:
-        return tiles.mean(_within_tiles(tiles))
+    Args:
+        size: The window's length: one number for every spatial axis, or one for each.
+        stride: The step between windows. By default `size`, so that they do not overlap.
+        padding: As for `Conv`. Padding counts as zeros, as in Flux and PyTorch.
 
-    def _of_windows(self, x: jax.Array, windows: tuple[Any, ...]) -> jax.Array:
-        wide = widened(x)
-        return (jax.lax.reduce_window(wide, 0.0, jax.lax.add, *windows) / math.prod(windows[0])).astype(x.dtype)
+    Example:
+        >>> sn.MeanPool(2)(jnp.arange(4.0).reshape(1, 4, 1)).ravel().tolist()
+        [0.5, 2.5]
+    """
+
+    def _reduce_tiles(self, tiles: Array) -> Array:
+        return tiles.mean(maxima.axes_within(tiles))
+
+    def _reduce_windows(self, x: Array, size: PerAxis, stride: PerAxis, pads: Margins) -> Array:
+        sums = jax.lax.reduce_window(widened(x), 0.0, jax.lax.add, size, stride, pads)
+        return (sums / math.prod(size)).astype(x.dtype)
 
 
 class _AdaptivePool(Module):
-    def __init__(self, size: Sizes) -> None:
-        self.size = _constant(size)
-        per_axis(type(self).__name__, "size", size, len(size) if isinstance(size, Sequence) else 1)
+    """A reduction of windows that are chosen to give an output of a fixed size."""
 
-    def __call__(self, x: Any) -> jax.Array:
+    size: Sizes
+
+    def __init__(self, size: Sizes) -> None:
+        per_axis(type(self).__name__, "size", size, windows.rank_of(size))
+        self.size = _with_tuples(size)
+
+    @abc.abstractmethod
+    def _reduce(self, x: Array, axis: int) -> Array: ...
+
+    def __call__(self, x: ArrayInput) -> Array:
+        """Map `x` of shape `(batch, *lengths, channels)` to `(batch, *size, channels)`."""
         x = _images(self, x)
         counts = per_axis(type(self).__name__, "size", self.size, x.ndim - 2)
         # Both reductions can be taken one axis at a time. Last first, so that the first maximum is found.
-        for axis, count in reversed(list(enumerate(counts, 1))):
-            length = x.shape[axis]
-            bounds = [(i * length // count, -(-(i + 1) * length // count)) for i in range(count)]
-            x = jnp.concatenate([self._reduce(jax.lax.slice_in_dim(x, *b, axis=axis), axis) for b in bounds], axis)
+        for axis in range(len(counts), 0, -1):
+            x = self._pool_axis(x, axis, counts[axis - 1])
         return x
+
+    def _pool_axis(self, x: Array, axis: int, count: int) -> Array:
+        length = x.shape[axis]
+        pooled = []
+        for index in range(count):
+            start = index * length // count
+            stop = windows.divide_up((index + 1) * length, count)
+            pooled.append(self._reduce(jax.lax.slice_in_dim(x, start, stop, axis=axis), axis))
+        return jnp.concatenate(pooled, axis)
 
 
 class AdaptiveMaxPool(_AdaptivePool):
-    """Maxima over windows chosen, as PyTorch chooses them, so that the output has the spatial shape `size`."""
+    """Maxima over windows chosen so that the output has a given size.
 
-    def _reduce(self, x: jax.Array, axis: int) -> jax.Array:
-        return _max_along(x, axis)
+    As in PyTorch, window `i` of an axis runs from `⌊i·length / size⌋` to `⌈(i + 1)·length / size⌉`.
+
+    Args:
+        size: The output's length: one number for every spatial axis, or one for each.
+
+    Example:
+        >>> sn.AdaptiveMaxPool(2)(jnp.arange(5.0).reshape(1, 5, 1)).ravel().tolist()
+        [2.0, 4.0]
+    """
+
+    def _reduce(self, x: Array, axis: int) -> Array:
+        return maxima.max_along(x, axis)
 
 
 class AdaptiveMeanPool(_AdaptivePool):
-    """Means over windows chosen, as PyTorch chooses them, so that the output has the spatial shape `size`."""
+    """Means over the windows of `AdaptiveMaxPool`, so that the output has a given size.
 
-    def _reduce(self, x: jax.Array, axis: int) -> jax.Array:
+    Args:
+        size: The output's length: one number for every spatial axis, or one for each.
+    """
+
+    def _reduce(self, x: Array, axis: int) -> Array:
         return x.mean(axis, keepdims=True)
 
 
 class GlobalMaxPool(Module):
-    """The maximum of each channel. The spatial axes stay, with length 1; `flatten` drops them."""
+    """The maximum of each channel over the whole image. It takes no arguments.
 
-    def __call__(self, x: Any) -> jax.Array:
-        x = _images(self, x)
-        peaks = _pick(x.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1]), first_peaks(x))
-        return peaks.reshape(len(x), *[1] * (x.ndim - 2), x.shape[-1])
+    Example:
+        >>> sn.flatten(sn.GlobalMaxPool()(jnp.ones((2, 8, 8, 3)))).shape
+        (2, 3)
+    """
+
+    def __call__(self, x: ArrayInput) -> Array:
+        """Pool `x` of shape `(batch, *lengths, channels)`. The spatial axes stay, with length 1."""
+        return maxima.channel_maxima(_images(self, x))
 
 
 class GlobalMeanPool(Module):
-    """The mean of each channel. The spatial axes stay, with length 1; `flatten` drops them."""
+    """The mean of each channel over the whole image. It takes no arguments."""
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayInput) -> Array:
+        """Pool `x` of shape `(batch, *lengths, channels)`. The spatial axes stay, with length 1."""
         x = _images(self, x)
         return x.mean(tuple(range(1, x.ndim - 1)), keepdims=True)
 
 
-def first_peaks(x: jax.Array) -> jax.Array:
-    """Where each channel has its first maximum or NaN, counted over all spatial axes: `(n, 1, channels)`."""
-    # Finding the row by a plain maximum leaves XLA's slow argmax little to search.
-    rows = x.reshape(len(x), x.shape[1], math.prod(x.shape[2:-1]), x.shape[-1])
-    # On the CPU, XLA's `max` of a large array skips NaN, but a sum does not.
-    has_nan = jnp.isnan(jnp.abs(rows).sum(2, keepdims=True))
-    row = jnp.argmax(jnp.where(has_nan, jnp.nan, rows.max(2, keepdims=True)), 1, keepdims=True)
-    column = jnp.argmax(jnp.take_along_axis(rows, row, 1, mode="promise_in_bounds"), 2)
-    return row[:, 0] * rows.shape[2] + column
+def _with_tuples(value: Any) -> Any:
+    """`value` with a tuple in place of every list."""
+    return tuple(map(_with_tuples, value)) if isinstance(value, list | tuple) else value
 
 
-def _constant(value: Any) -> Any:
-    return tuple(map(_constant, value)) if isinstance(value, list | tuple) else value
-
-
-def _images(layer: Module, x: Any) -> jax.Array:
-    x = as_array(x)
+def _images(layer: Module, x: ArrayInput) -> Array:
+    x = as_input(x)
     if not 3 <= x.ndim <= 5:
         raise ValueError(f"{type(layer).__name__} needs a batch, 1 to 3 spatial axes and channels, got {x.shape}.")
     if 0 in x.shape[1:-1]:
         raise ValueError(f"{type(layer).__name__} has nothing to pool in an input of shape {x.shape}.")
     return x.astype(jnp.result_type(x, 1.0))
-
-
-def _tiles(x: jax.Array, counts: Sequence[int], size: Sequence[int]) -> jax.Array:
-    """Windows that do not overlap, as `(batch, count, size, count, size, ..., channels)`."""
-    x = x[(slice(None), *(slice(count * span) for count, span in zip(counts, size)))]
-    return x.reshape(len(x), *(length for pair in zip(counts, size) for length in pair), x.shape[-1])
-
-
-def _within_tiles(tiles: jax.Array) -> tuple[int, ...]:
-    return tuple(range(2, tiles.ndim - 1, 2))
-
-
-def _entries(tiles: jax.Array) -> list[jax.Array]:
-    """The first entry of every tile, then the second, and so on."""
-    places = np.ndindex(tiles.shape[2:-1:2])
-    return [tiles[(slice(None), *(i for offset in offsets for i in (slice(None), offset)))] for offsets in places]
-
-
-@jax.custom_jvp
-def _tile_max(tiles: jax.Array) -> jax.Array:
-    """A maximum that saves where it was found. A `custom_vjp` would forbid forward mode."""
-    # On the CPU, XLA's `max` of a large array skips NaN, but its elementwise maximum does not.
-    return functools.reduce(jnp.maximum, _entries(tiles))
-
-
-@_tile_max.defjvp
-def _tile_max_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (tiles,), (tangent,) = primals, tangents
-    axes = _within_tiles(tiles)
-    size = [tiles.shape[axis] for axis in axes]
-    entries = _entries(tiles)
-    peak, first = entries[0], jnp.zeros(entries[0].shape, jnp.float32)
-    for number, entry in enumerate(entries[1:], 1):
-        peak, first = jnp.maximum(peak, entry), jnp.where(entry > peak, number, first)
-    places = np.expand_dims(
-        np.arange(len(entries), dtype=np.float32).reshape(size), [a for a in range(tiles.ndim) if a not in axes]
-    )
-    return _tile_max(tiles), jnp.where(places == jnp.expand_dims(first, axes), tangent, 0).sum(axes)
-
-
-@jax.custom_jvp
-def _pick(x: jax.Array, places: jax.Array) -> jax.Array:
-    """One entry along axis 1. As a selection, unlike a scatter, the gradient can reuse the memory of `x`."""
-    return jnp.take_along_axis(x, places, 1, mode="promise_in_bounds")
-
-
-@_pick.defjvp
-def _pick_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    x, places = primals
-    is_picked = jax.lax.broadcasted_iota(places.dtype, x.shape, 1) == places
-    return _pick(x, places), jnp.where(is_picked, tangents[0], 0).sum(1, keepdims=True)
-
-
-def _max_along(x: jax.Array, axis: int) -> jax.Array:
-    """Picking the winner makes the gradient a scatter of few values, and gives it to the first of equals."""
-    return jnp.take_along_axis(x, jnp.argmax(x, axis, keepdims=True), axis, mode="promise_in_bounds")

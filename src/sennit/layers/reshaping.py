@@ -1,40 +1,52 @@
 """Layers without parameters that change an array's shape."""
 
 import math
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from sennit.core.errors import require_sizes
+from sennit.core.arrays import widened
 from sennit.core.module import Module
 from sennit.core.names import built_in
-from sennit.core.param import as_array
-from sennit.layers.windows import Sizes, per_axis
+from sennit.core.types import ArrayInput
+from sennit.layers.inputs import as_input
+from sennit.layers.windows import PerAxis, Sizes, per_axis
 
 
 @built_in
-def flatten(x: Any) -> jax.Array:
+def flatten(x: ArrayInput) -> Array:
     """Keep the batch axis and join all the others, in row-major order.
 
-    >>> sn.flatten(jnp.ones((2, 4, 4, 3))).shape
-    (2, 48)
+    Args:
+        x: An array of shape `(batch, ...)`.
+
+    Returns:
+        An array of shape `(batch, features)`.
+
+    Example:
+        >>> sn.flatten(jnp.ones((2, 4, 4, 3))).shape
+        (2, 48)
     """
-    x = as_array(x)
+    x = as_input(x)
     if x.ndim == 0:
         raise ValueError("flatten needs a batch axis, got a scalar.")
-    return x.reshape(len(x), math.prod(x.shape[1:]))
+    return x.reshape(x.shape[0], math.prod(x.shape[1:]))
 
 
 class Upsample(Module):
-    """Resize `(batch, *size, channels)` in 1 to 3 dimensions, by a whole factor `scale` or to a given `size`.
+    """Resize images in 1 to 3 dimensions, by a whole factor or to a given size.
 
-    `mode` is `"nearest"` or `"linear"` (bilinear for images, trilinear for volumes). Linear sampling lines up
-    the outer edges of the two grids, as PyTorch does; `align_corners=True` lines up their corner samples.
+    Args:
+        scale: The factor: one number for every spatial axis, or one for each.
+        mode: `"nearest"`, or `"linear"`, which is bilinear for images and trilinear for volumes.
+        size: The output's lengths, in place of `scale`.
+        align_corners: Whether linear sampling lines up the corner samples of the two grids. By default it lines up
+            their outer edges, as PyTorch does.
 
-    >>> sn.Upsample(2, "linear")(jnp.array([[[0.0], [4.0]]])).ravel().tolist()
-    [0.0, 1.0, 3.0, 4.0]
+    Example:
+        >>> sn.Upsample(2, "linear")(jnp.array([[[0.0], [4.0]]])).ravel().tolist()
+        [0.0, 1.0, 3.0, 4.0]
     """
 
     def __init__(
@@ -56,17 +68,25 @@ class Upsample(Module):
         self.mode = mode
         self.align_corners = bool(align_corners)
 
-    def __call__(self, x: Any) -> jax.Array:
-        x = as_array(x)
-        numbers = _for_axes_of("Upsample", self.scale or self.size or (), x)
-        dtype = x.dtype if self.mode == "nearest" else jnp.result_type(x, float)
-        for axis, number in enumerate(numbers, 1):
-            length = number * x.shape[axis] if self.scale else number
-            if self.mode == "nearest":
+    def __call__(self, x: ArrayInput) -> Array:
+        """Resize `x` of shape `(batch, *lengths, channels)`. Linear sampling makes integers floating."""
+        x = as_input(x)
+        lengths = self._new_lengths(x)
+        if self.mode == "nearest":
+            for axis, length in enumerate(lengths, 1):
                 x = _nearest(x, axis, length)
-            else:
-                x = _linear(x.astype(jnp.promote_types(dtype, jnp.float32)), axis, length, self.align_corners)
-        return x.astype(dtype)
+            return x
+        y = widened(x.astype(jnp.result_type(x, float)))
+        for axis, length in enumerate(lengths, 1):
+            y = _linear(y, axis, length, self.align_corners)
+        return y.astype(jnp.result_type(x, float))
+
+    def _new_lengths(self, x: Array) -> PerAxis:
+        if self.size is not None:
+            return _for_axes_of("Upsample", self.size, x)
+        assert self.scale is not None
+        factors = _for_axes_of("Upsample", self.scale, x)
+        return tuple(factor * length for factor, length in zip(factors, x.shape[1:-1]))
 
 
 class PixelShuffle(Module):
@@ -74,38 +94,45 @@ class PixelShuffle(Module):
 
     As in PyTorch, adjacent input channels fill one block of one output channel.
 
-    >>> sn.PixelShuffle(2)(jnp.arange(4).reshape(1, 1, 1, 4))[0, :, :, 0].tolist()
-    [[0, 1], [2, 3]]
+    Args:
+        scale: The factor `r`: one number for every spatial axis, or one for each.
+
+    Example:
+        >>> sn.PixelShuffle(2)(jnp.arange(4).reshape(1, 1, 1, 4))[0, :, :, 0].tolist()
+        [[0, 1], [2, 3]]
     """
 
     def __init__(self, scale: Sizes) -> None:
         self.scale = _checked_sizes("PixelShuffle", "scale", scale)
 
-    def __call__(self, x: Any) -> jax.Array:
-        x = as_array(x)
+    def __call__(self, x: ArrayInput) -> Array:
+        """Shuffle `x` of shape `(batch, *lengths, channels)`, whose channels the factors' product must divide."""
+        x = as_input(x)
         factors = _for_axes_of("PixelShuffle", self.scale, x)
-        batch, *size, _ = x.shape
-        channels, left_over = divmod(x.shape[-1], math.prod(factors))
-        if left_over:
-            raise ValueError(
-                f"PixelShuffle({self.scale}) needs a multiple of {math.prod(factors)} channels, got shape {x.shape}."
-            )
-        rank = len(size)
-        interleaved = [axis for spatial in range(1, rank + 1) for axis in (spatial, spatial + rank + 1)]
-        x = x.reshape(batch, *size, channels, *factors).transpose(0, *interleaved, rank + 1)
-        return x.reshape(batch, *(length * factor for length, factor in zip(size, factors)), channels)
+        block = math.prod(factors)
+        if x.shape[-1] % block:
+            raise ValueError(f"PixelShuffle({self.scale}) needs a multiple of {block} channels, got shape {x.shape}.")
+        batch, *lengths, _ = x.shape
+        channels = x.shape[-1] // block
+        blocks = x.reshape(batch, *lengths, channels, *factors)
+
+        # Each spatial axis is followed by the axis of the block that refines it.
+        channel_axis = len(lengths) + 1
+        interleaved = [axis for spatial in range(1, channel_axis) for axis in (spatial, spatial + channel_axis)]
+        new_lengths = [length * factor for length, factor in zip(lengths, factors)]
+        return blocks.transpose(0, *interleaved, channel_axis).reshape(batch, *new_lengths, channels)
 
 
-def _checked_sizes(layer: str, name: str, sizes: Any) -> int | tuple[int, ...]:
+def _checked_sizes(layer: str, name: str, sizes: Sizes) -> int | PerAxis:
     if not isinstance(sizes, tuple | list):
-        require_sizes(layer, **{name: sizes})
-        return int(sizes)
+        return per_axis(layer, name, sizes, 1)[0]
     if not 1 <= len(sizes) <= 3:
         raise ValueError(f"{layer}: {name} must have one number for each of 1 to 3 axes, got {sizes!r}.")
     return per_axis(layer, name, sizes, len(sizes))
 
 
-def _for_axes_of(layer: str, sizes: int | tuple[int, ...], x: jax.Array) -> tuple[int, ...]:
+def _for_axes_of(layer: str, sizes: int | PerAxis, x: Array) -> PerAxis:
+    """One number for each spatial axis of `x`."""
     numbers = sizes if isinstance(sizes, tuple) else (sizes,) * (x.ndim - 2)
     if not 1 <= len(numbers) <= 3 or len(numbers) != x.ndim - 2:
         rank = len(sizes) if isinstance(sizes, tuple) else "1 to 3"
@@ -113,7 +140,7 @@ def _for_axes_of(layer: str, sizes: int | tuple[int, ...], x: jax.Array) -> tupl
     return numbers
 
 
-def _nearest(x: jax.Array, axis: int, length: int) -> jax.Array:
+def _nearest(x: Array, axis: int, length: int) -> Array:
     old = x.shape[axis]
     if length % old == 0:
         # A broadcast, whose gradient is a sum and not a scatter.
@@ -121,10 +148,13 @@ def _nearest(x: jax.Array, axis: int, length: int) -> jax.Array:
     return jnp.take(x, np.arange(length) * old // length, axis)
 
 
-def _linear(x: jax.Array, axis: int, length: int, align_corners: bool) -> jax.Array:
+def _linear(x: Array, axis: int, length: int, align_corners: bool) -> Array:
     old = x.shape[axis]
+    # Where each new sample lies among the old ones.
     centres = np.linspace(0, old - 1, length) if align_corners else (np.arange(length) + 0.5) * old / length - 0.5
     centres = centres.clip(0, old - 1)
-    below, above = np.floor(centres).astype(int), np.ceil(centres).astype(int)
-    share = (centres - below).astype(x.dtype).reshape([length if index == axis else 1 for index in range(x.ndim)])
+    below = np.floor(centres).astype(int)
+    above = np.ceil(centres).astype(int)
+    other_axes = [other for other in range(x.ndim) if other != axis]
+    share = np.expand_dims(centres - below, other_axes).astype(x.dtype)
     return jnp.take(x, below, axis) * (1 - share) + jnp.take(x, above, axis) * share

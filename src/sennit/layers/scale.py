@@ -1,33 +1,33 @@
 """One learned gain per feature."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable
-from sennit.devices.placement import on_device_of
-from sennit.layers.weights import (
-    Activation,
-    Bias,
-    Initializer,
-    assemble,
-    checked_activation,
-    checked_bias,
-    checked_weight,
-    finish,
-    new_weight,
-    require_unstacked,
-)
+from sennit.core.types import ArrayInput
+from sennit.layers import weights
+from sennit.layers.inputs import as_input, require_features
+from sennit.layers.weights import Activation, Bias, Initializer
 
 
 class Scale(Module):
-    """`activation(x · weight + bias)` along the last axis. Gains start at 1. Torch7's `Diag` is `bias=False`.
+    """`activation(x · weight + bias)` along the last axis. Torch7's `Diag` is `bias=False`.
 
-    >>> sn.Scale.from_weights(sn.Param(jnp.array([2.0, 3.0])))(jnp.ones((1, 2))).tolist()
-    [[2.0, 3.0]]
+    Args:
+        n: The number of features.
+        activation: A function to apply last.
+        bias: True for a bias of zeros, False for none, or a `Param` of shape `(n,)` to share.
+        init: Draws the gains, of shape `(n,)`. They are ones by default.
+        key: A random key for `init`. By default, the next of `sn.seed`'s stream.
+
+    Example:
+        >>> sn.Scale.from_weights(sn.Param(jnp.array([2.0, 3.0])))(jnp.ones((1, 2))).tolist()
+        [[2.0, 3.0]]
     """
 
     weight: Variable
@@ -41,29 +41,37 @@ class Scale(Module):
         *,
         bias: Bias = True,
         init: Initializer = jax.nn.initializers.ones,
-        key: jax.Array | None = None,
+        key: Array | None = None,
     ) -> None:
         require_sizes("Scale", n=n)
-        vars(self).update(_fields(new_weight((n,), init, key), bias, activation))
+        self._set_up(weights.new_weight((n,), init, key), bias, activation)
 
     @classmethod
     def from_weights(cls, weight: Variable, bias: Bias = True, activation: Activation = None) -> Self:
-        """A layer around a `Param` of shape `(n,)`, or a view of one."""
-        return assemble(cls, **_fields(weight, bias, activation))
+        """Build a layer around existing gains.
 
-    def __call__(self, x: Any) -> jax.Array:
-        x = on_device_of(x, self.weight)
-        require_unstacked("Scale", self.weight, 1)
+        Args:
+            weight: A `Param` of shape `(n,)`, or a view of one.
+            bias: True for a bias of zeros, False for none, or a `Param` of shape `(n,)`.
+            activation: A function to apply last.
+
+        Returns:
+            A layer that is tied to every other user of `weight`.
+        """
+        with weights.building(cls) as layer:
+            layer._set_up(weight, bias, activation)
+        return layer
+
+    def _set_up(self, weight: Variable, bias: Bias, activation: Activation) -> None:
+        self.weight = weights.checked_weight("Scale", weight, (1,))
+        self.bias = weights.checked_bias(f"Scale({weight.size})", bias, weight.shape, weight)
+        self.activation = weights.checked_activation("Scale", activation)
+
+    def __call__(self, x: ArrayInput) -> Array:
+        """Scale `x` of shape `(..., n)`."""
+        x = as_input(x, self.weight)
+        weights.require_unstacked("Scale", self.weight, 1)
         (n,) = self.weight.shape
-        if x.shape[-1:] != (n,):
-            raise ValueError(f"Scale({n}) needs {n} features on the last axis, got shape {x.shape}.")
-        return finish(x * jnp.broadcast_to(self.weight.value, x.shape), self.bias, self.activation)
-
-
-def _fields(weight: Any, bias: Bias, activation: Activation) -> dict[str, Any]:
-    weight = checked_weight("Scale", weight, (1,))
-    return {
-        "weight": weight,
-        "bias": checked_bias(f"Scale({weight.size})", bias, weight.size, weight),
-        "activation": checked_activation("Scale", activation),
-    }
+        require_features(f"Scale({n})", x, n)
+        y = x * jnp.broadcast_to(self.weight.value, x.shape)
+        return weights.activate(weights.add_bias(y, self.bias), self.activation)

@@ -2,52 +2,96 @@
 
 import itertools
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.experimental.sparse import BCOO
+from jax import Array
 
 from sennit.core.errors import require_sizes
 from sennit.core.param import Param
 from sennit.core.random import next_key
 
-Table = Iterable[tuple[int, int]]
+Table: TypeAlias = Iterable[tuple[int, int]]
+"""The `(input, output)` pairs of channels that are connected."""
 
 
 def full_table(n_in: int, n_out: int) -> list[tuple[int, int]]:
-    """Every `(input, output)` pair of channels."""
+    """Connect every input channel to every output channel.
+
+    Args:
+        n_in: The number of input channels.
+        n_out: The number of output channels.
+
+    Returns:
+        The `n_in·n_out` pairs `(input, output)`, for the `table=` of a convolution.
+    """
     require_sizes("full_table", n_in=n_in, n_out=n_out)
     return list(itertools.product(range(n_in), range(n_out)))
 
 
 def one_to_one_table(n: int) -> list[tuple[int, int]]:
-    """Each channel to itself."""
+    """Connect each channel to itself.
+
+    Args:
+        n: The number of channels.
+
+    Returns:
+        The `n` pairs `(channel, channel)`, for the `table=` of a convolution.
+    """
     require_sizes("one_to_one_table", n=n)
     return [(channel, channel) for channel in range(n)]
 
 
-def random_table(n_in: int, n_out: int, fan_in: int, *, key: jax.Array | None = None) -> list[tuple[int, int]]:
-    """`fan_in` inputs for each output. Outputs take disjoint groups of inputs, reshuffled when those run out."""
+def random_table(n_in: int, n_out: int, fan_in: int, *, key: Array | None = None) -> list[tuple[int, int]]:
+    """Connect each output channel to a few input channels, chosen at random.
+
+    Outputs take disjoint groups of inputs, which are shuffled again when they run out.
+
+    Args:
+        n_in: The number of input channels.
+        n_out: The number of output channels.
+        fan_in: How many inputs each output reads.
+        key: A random key. By default, the next of `sn.seed`'s stream.
+
+    Returns:
+        The `n_out·fan_in` pairs `(input, output)` in order, for the `table=` of a convolution.
+
+    Example:
+        >>> len(sn.random_table(6, 16, fan_in=2))
+        32
+    """
     require_sizes("random_table", n_in=n_in, n_out=n_out, fan_in=fan_in)
     if fan_in > n_in:
         raise ValueError(f"random_table: fan_in is {fan_in}, but there are only {n_in} inputs.")
     rng = np.random.default_rng(np.asarray(jax.random.key_data(next_key(key))))
+    in_whole_groups = n_in - n_in % fan_in
     groups: list[list[int]] = []
     while len(groups) < n_out:
-        groups += rng.permutation(n_in)[: n_in - n_in % fan_in].reshape(-1, fan_in).tolist()
+        groups += rng.permutation(n_in)[:in_whole_groups].reshape(-1, fan_in).tolist()
     return sorted((source, output) for output in range(n_out) for source in groups[output])
 
 
-def connected(layer: str, kernel: Any, table: Table) -> Param:
+def connected(layer: str, kernel: Array, table: Table) -> Param:
     """A sparse parameter with the entries of `kernel` that the table connects."""
-    rows, channels = list(table), kernel.shape[-2:]
-    if any(np.shape(row) != (2,) for row in rows) or (pairs := np.array(rows)).dtype.kind not in "iu":
-        raise ValueError(f"{layer}: a table is a list of one or more (input, output) pairs of channels.")
-    if (pairs < 0).any() or (pairs >= channels).any() or len(np.unique(pairs, axis=0)) < len(pairs):
-        raise ValueError(f"{layer}: the table's pairs must be distinct, and lie within {channels} channels.")
+    from jax.experimental.sparse import BCOO
+
+    inputs, outputs = _checked_pairs(layer, table, kernel.shape[-2:]).T
     is_connected = np.zeros(kernel.shape, bool)
-    is_connected[..., pairs[:, 0], pairs[:, 1]] = True
+    is_connected[..., inputs, outputs] = True
     with jax.ensure_compile_time_eval():
-        indices = jax.numpy.asarray(np.argwhere(is_connected))
+        indices = jnp.asarray(np.argwhere(is_connected))
     return Param(BCOO((kernel[is_connected], indices), shape=kernel.shape))
+
+
+def _checked_pairs(layer: str, table: Table, channels: tuple[int, ...]) -> np.ndarray:
+    rows = list(table)
+    are_pairs = all(np.shape(row) == (2,) for row in rows)
+    if not are_pairs or np.array(rows).dtype.kind not in "iu":
+        raise ValueError(f"{layer}: a table is a list of one or more (input, output) pairs of channels.")
+    pairs = np.array(rows)
+    has_repeats = len(np.unique(pairs, axis=0)) < len(pairs)
+    if has_repeats or (pairs < 0).any() or (pairs >= channels).any():
+        raise ValueError(f"{layer}: the table's pairs must be distinct, and lie within {channels} channels.")
+    return pairs

@@ -1,8 +1,12 @@
 import contextlib
+import errno
 import functools
+import itertools
 import json
+import os
 import resource
 import signal
+import stat
 import zlib
 
 import jax
@@ -10,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from hypothesis import example, given
+from hypothesis import strategies as st
 from jax.experimental.sparse import BCOO
 
 import sennit as sn
@@ -174,3 +180,107 @@ def test_numbers_beside_a_model_come_from_the_file(path):
     sn.save(path, {"model": Counter(), "step": 500, "rate": 0.1})
     loaded = sn.load(path, like={"model": Counter(), "step": 0, "rate": 1.0})
     assert (loaded["step"], loaded["rate"]) == (500, 0.1)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: sn.Dense(4, 4),
+        lambda: sn.Group(attention=sn.MultiHeadAttention(4, 2)),
+        lambda: sn.Conv((3, 3), 3, 3),
+        lambda: sn.ConvTranspose(2, 2, 2),
+        lambda: sn.Bilinear(2, 2, 2),
+        lambda: sn.RNNCell(2, 3),
+    ],
+)
+def test_a_weight_that_fits_in_pytorchs_order_too_is_not_taken_on_trust(path, layer):
+    model = layer()
+    tensors = {name: np.asarray(array) for name, array in sn.params(model).items()}
+    safetensors.numpy.save_file(tensors, path)
+    with pytest.warns(UserWarning, match="weight does not show.*from_torch"):
+        assert_same(sn.load(path, like=layer()), model)
+    safetensors.numpy.save_file(tensors, path, {"format": "pt"})
+    with pytest.raises(sn.FormatError, match="written by PyTorch.*from_torch"):
+        sn.load(path, like=model)
+    assert_same(sn.load(path, like=layer(), check_axes=False), model)
+
+
+def test_a_square_table_has_one_order_everywhere(path):
+    embed, table = sn.Embedding(3, 3), np.asarray(normal(3, 3))
+    safetensors.numpy.save_file({"embed.weight": table}, path, {"format": "pt"})
+    loaded = sn.load(path, like=sn.Chain(embed=embed, head=embed.transposed(bias=False)))
+    np.testing.assert_array_equal(loaded.head.weight, table.T)
+
+
+def test_keys_with_dots_are_the_names_that_other_readers_see(path):
+    tree = {"a.b": np.ones(1), "model": {"h.0.weight": np.ones(2), "7": [np.ones(3)]}, "dense/kernel:0": np.ones(4)}
+    sn.save(path, tree)
+    tensors = safetensors.numpy.load_file(path)
+    sizes = {"a.b": 1, "model.h.0.weight": 2, "model.7[0]": 3, "dense/kernel:0": 4}
+    assert {name: array.size for name, array in tensors.items()} == sizes
+    safetensors.numpy.save_file(tensors, path)
+    assert_same(sn.load(path, like=jax.tree.map(np.zeros_like, tree)), tree)
+
+
+AWKWARD_KEYS = st.sampled_from(
+    ["a", "b", "a.b", "['a.b']", "", ".", "a:indices", "training:a", "__metadata__", "['__metadata__']", "\ud800"]
+)
+
+
+@example({"a": {"b": 0}, "a.b": 0, "['a.b']": 0})
+@example({"a": 1, "a:indices": 0})
+@example({"__metadata__": 0, "['__metadata__']": 0, "": 0, "\ud800": 0, "training:a": 0})
+@given(st.dictionaries(AWKWARD_KEYS, st.integers(0, 1) | st.dictionaries(AWKWARD_KEYS, st.just(0)), max_size=6))
+def test_no_two_arrays_share_a_name(tmp_path_factory, plan):
+    path, numbers = tmp_path_factory.getbasetemp() / "names.safetensors", itertools.count(1.0)
+
+    def leaf(is_sparse):
+        values = np.float32([next(numbers)])
+        return sn.Param(BCOO((values, np.int32([[1]])), shape=(2,))) if is_sparse else values
+
+    tree = jax.tree.map(leaf, plan)
+    sn.save(path, tree)
+    assert_same(sn.load(path), tree)
+    assert not any(name.startswith("training:") for name in safetensors.numpy.load_file(path))
+
+
+def write_by_hand(path, entries):
+    """`entries` has the dtype, the shape and the bytes of each tensor."""
+    header, data = {}, b""
+    for name, (dtype, shape, content) in entries.items():
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [len(data), len(data) + len(content)]}
+        data += bytes(content)
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def test_float8_tensors_are_read(path):
+    # A sign, an exponent with a bias of 7 or 15, and a mantissa.
+    e4m3, e5m2 = [0b0_0111_000, 0b1_1000_100], [0b0_01110_00, 0b0_10001_01]
+    write_by_hand(path, {"a": ("F8_E4M3", [2, 1], e4m3), "b": ("U8", [1], [9]), "c": ("F8_E5M2", [2], e5m2)})
+    loaded = sn.load(path, like={"a": jnp.zeros((2, 1)), "b": jnp.zeros(1, int), "c": jnp.zeros(2)})
+    assert (loaded["a"].dtype, loaded["c"].dtype) == (jnp.float8_e4m3fn, jnp.float8_e5m2)
+    assert [array.tolist() for array in loaded.values()] == [[[1], [-3]], [9], [0.5, 5]]
+
+
+def test_packed_floats_are_refused_by_name(path):
+    write_by_hand(path, {"w": ("F4", [2], [0])})
+    with pytest.raises(sn.FormatError, match="'w' as F4"):
+        sn.load(path, like={"w": jnp.zeros(2)})
+
+
+def test_the_file_is_flushed_before_its_rename_and_the_folder_after(path, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(os, "fsync", lambda file: flushed.append((stat.S_ISDIR(os.fstat(file).st_mode), path.exists())))
+    sn.save(path, {"w": np.ones(1)})
+    assert flushed == [(False, False), (True, True)]
+
+
+def test_a_file_system_that_cannot_flush_folders_still_takes_files(path, monkeypatch):
+    def fsync(file):
+        if stat.S_ISDIR(os.fstat(file).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    sn.save(path, {"w": np.ones(1)})
+    assert sn.load(path)["w"] == 1

@@ -1,1 +1,1 @@
-"""Model files, and writing any file so that a crash leaves the old one whole."""
+"""Model files, other libraries' checkpoints, and writing any file so that a crash leaves the old one whole."""

@@ -6,8 +6,9 @@ import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -17,73 +18,138 @@ from sennit.files.writing import PathLike, replacing
 FORMAT_VERSION = 1
 MAX_HEADER_BYTES = 32 << 20
 
+Tensors: TypeAlias = dict[str, np.ndarray]
+JsonObject: TypeAlias = dict[str, Any]
+
+# A file begins with the length of its header, in this many bytes.
+_LENGTH_BYTES = 8
+# safetensors gives none of these to NumPy.
+_FLOAT8 = {
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E4M3FNUZ": jnp.float8_e4m3fnuz,
+    "F8_E5M2": jnp.float8_e5m2,
+    "F8_E5M2FNUZ": jnp.float8_e5m2fnuz,
+    "F8_E8M0": jnp.float8_e8m0fnu,
+}
+_PACKED = ("F4", "F6_E2M3", "F6_E3M2")
+
 
 class FormatError(ValueError):
     """A model file is damaged, too new, or not what was asked for."""
 
 
 class Contents(NamedTuple):
-    """`document` is None for a safetensors file that Sennit did not write."""
+    """What a file holds. `document` is None for a safetensors file that Sennit did not write."""
 
-    tensors: dict[str, np.ndarray]
-    document: dict[str, Any] | None
+    tensors: Tensors
+    document: JsonObject | None
 
 
-def write_file(path: PathLike, tensors: dict[str, np.ndarray], document: dict[str, Any]) -> None:
-    # safetensors writes memory as it lies, whatever the strides.
-    tensors = {name: np.asarray(array, array.dtype.newbyteorder("="), order="C") for name, array in tensors.items()}
-    text = json.dumps({**document, "checksums": {name: _checksum(array) for name, array in tensors.items()}})
+def write_file(path: PathLike, tensors: Tensors, document: JsonObject) -> None:
+    """Write tensors and the document that describes them, with checksums of both."""
+    tensors = _as_stored(tensors)
+    checksums = {name: _checksum(array) for name, array in tensors.items()}
+    text = json.dumps({**document, "checksums": checksums})
     metadata = {
         "format": "sennit",
         "format_version": str(FORMAT_VERSION),
         "sennit": text,
         "checksum": str(zlib.crc32(text.encode())),
     }
-    data = safetensors.numpy.save(tensors, metadata)
-    if int.from_bytes(data[:8], "little") > MAX_HEADER_BYTES:
+    write_tensors(path, tensors, metadata)
+
+
+def write_tensors(path: PathLike, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
+    """Write a plain safetensors file, all at once."""
+    data = safetensors.numpy.save(_as_stored(tensors), metadata)
+    if int.from_bytes(data[:_LENGTH_BYTES], "little") > MAX_HEADER_BYTES:
         raise ValueError(f"The model's structure takes more than the {MAX_HEADER_BYTES >> 20} MiB that a file allows.")
     with replacing(path) as temporary:
         temporary.write_bytes(data)
 
 
+def _as_stored(tensors: Tensors) -> Tensors:
+    """safetensors writes memory as it lies, whatever the strides and the byte order."""
+    return {name: np.asarray(array, array.dtype.newbyteorder("="), order="C") for name, array in tensors.items()}
+
+
 def read_file(path: PathLike) -> Contents:
+    """Read any safetensors file. One that Sennit wrote is checked against its checksums."""
     with Path(path).open("rb") as file:
-        header_bytes, size = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
+        header_bytes = _header_length(path, file)
+        try:
+            with safetensors.safe_open(path, framework="numpy") as opened:
+                document = _document(path, opened.metadata() or {})
+                tensors = _read_tensors(path, opened, file, header_bytes)
+        except (safetensors.SafetensorError, TypeError) as error:
+            raise FormatError(f"{path} is truncated, damaged or not a safetensors file ({error}).") from None
+    if document is not None:
+        _verify(path, tensors, document["checksums"])
+    return Contents(tensors, document)
+
+
+def is_from_pytorch(path: PathLike) -> bool:
+    """Whether a sound file says that PyTorch wrote it. Not all such files do."""
+    with safetensors.safe_open(path, framework="numpy") as opened:
+        return (opened.metadata() or {}).get("format") == "pt"
+
+
+def _header_length(path: PathLike, file: BinaryIO) -> int:
+    header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    size = os.fstat(file.fileno()).st_size
     if header_bytes > min(size, MAX_HEADER_BYTES):
         raise FormatError(
             f"{path} is truncated or is not a safetensors file: it has {size} bytes, and claims a header of "
             f"{header_bytes} (the limit is {MAX_HEADER_BYTES >> 20} MiB)."
         )
-    try:
-        with safetensors.safe_open(path, framework="numpy") as opened:
-            document = _document(path, opened.metadata() or {})
-            tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError) as error:
-        raise FormatError(f"{path} is truncated, damaged or not a safetensors file ({error}).") from None
-    if document is not None:
-        found = {name: _checksum(array) for name, array in tensors.items()}
-        for name in sorted({*found, *document["checksums"]}):
-            if found.get(name) != document["checksums"].get(name):
-                raise FormatError(f"{path} is damaged: {name!r} does not match its checksum.")
-    return Contents(tensors, document)
+    return header_bytes
 
 
-def _document(path: PathLike, metadata: dict[str, str]) -> dict[str, Any] | None:
+def _read_tensors(path: PathLike, opened: safetensors.safe_open, file: BinaryIO, header_bytes: int) -> Tensors:
+    """`opened` has checked the header already. `file` is the same file, just before its header."""
+    header: JsonObject = {}
+    tensors = {}
+    for name in opened.keys():  # noqa: SIM118
+        dtype = opened.get_slice(name).get_dtype()
+        if dtype in _PACKED:
+            raise FormatError(f"{path} holds {name!r} as {dtype}. Sennit reads floats of 8 bits or more.")
+        if dtype in _FLOAT8:
+            header = header or json.loads(file.read(header_bytes))
+            start, end = header[name]["data_offsets"]
+            file.seek(_LENGTH_BYTES + header_bytes + start)
+            tensors[name] = np.frombuffer(file.read(end - start), _FLOAT8[dtype]).reshape(header[name]["shape"]).copy()
+        else:
+            tensors[name] = opened.get_tensor(name)
+    return tensors
+
+
+def _document(path: PathLike, metadata: dict[str, str]) -> JsonObject | None:
     if metadata.get("format") != "sennit" and "sennit" not in metadata:
         return None
-    version, text = metadata.get("format_version", ""), metadata.get("sennit", "")
-    if not version.isdecimal() or not version.strip("0") or len(version) > 18:
+    _require_known_version(path, metadata.get("format_version", ""))
+    text = metadata.get("sennit", "")
+    if metadata.get("checksum") != str(zlib.crc32(text.encode())):
+        raise FormatError(f"{path} is damaged: its structure does not match its checksum.")
+    with interpreting(path):
+        document = json.loads(text)
+        return {**document, "checksums": dict(document["checksums"])}
+
+
+def _require_known_version(path: PathLike, version: str) -> None:
+    if not version.isdecimal() or len(version) > 18 or int(version) == 0:
         raise FormatError(f"{path} is damaged: its format version is {version[:20]!r}.")
     if int(version) > FORMAT_VERSION:
         raise FormatError(
             f"{path} has format version {version}, which is newer than the {FORMAT_VERSION} that this Sennit reads. "
             "Upgrade Sennit."
         )
-    if metadata.get("checksum") != str(zlib.crc32(text.encode())):
-        raise FormatError(f"{path} is damaged: its structure does not match its checksum.")
-    with interpreting(path):
-        document = json.loads(text)
-        return {**document, "checksums": dict(document["checksums"])}
+
+
+def _verify(path: PathLike, tensors: Tensors, expected: dict[str, int]) -> None:
+    found = {name: _checksum(array) for name, array in tensors.items()}
+    for name in sorted({*found, *expected}):
+        if found.get(name) != expected.get(name):
+            raise FormatError(f"{path} is damaged: {name!r} does not match its checksum.")
 
 
 @contextlib.contextmanager
@@ -101,4 +167,5 @@ def interpreting(path: PathLike) -> Iterator[None]:
 
 def _checksum(array: np.ndarray) -> int:
     """Covers the dtype and the shape too, which the header could otherwise change unnoticed."""
-    return zlib.crc32(array.reshape(-1).view(np.uint8).data, zlib.crc32(f"{array.dtype}{list(array.shape)}".encode()))
+    description = f"{array.dtype}{list(array.shape)}".encode()
+    return zlib.crc32(array.reshape(-1).view(np.uint8).data, zlib.crc32(description))

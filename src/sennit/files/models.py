@@ -1,138 +1,137 @@
 """Saving and loading models."""
 
-from typing import Any
+import warnings
+from typing import overload
 
-import jax
-import numpy as np
-
-from sennit.core.arrays import X64_SWITCH, is_inexact
 from sennit.core.cell import Slot
-from sennit.core.constants import Constant
 from sennit.core.containers import Kind
-from sennit.core.errors import TieError
-from sennit.core.layout import Branch, Layout, Node, Site
-from sennit.core.param import variable
-from sennit.core.surgery import wrapped
-from sennit.core.traversal import KEEP, Flat, flatten, unflatten
-from sennit.core.views import apply_view, invert
-from sennit.files.container import Contents, FormatError, interpreting, read_file, write_file
-from sennit.files.encoding import Foreign, decode, encode
+from sennit.core.layout import Branch, Layout, Site
+from sennit.core.traversal import Flat, flatten, unflatten
+from sennit.core.types import Model, PyTree
+from sennit.files.container import (
+    Contents,
+    FormatError,
+    JsonObject,
+    Tensors,
+    interpreting,
+    is_from_pytorch,
+    read_file,
+    write_file,
+)
+from sennit.files.encoding import decode, encode
+from sennit.files.structure import foreign_part
+from sennit.files.templates import fill, placed_like
+from sennit.files.tensor_names import dotted_names
+from sennit.files.torch_axes import ambiguous_weights
 from sennit.files.writing import PathLike
 
 
-def save(path: PathLike, tree: Any) -> None:
-    """Write any model to one safetensors file, each parameter once. The old file stays whole until the new one is."""
+def save(path: PathLike, tree: PyTree) -> None:
+    """Write a model to one safetensors file, each parameter once. An old file stays whole until the new one is.
+
+    Args:
+        path: The file to write. Its folder must exist.
+        tree: A module, or any tree of modules, arrays and constants.
+
+    Example:
+        >>> import tempfile
+        >>> encoder = sn.Dense(4, 2)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     sn.save(f"{folder}/model.safetensors", sn.Chain(encoder, encoder.transposed()))
+        ...     sn.ties(sn.load(f"{folder}/model.safetensors"))
+        [['layers[0].weight', 'layers[1].weight']]
+    """
     write_file(path, *encode(flatten(tree)))
 
 
-def load(path: PathLike, like: Any = None) -> Any:
+@overload
+def load(path: PathLike, like: None = None) -> PyTree: ...
+
+
+@overload
+def load(path: PathLike, like: Model, *, check_axes: bool = True) -> Model: ...
+
+
+def load(path: PathLike, like: PyTree = None, *, check_axes: bool = True) -> PyTree:
     """Read a model, or the model in a checkpoint. Nothing that the file names is imported or run.
 
-    Built-in layers, tuples, lists and dicts need no template, and arrive on the default device. For anything else
-    pass `like`, a model with the same paths, shapes and ties. It supplies classes, constants and devices; the
-    file supplies values, dtypes, sparsity patterns and what is frozen.
+    Args:
+        path: A file that `save` or a `Checkpoint` wrote. With `like`, also another program's safetensors file whose
+            tensors are named by the template's paths and laid out as Sennit's are. For PyTorch's, use `from_torch`.
+        like: A template: a model with the same paths, shapes and ties. It supplies classes, constants and devices,
+            and the file supplies values, dtypes, sparsity patterns and what is frozen. Built-in layers, tuples, lists
+            and dicts need none, and then arrive on the default device.
+        check_axes: Whether to report a weight in another program's file, such as a square one, whose shape does not
+            show the order of its axes. Pass False if you know that they are in Sennit's order.
+
+    Returns:
+        The model, with the type of `like` if there is one.
+
+    Raises:
+        FormatError: The file is damaged or too new, or needs a template.
+        TieError: The file's ties and the template's cannot both hold.
+        ValueError: A path or a shape differs between the file and the template.
     """
-    return model_from(path, read_file(path), like)
+    contents = read_file(path)
+    model = model_from(path, contents, like)
+    if contents.document is None and check_axes:
+        _report_ambiguous_axes(path, contents.tensors, flatten(like))
+    return model
 
 
-def model_from(path: PathLike, contents: Contents, like: Any) -> Any:
+def model_from(path: PathLike, contents: Contents, like: PyTree) -> PyTree:
+    """`load`, for a file that has been read already."""
     tensors, document = contents
     if document is None:
         if like is None:
             raise FormatError(f"{path} was not written by Sennit. Pass like= to read its tensors by path.")
-        return _fill(path, _by_name(tensors), flatten(like), from_sennit=False)
+        template = flatten(like)
+        return fill(path, _as_tree(_by_path(tensors, template.layout)), template, from_sennit=False)
     with interpreting(path):
         saved = decode(tensors, document)
-    if like is not None:
-        return _fill(path, saved, flatten(like), from_sennit=True)
+    if like is None:
+        return _rebuilt(path, saved, document)
+    return fill(path, saved, flatten(like), from_sennit=True)
+
+
+def _rebuilt(path: PathLike, saved: Flat, document: JsonObject) -> PyTree:
     for at, node in saved.layout.nodes.items():
-        part = node.value if isinstance(node, Constant) else node.kind.detail if isinstance(node, Branch) else None
-        if isinstance(part, Foreign):
+        if foreign := foreign_part(node):
             raise FormatError(
-                f"{path} holds {part.description} at {at or 'its root'}, which is not built in. "
+                f"{path} holds {foreign.description} at {at or 'its root'}, which is not built in. "
                 "Build a model of the same shape and pass it as like=."
             )
     arrays = [
-        cell.array if entry["numpy"] else _to_jax(cell.array, at, None)
-        for cell, at, entry in zip(saved.cells, saved.layout.paths, document["slots"])
+        array if entry["numpy"] else placed_like(None, array, at)
+        for array, at, entry in zip(saved.arrays, saved.layout.paths, document["slots"])
     ]
     return unflatten(saved.layout, arrays)
 
 
-def _by_name(tensors: dict[str, np.ndarray]) -> Flat:
+def _by_path(tensors: Tensors, template: Layout) -> Tensors:
+    """Another program's tensors, with `a.b` under the path `['a.b']` if that is where the template has it."""
+    dotted = dotted_names(template)
+    path_of = {name: at for at, name in dotted.items() if name not in dotted and at not in tensors}
+    return {path_of.get(name, name): array for name, array in tensors.items()}
+
+
+def _as_tree(tensors: Tensors) -> Flat:
+    """A tree that has each tensor at the path that names it."""
     sites = tuple(Site(index, bare=True) for index in range(len(tensors)))
     root = Branch(Kind("foreign"), tuple(f".{name}" for name in tensors), sites)
     return Flat.of(Layout(root, (Slot(),) * len(tensors)), tensors.values())
 
 
-def _fill(path: PathLike, saved: Flat, template: Flat, *, from_sennit: bool) -> Any:
-    layout = template.layout
-    _require_room(path, saved, layout)
-    arrays, slots = [], []
-    for index, (cell, uses) in enumerate(zip(template.cells, layout.uses)):
-        # Another program may have saved a tie at only one of its sites.
-        uses = [use for use in uses if from_sennit or use[0] in saved.layout.nodes] or uses
-        (first_path, (array, slot)), *others = [(at, _read_site(path, saved, template, at, site)) for at, site in uses]
-        for at, (other, other_slot) in others:
-            if other_slot.pattern != slot.pattern or _bits(other) != _bits(array):
-                raise TieError(
-                    f"{first_path} and {at} are tied in the template, but {path} holds different values for them. "
-                    "Load it into sn.untie(template)."
-                )
-        frozen = slot.frozen if from_sennit else cell.slot.frozen
-        slots.append(cell.slot._replace(frozen=frozen and not cell.slot.is_state, pattern=slot.pattern))
-        is_numpy = isinstance(cell.array, np.ndarray | np.generic)
-        arrays.append(array if is_numpy else _to_jax(array, layout.paths[index], cell.array))
-    root = wrapped(layout, [index for index, slot in enumerate(slots) if slot.frozen]).root
-
-    def saved_number(at: str, node: Node, in_module: bool) -> Any:
-        """Outside a module, a number or a string is data, such as a step count, and not a setting."""
-        found = saved.layout.nodes.get(at)
-        are_plain = all(isinstance(n, Constant) and type(n.value) in (bool, int, float, str) for n in (node, found))
-        return found.value if are_plain and not in_module else KEEP  # type: ignore[union-attr]
-
-    return Flat.of(Layout(root, tuple(slots)), arrays).build(None if layout.is_module else saved_number)
-
-
-def _require_room(path: PathLike, saved: Flat, layout: Layout) -> None:
-    """Every array and every tie of the file must have a place in the template."""
-    for cell, uses in zip(saved.cells, saved.layout.uses):
-        slots = {}
-        for at, _ in uses:
-            node = layout.nodes.get(at)
-            if isinstance(node, Site):
-                slots[node.slot] = at
-            elif node != Constant(None) or not at.endswith("bias") or np.any(cell.array):
-                raise ValueError(f"{path} holds an array at {at}, but the template has none there.")
-        if len(slots) > 1:
-            raise TieError(
-                f"{' and '.join(slots.values())} are tied in {path}, but not in the template. "
-                "Tie them with sn.tie, and sn.untie the loaded model if you want them apart."
-            )
-
-
-def _read_site(path: PathLike, saved: Flat, template: Flat, at: str, site: Site) -> tuple[Any, Slot]:
-    """What the file holds at a site of the template, as the template would store it."""
-    source = saved.layout.nodes.get(at)
-    if not isinstance(source, Site):
-        raise ValueError(f"The template has an array at {at}, but {path} has none there.")
-    cell = saved.cells[source.slot]
-    found, expected = variable(cell, source.view), variable(template.cells[site.slot], site.view)
-    if found.shape != expected.shape:
-        raise ValueError(f"{at} has shape {found.shape} in {path}, but {expected.shape} in the template.")
-    for quality, test in {"sparse": lambda v: v.pattern is not None, "floating": is_inexact}.items():
-        if test(found) != test(expected):
-            raise ValueError(f"{at} is {quality} in only one of {path} and the template.")
-    if found.pattern:
-        return cell.array, cell.slot._replace(pattern=found.pattern.viewed(invert(site.view)))
-    return apply_view(apply_view(cell.array, source.view), invert(site.view)), cell.slot
-
-
-def _bits(array: Any) -> tuple[Any, bytes]:
-    return array.dtype, np.asarray(array if isinstance(array, np.ndarray) else jax.random.key_data(array)).tobytes()
-
-
-def _to_jax(array: Any, at: str, like: Any) -> jax.Array:
-    if isinstance(array, np.ndarray) and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
-        raise ValueError(f"{at} was saved as {array.dtype}, which JAX would narrow. To load it, {X64_SWITCH}.")
-    return jax.device_put(array, like.sharding if getattr(like, "committed", False) else None)
+def _report_ambiguous_axes(path: PathLike, tensors: Tensors, template: Flat) -> None:
+    found = _by_path(tensors, template.layout)
+    ambiguous = [at for at in ambiguous_weights(template) if at in found]
+    if not ambiguous:
+        return
+    problem = (
+        f"the shape {found[ambiguous[0]].shape} of {ambiguous[0]} does not show whether it is in Sennit's order of "
+        "axes or in PyTorch's, which is transposed. For PyTorch's, call sn.from_torch(path, like). For Sennit's, "
+        "pass check_axes=False."
+    )
+    if is_from_pytorch(path):
+        raise FormatError(f"{path} was written by PyTorch, and {problem}")
+    warnings.warn(f"{path} was not written by Sennit, and {problem}", stacklevel=3)

@@ -1,6 +1,7 @@
 """Writing files so that a crash or a full disk leaves the old ones whole."""
 
 import contextlib
+import errno
 import glob
 import json
 import os
@@ -8,11 +9,13 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-PathLike = str | os.PathLike[str]
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_TOKEN_DIGITS = 8
 
 
 @contextlib.contextmanager
@@ -21,7 +24,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
-    temporary = target.with_name(_temporary_name(target, secrets.token_hex(4)))
+    temporary = target.with_name(_temporary_name(target, secrets.token_hex(_TOKEN_DIGITS // 2)))
     try:
         yield temporary
         with temporary.open("rb+") as file:
@@ -29,7 +32,9 @@ def replacing(path: PathLike) -> Iterator[Path]:
         if target.exists():
             shutil.copymode(target, temporary)
         temporary.replace(target)
+        sync_folder(target.parent)
     except OSError as error:
+        # The user knows the file by its own name.
         if error.errno and error.filename in (None, str(temporary)):
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise
@@ -37,10 +42,27 @@ def replacing(path: PathLike) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def sync_folder(folder: PathLike) -> None:
+    """Flush a folder's list of names to the disk. Until then, a power cut can undo a rename."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:  # Windows opens no folder, and elsewhere one may be writable but not readable.
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EBADF):  # Some file systems cannot do it.
+            raise
+    finally:
+        os.close(descriptor)
+
+
 def remove_leftovers(path: PathLike) -> None:
-    """A process that is killed inside `replacing(path)` leaves its temporary file behind."""
+    """Delete the temporary files that processes left behind when they were killed inside `replacing(path)`."""
     target = Path(os.path.realpath(path))
-    for leftover in target.parent.glob(glob.escape(_temporary_name(target, "/")).replace("/", "[0-9a-f]" * 8)):
+    # A slash can stand for the token, since no file's name holds one.
+    pattern = glob.escape(_temporary_name(target, "/")).replace("/", "[0-9a-f]" * _TOKEN_DIGITS)
+    for leftover in target.parent.glob(pattern):
         leftover.unlink(missing_ok=True)
 
 
@@ -49,6 +71,7 @@ def _temporary_name(target: Path, token: str) -> str:
 
 
 def write_json(path: PathLike, contents: dict[str, Any]) -> None:
+    """Write indented JSON, all at once."""
     with replacing(path) as temporary:
         temporary.write_text(json.dumps(contents, indent=2) + "\n")
 

@@ -24,6 +24,7 @@ nav:
   - ties.md
   - training.md
   - layers.md
+  - writing-a-layer.md
   - devices.md
   - flat.md
   - photos.md

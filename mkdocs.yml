@@ -34,6 +34,7 @@ nav:
   - estimators.md
   - command-line.md
   - data.md
+  - writing-a-reader.md
   - machines.md
   - coming-from.md
   - format.md

@@ -19,7 +19,8 @@ def train(kind: str) -> None:
     with tempfile.TemporaryDirectory() as name:
         out = Path(name)
         seconds, memory = measure("train", "--model", kind, "--out", out)
-        metrics, atoms = json.loads((out / runs.METRICS).read_text()), sn.load(out / runs.MODEL).model.atoms
+        metrics = json.loads((out / runs.METRICS).read_text())
+        atoms = sn.load(out / runs.MODEL).model.atoms
         if kind == "tied":
             shutil.copy(out / runs.FILTERS, PICTURES)
     draw(kind, atoms.reshape(-1, 12, 12, 1) if atoms.ndim == 2 else np.moveaxis(atoms, -1, 0))

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -22,10 +23,12 @@ def measure(*arguments: object) -> tuple[float, float]:
     start = time.perf_counter()
     finished = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "Wrote" in finished.stderr, finished.stderr
-    return time.perf_counter() - start, int(finished.stdout) / (2**20 if sys.platform == "darwin" else 2**10)
+    units_per_mib = 2**20 if sys.platform == "darwin" else 2**10
+    return time.perf_counter() - start, int(finished.stdout) / units_per_mib
 
 
 def write_matrix(folder: Path, factor: int) -> Path:
+    """`factor` times 200,000 rows, which are patches of photos."""
     patches = photos.patches()[0]
     rows = np.lib.format.open_memmap(folder / "rows.npy", "w+", np.float32, (4 * factor * len(patches), 144))
     for start in range(0, len(rows), len(patches)):
@@ -35,6 +38,7 @@ def write_matrix(folder: Path, factor: int) -> Path:
 
 
 def write_images(folder: Path, factor: int) -> Path:
+    """`factor` times 60 photos."""
     (folder / "images").mkdir()
     for number in range(60 * factor):
         photo = np.roll(photos.photos()[number % 6][..., 0], number, axis=1)
@@ -42,7 +46,7 @@ def write_images(folder: Path, factor: int) -> Path:
     return folder / "images"
 
 
-def compare(title: str, write: object) -> None:
+def compare(title: str, write: Callable[[Path, int], Path]) -> None:
     print(f"\n{title}; ten times the data gets ten times the steps")
     print(f"  {'':10}{'usual':>20}{'ten times':>20}{'growth':>16}")
     results: dict[str, list[tuple[float, float]]] = {"train": [], "encode": []}

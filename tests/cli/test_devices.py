@@ -25,6 +25,7 @@ def reaches_the_data(sennit, tmp_path, monkeypatch):
 
     def attempt(memory, *arguments):
         monkeypatch.setattr(cluster, "memory_of", lambda device: memory)
+        monkeypatch.setattr(cluster, "host_memory", lambda: memory)
         status, printed = sennit("train", *arguments, "--out", tmp_path / "run")
         assert status == 77 or ("--atoms" in printed and f"has {memory / GIB:,.1f} GiB" in printed)
         return status == 77
@@ -41,6 +42,19 @@ def test_the_limit_on_atoms_follows_the_memory_of_the_device(reaches_the_data, t
     maps = ("--model", "conv-psd", "--atoms", 100_000)  # One batch of codes takes 1.7 GiB.
     assert [reaches_the_data(size * GIB, *maps) for size in (4, 80)] == [False, True]
     assert not reaches_the_data(4 * GIB, "--batch-size", 50_000, "--atoms", 50_000)
+
+
+def test_a_card_needs_no_room_for_the_checkpoint_and_its_machine_none_for_the_codes(sennit, tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster, "host_memory", lambda: 4 * GIB)
+    monkeypatch.setattr(train.PatchSampler, "dataset", lambda *_: sys.exit(77))
+
+    def on_a_card(size):
+        card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": size * GIB})
+        monkeypatch.setattr(cluster, "start", lambda *_: cluster.Placement(card))
+        return sennit("train", "--model", "conv-psd", "--atoms", 100_000, "--out", tmp_path)
+
+    assert "but the device has 4.0 GiB" in on_a_card(4)[1]
+    assert on_a_card(80)[0] == 77
 
 
 def test_memory_is_that_of_the_card_or_the_least_of_the_machine_and_its_container(tmp_path, monkeypatch):

@@ -120,6 +120,11 @@ def test_a_transparent_colour(read):
     assert read("x.png", data).tolist() == [[0.5, 1]]
 
 
+def test_a_compression_without_a_decoder_is_refused_by_name(read):
+    with pytest.raises(DataError, match="x.tif has the compression THUNDERSCAN"):
+        read("x.tif", with_tag_changed(tiff(GREY), 259, 8, struct.pack("<H", 32809)))
+
+
 @pytest.mark.parametrize("bits", [20, 24])
 def test_integers_between_sixteen_and_thirty_two_bits_are_refused_by_name(read, bits):
     data = with_tag_changed(tiff(np.zeros((4, 4), np.uint32)), 258, 8, bytes([bits]))

@@ -137,13 +137,20 @@ def _require_room(
     recipe: Recipe, settings: Settings, sample_shape: tuple[int, ...], placement: cluster.Placement
 ) -> None:
     preprocessing.require_possible(settings, sample_shape)
-    needed = recipe.memory(settings, sample_shape, settings.batch_size // placement.count)
-    available = cluster.memory_of(placement.home)
-    if available is not None and needed > available:
-        raise ValueError(
-            f"--atoms {settings.atoms} with --batch-size {settings.batch_size} needs about {needed / 2**30:,.1f} GiB, "
-            f"but the {placement.home.platform.upper()} has {available / 2**30:,.1f} GiB. Lower either."
-        )
+    memory = recipe.memory(settings, sample_shape, settings.batch_size // placement.count)
+    if placement.home.platform == "cpu":
+        needs = {"this machine": (memory.device + memory.host, cluster.host_memory())}
+    else:
+        needs = {
+            "the device": (memory.device, cluster.memory_of(placement.home)),
+            "this machine": (memory.host, cluster.host_memory()),
+        }
+    for place, (needed, available) in needs.items():
+        if available is not None and needed > available:
+            raise ValueError(
+                f"--atoms {settings.atoms} with --batch-size {settings.batch_size} needs about "
+                f"{needed / 2**30:,.1f} GiB, but {place} has {available / 2**30:,.1f} GiB. Lower either."
+            )
 
 
 def _warn_of_batch_size(given: Options, settings: Settings, dataset: Dataset, placement: cluster.Placement) -> None:

@@ -152,6 +152,11 @@ def memory_of(device: jax.Device) -> int | None:
     """The bytes that arrays on this device may take, if that can be told."""
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit")
+    return host_memory()
+
+
+def host_memory() -> int | None:
+    """The bytes of this machine, or of its container if that has fewer."""
     limits = []
     with contextlib.suppress(AttributeError, ValueError):  # Not every system has these names.
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

@@ -30,7 +30,7 @@ class TopKRecipe(Recipe):
 
     defaults: ClassVar[Options] = {**Recipe.defaults, "lam": 0.0, "rate": 0.01}
     own_options = ("k",)
-    weight_copies = 2 * Recipe.weight_copies
+    matrices = 2
 
     def completed(self, settings: Settings) -> Settings:
         k = settings.k or math.ceil(settings.atoms / _ATOMS_PER_ACTIVE_UNIT)

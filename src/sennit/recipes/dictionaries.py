@@ -38,7 +38,7 @@ class PSDRecipe(Recipe):
 
     defaults: ClassVar[Options] = {**Recipe.defaults, "lam": 1.5, "rate": 0.02}
     needs_penalty = True
-    weight_copies = 2 * Recipe.weight_copies
+    matrices = 2
     code_copies = 12
 
     def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseCoder:

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import optax
@@ -14,6 +14,17 @@ from sennit.recipes.settings import Options, Settings
 from sennit.unsup.models.pipeline import Pipeline, Preprocessor, SparseModel
 
 _BYTES_PER_VALUE = 4
+# Of each weight: the first one, the current one, its gradient, its update and Adam's two moments.
+_COPIES_ON_DEVICE = 6
+# Of the weight and its moments, as a checkpoint is fetched and then encoded.
+_COPIES_ON_HOST = 6
+
+
+class Memory(NamedTuple):
+    """The bytes that a run needs at its peak, roughly. On a CPU, the two add up."""
+
+    device: int
+    host: int
 
 
 class Recipe(abc.ABC):
@@ -35,8 +46,8 @@ class Recipe(abc.ABC):
     """Settings that are an error with a model that does not list them."""
     needs_images: ClassVar[bool] = False
     needs_penalty: ClassVar[bool] = False
-    weight_copies: ClassVar[int] = 12
-    """How many arrays the size of the dictionary a run holds at its peak: weights, gradients, moments, a checkpoint."""
+    matrices: ClassVar[int] = 1
+    """How many weights the size of the dictionary the model has."""
     code_copies: ClassVar[int] = 4
     """How many arrays the size of a batch's codes a step holds at its peak."""
 
@@ -84,8 +95,9 @@ class Recipe(abc.ABC):
         """The number of entries in one sample's code."""
         return settings.atoms
 
-    def memory(self, settings: Settings, sample_shape: tuple[int, ...], batch_size: int) -> int:
-        """About how many bytes training needs on a device that takes `batch_size` samples a step."""
-        weights = self.weight_copies * settings.atoms * self.atom_size(settings, sample_shape)
+    def memory(self, settings: Settings, sample_shape: tuple[int, ...], batch_size: int) -> Memory:
+        """What training needs, with a device that takes `batch_size` samples a step."""
+        weights = self.matrices * settings.atoms * self.atom_size(settings, sample_shape)
         codes = self.code_copies * batch_size * self.code_size(settings, sample_shape)
-        return _BYTES_PER_VALUE * (weights + codes)
+        on_device = _COPIES_ON_DEVICE * weights + codes
+        return Memory(_BYTES_PER_VALUE * on_device, _BYTES_PER_VALUE * _COPIES_ON_HOST * weights)

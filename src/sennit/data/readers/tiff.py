@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import numpy as np
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, TiffPage
 
 from sennit.data.errors import DataError
 from sennit.data.pixels import from_inks, over_background, require_size, scaled, upright, white_level
@@ -86,6 +86,9 @@ def _require_readable(name: str, page: TiffPage, file_bytes: int) -> None:
         raise DataError(f"{name} has the colour model {model_name}. Convert it to grey or RGB.")
     if page.samplesperpixel - _COLOR_CHANNELS[model] not in (0, 1):
         raise DataError(f"{name} has {page.samplesperpixel} bands of kind {model_name}. Convert it to grey or RGB.")
+    if page.compression not in TIFF.DECOMPRESSORS:
+        compression = getattr(page.compression, "name", page.compression)
+        raise DataError(f"{name} has the compression {compression}, for which there is no decoder. Save it with LZW.")
     if page.dtype is None or (page.dtype.kind in "iu" and page.bitspersample in range(17, 32)):
         raise DataError(f"{name} has samples of {page.bitspersample} bits. Convert it to 16 bits, or to floats.")
     if page.imagedepth != 1 or page.dtype.kind == "c":

@@ -20,7 +20,7 @@ GIB = 2**30
 def reaches_the_data(sennit, tmp_path, monkeypatch):
     """Whether `train` gets as far as drawing samples, on a device with so many bytes."""
 
-    def stop(sampler, settings):
+    def stop(*arguments):
         sys.exit(77)
 
     def attempt(memory, *arguments):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from sennit.data import DataError, Rows, stored
+from sennit.data import DataError, Rows, open_data, stored
 
 X = np.arange(120.0).reshape(20, 6)
 WRITERS = {
@@ -52,6 +52,43 @@ def test_files_are_joined_in_order(write, index):
     rows = Rows(paths)
     assert rows.names == tuple(map(str, paths))
     np.testing.assert_array_equal(rows[index], np.float32(X[index]), strict=True)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_scattered_rows_of_each_format_across_windows(write, monkeypatch, name):
+    monkeypatch.setattr(stored, "WINDOW_BYTES", 2**12)
+    many = np.arange(3000 * 6).reshape(-1, 6) % 251
+    rows = Rows([write(many.astype(jnp.bfloat16), name)])
+    for index in (np.arange(0, 3000, 301), np.arange(0, 3000, 2)):
+        np.testing.assert_array_equal(rows[index], many[index])
+
+
+@pytest.mark.parametrize("shape", [(4, 5, 6), (20, 1, 6), (2, 2, 5, 6)])
+@pytest.mark.parametrize(("dtype", "order"), [("f2", "C"), ("f2", "F"), (jnp.bfloat16, "C")])
+def test_sequences_are_read_as_rows(write, shape, dtype, order):
+    paths = [write(X.reshape(shape).astype(dtype, order)), write(-X.reshape(shape), "compressed.npz")]
+    rows, index = open_data(paths, rows=True), np.array([39, 0, 7, 7, 8, 3, 19, 20])
+    assert (rows.shape, rows.sequence_length) == ((40, 6), 20 // shape[0])
+    np.testing.assert_array_equal(rows[index], np.vstack([X, -X])[index])
+
+
+@pytest.mark.parametrize(
+    ("values", "is_warned"),
+    [
+        (np.zeros((5, 8, 12), "f2"), True),
+        (np.full((5, 8, 8), -1, jnp.bfloat16), True),
+        (np.full((5, 8, 8), 2.5), True),
+        (np.full((5, 8, 8), 0.5), False),
+        (np.full((5, 8, 8), 200.0), False),
+        (np.zeros((5, 8, 12), "u1"), False),
+        (np.zeros((8, 12, 3)), False),
+    ],
+)
+def test_what_may_be_activations_is_read_as_pictures_only_with_a_warning(write, caplog, values, is_warned):
+    open_data(write(values), rows=False)
+    assert not caplog.text
+    open_data(write(values))
+    assert ("--rows" in caplog.text) == is_warned
 
 
 def test_several_compressed_files_do_not_mix(tmp_path):

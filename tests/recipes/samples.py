@@ -9,7 +9,7 @@ from sennit.recipes.table import choose
 
 
 def dataset_of(path, **options):
-    sampler = sampler_for(open_data(path))
+    sampler = sampler_for(open_data(path, rows=options.get("rows")))
     _, settings = choose({"version": VERSION, **options}, sampler)
     return sampler.dataset(settings)
 

@@ -1,9 +1,12 @@
+import itertools
+
 import numpy as np
 import pytest
 import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 
+import sennit as sn
 from sennit.data import DataError, open_data
 from sennit.recipes.rows import Without
 from sennit.recipes.samplers import sampler_for
@@ -30,6 +33,33 @@ def test_every_row_is_trained_on_or_held_out_and_no_class_is_lost(tmp_path, coun
     trained = dataset.training[:][:, 0]
     assert sorted([*trained, *dataset.held_out[:, 0]]) == list(range(count))
     assert count < 100 or len(set(trained % 10)) == 10
+
+
+@pytest.mark.parametrize("shape", [(10, 7), (95, 16), (300, 400)])
+def test_whole_sequences_are_held_out(tmp_path, shape):
+    sequences, positions = np.indices(shape)
+    dataset = dataset_of(saved(tmp_path, np.dstack([sequences, positions])), rows=True)
+    held = np.unique(dataset.held_out[:, 0])
+    assert len(held) == min(shape[0] // 10, 20)
+    assert not np.isin(dataset.training[:][:, 0], held).any()
+    assert len(dataset.training) + len(dataset.held_out) == sequences.size
+
+
+@pytest.mark.parametrize("shape", [(20_000, 1), (2, 10_000, 1)])
+def test_other_rows_are_held_out_in_blocks_from_all_over_the_data(tmp_path, shape):
+    held = dataset_of(saved(tmp_path, np.arange(20_000).reshape(shape)), rows=True).held_out[:, 0]
+    assert np.bincount(held.astype(int) // 1000).tolist() == [100] * 20
+    assert (np.diff(held) > 1).sum() < 20
+
+
+def test_the_first_batches_of_activations_come_from_all_over_the_file(tmp_path):
+    activations = np.zeros((400, 64, 1024), np.float16)
+    activations[..., 0] = np.arange(400)[:, None]
+    dataset = dataset_of(saved(tmp_path, activations), rows=True)
+    batches = itertools.islice(sn.DataLoader(dataset.training, batch_size=32, shuffle=True, window=dataset.window), 50)
+    counts = np.bincount(np.concatenate([batch[:, 0] for batch in batches]).astype(int))
+    # Drawn freely, 1,600 rows reach 356 of the 360 sequences on average.
+    assert (counts > 0).sum() > 345
 
 
 @given(st.sets(st.integers(0, 29), max_size=29))

@@ -27,37 +27,41 @@ _VALUES_AT_ONCE = 1 << 19
 def encode(
     model: flags.ModelPath,
     data: Annotated[list[Path], Argument(help="Images, folders of them, or arrays.")],
-    out: Annotated[Path, Option(help="The .npy file to write: the codes of each row or patch, in order.")],
+    out: Annotated[Path, Option(help="For the codes of each row or patch, in order: .npy, or .npz for CSR.")],
     exact: Annotated[bool, Option("--exact", help="Use the solver in place of the encoder.")] = False,
     stride: Annotated[int | None, Option(min=1, help="Pixels between patches.", show_default="the patch")] = None,
+    rows: flags.AsRows = None,
     device: flags.Device = None,
     deterministic: flags.Deterministic = None,
 ) -> None:
     """Write the codes of some data."""
-    files = data_files(data, skip=runs.files_of_run)
-    outputs.require_writable(out, files)
     if deterministic:
         cluster.make_deterministic()
     cluster.keep_to(device)
     model = runs.model_file(model)
     pipeline = to(runs.load_pipeline(model), device)
-    sampler = sampler_for(open_data(files))
+    sample_shape = pipeline.preprocess.sample_shape
+    as_rows = len(sample_shape) == 1 if rows is None else rows
+    files = data_files(data, skip=runs.files_of_run, rows=as_rows)
+    outputs.require_writable(out, files)
+    sampler = sampler_for(open_data(files, rows=as_rows))
+    if rows:
+        sampler.require_use_for("sequences", wanted_by="--rows")
     if stride:
         sampler.require_use_for("stride")
 
-    sample_shape = pipeline.preprocess.sample_shape
     features = math.prod(sample_shape)
     codes_of = functools.partial(jax.jit(Pipeline.infer if exact else Pipeline.encode), pipeline)
     code = jax.eval_shape(codes_of, np.zeros((1, features), np.float32))
     size = max(1, _VALUES_AT_ONCE // max(code.size, features))
     count, widest = 0, 0.0
     with outputs.writing(out, code.shape[1:]) as append:
-        for rows in sampler.stream(sample_shape, stride, size):
-            codes = in_blocks(codes_of, rows, size)
+        for samples in sampler.stream(sample_shape, stride, size):
+            codes = in_blocks(codes_of, samples, size)
             _require_finite(codes, count, sampler.name)
             append(codes)
-            count += len(rows)
-            widest = max(widest, float(rows.max()) - float(rows.min()))
+            count += len(samples)
+            widest = max(widest, float(samples.max()) - float(samples.min()))
     _warn_of_units(pipeline, widest)
     say(f"Wrote codes of shape {(count, *code.shape[1:])} to {out}, with {model}.")
 

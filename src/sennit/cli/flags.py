@@ -9,6 +9,7 @@ from typer import Argument, Option
 from sennit.recipes.table import RECIPES
 
 ModelPath = Annotated[Path, Argument(help="A model.safetensors from `sennit train`, or its folder.")]
+AsRows = Annotated[bool | None, Option(help="Read (sequences, positions, width) as rows, not as pictures.")]
 Device = Annotated[str | None, Option(help="cpu, gpu, gpu:1 and so on.", show_default="a GPU if any")]
 Deterministic = Annotated[
     bool | None, Option("--deterministic", help="On a GPU, repeat a result bit for bit, at some cost in speed.")

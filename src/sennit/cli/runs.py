@@ -179,7 +179,10 @@ def _resumed_options(folder: Path, given: Options) -> Options:
 
 
 def _conflicts(saved: Options, given: Options) -> list[str]:
-    return [name for name, value in given.items() if name not in MAY_CHANGE and saved.get(name) != value]
+    conflicts = [name for name, value in given.items() if name not in MAY_CHANGE and saved.get(name) != value]
+    if "validation" in given and "validation" not in saved:  # The rows that were held out would be trained on.
+        conflicts.append("validation")
+    return conflicts
 
 
 def _saved_options(folder: Path) -> Options:

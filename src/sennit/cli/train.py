@@ -10,18 +10,15 @@ from typer import Argument, Option
 
 from sennit.cli import flags, reports, runs
 from sennit.cli.flags import by_model
+from sennit.cli.inputs import open_inputs
 from sennit.cli.messages import say, warn
 from sennit.core.traversal import flatten, unflatten
-from sennit.data.folders import data_files
-from sennit.data.opening import bundled_photos, open_data
 from sennit.devices import cluster
 from sennit.devices.placement import to
 from sennit.devices.processes import from_first
 from sennit.recipes import preprocessing
-from sennit.recipes.datasets import Dataset, Sampler
-from sennit.recipes.patches import PatchSampler
+from sennit.recipes.datasets import Dataset
 from sennit.recipes.recipe import Recipe
-from sennit.recipes.samplers import sampler_for
 from sennit.recipes.settings import Options, Settings, options_among
 from sennit.recipes.table import DEFAULT_MODEL, RECIPES, choose
 from sennit.training.callbacks import AtStart, Callback, Progress, throttle
@@ -56,6 +53,10 @@ def train(
     color: Annotated[bool | None, Option("--color", help="Learn colour filters.")] = None,
     whiten: Annotated[bool | None, Option(help="Whiten the data.", show_default="images only")] = None,
     samples: Annotated[int | None, Option(min=10, help="Patches to draw from images.", show_default="50000")] = None,
+    rows: flags.AsRows = None,
+    validation: Annotated[
+        list[Path] | None, Option(help="Data to judge the model on.", show_default="a tenth is held out")
+    ] = None,
     keep_outliers: Annotated[bool | None, Option("--keep-outliers", help="Train on rows far from the rest.")] = None,
     batch_size: Annotated[
         int | None, Option(min=1, help="Samples a step.", show_default=by_model("batch_size"))
@@ -79,16 +80,16 @@ def train(
     """Learn a tied or sparse autoencoder, or a dictionary, from images or arrays."""
     given = options_among(locals())
     with runs.opened(out, given, resume=resume, overwrite=overwrite, is_writer=not process_id) as run:
-        sampler = _sampler(data or _paths(run.options, "data"), run)
-        recipe, settings = choose(run.options, sampler)
+        inputs = open_inputs(run, data, validation)
+        recipe, settings = choose(run.options, inputs.training)
 
         if settings.deterministic:
             cluster.make_deterministic()
         placement = cluster.start(device, devices, coordinator, num_processes, process_id)
-        settings = _agreed(settings, [checkpoint_every, sampler.outline()])
-        _require_room(recipe, settings, sampler.sample_shape(settings), placement)
+        settings = _agreed(settings, [checkpoint_every, inputs.outline()])
+        _require_room(recipe, settings, inputs.training.sample_shape(settings), placement)
 
-        dataset = sampler.dataset(settings)
+        dataset = inputs.training.dataset(settings, inputs.validation)
         _warn_of_batch_size(given, settings, dataset, placement)
         pipeline = _of_first_process(recipe.pipeline(settings, dataset))
 
@@ -108,20 +109,6 @@ def train(
             trained = to(trained, placement.home)
             figures = recipe.metrics(settings, trained, dataset)
             reports.report(run, trained, figures, result, dataset)
-
-
-def _paths(options: Options, name: str) -> list[Path]:
-    paths = options.get(name, [])
-    assert isinstance(paths, list)
-    return list(map(Path, paths))
-
-
-def _sampler(paths: list[Path], run: runs.Run) -> Sampler:
-    if not paths:
-        return PatchSampler(bundled_photos(), "the bundled photos")
-    files = data_files(paths, skip=runs.files_of_run)
-    run.require_apart_from(files)
-    return sampler_for(open_data(files))
 
 
 def _agreed(settings: Settings, more: object) -> Settings:

@@ -6,19 +6,22 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from sennit.data.errors import DataError, reading
-from sennit.data.formats import FAMILIES, FORMATS, format_of, split_member
+from sennit.data.formats import FAMILIES, FORMATS, Family, format_of, split_member
 
 Skip = Callable[[Path], Collection[str]]
 """From a folder to the names in it that are not data."""
 
 
-def data_files(paths: Iterable[str | os.PathLike[str]], skip: Skip = lambda folder: ()) -> list[Path]:
-    """The files that these files and folders stand for, in order, each of a known format."""
+def data_files(
+    paths: Iterable[str | os.PathLike[str]], *, skip: Skip = lambda folder: (), rows: bool | None = None
+) -> list[Path]:
+    """The files that these files and folders stand for, in order. With `rows`, a folder's images come last."""
+    families = sorted(FAMILIES, key=lambda family: bool(rows) and family == "images")
     files = []
     for path in map(Path, paths):
         with reading(path):
             if path.is_dir():
-                files += _files_in(path, skip)
+                files += _files_in(path, skip, families)
             else:
                 _require_known(path)
                 files.append(path)
@@ -37,13 +40,13 @@ def _require_known(path: Path) -> None:
     format_of(file)
 
 
-def _files_in(folder: Path, skip: Skip) -> list[Path]:
+def _files_in(folder: Path, skip: Skip, families: list[Family]) -> list[Path]:
     """The files of one family only, since labels often lie beside the data in another format."""
     known = [file for file in _walk(folder, skip, above=()) if file.suffix.lower() in FORMATS]
     if not known:
         raise DataError(f"{folder} is a folder with no images or arrays in it ({' '.join(FORMATS)}).")
-    by_family = {family: [file for file in known if format_of(file).family == family] for family in FAMILIES}
-    chosen, *others = [family for family in FAMILIES if by_family[family]]
+    by_family = {family: [file for file in known if format_of(file).family == family] for family in families}
+    chosen, *others = [family for family in families if by_family[family]]
     for family in others:
         example = str(by_family[family][0])
         logging.getLogger("sennit").warning("%r and any other %s beside the %s are skipped.", example, family, chosen)

@@ -1,5 +1,6 @@
 """From the paths that a user names to one matrix or one sequence of images."""
 
+import logging
 import os
 from collections.abc import Iterable
 from importlib import resources
@@ -12,16 +13,22 @@ from sennit.data.folders import data_files
 from sennit.data.formats import open_file
 from sennit.data.images import Images
 from sennit.data.rows import Rows
+from sennit.data.sequences import Sequences, may_be_sequences
 from sennit.data.sources import ImageSource, Opened
 
 _PHOTOS = ("camera.png", "astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg", "grass.png")
 
 
-def open_data(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> Rows | Images:
+def open_data(
+    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], *, rows: bool | None = None
+) -> Rows | Images:
     """Open files and folders as the command line does. Values are read only when they are asked for.
 
     Args:
         paths: One path or several. A folder is walked, and `FILE.npz:NAME` picks one array of a file.
+        rows: What an array of three or more axes holds. With True, every axis but the last counts rows, as in
+            activations `(sequences, positions, width)`. With False it is a stack of images, and so it is by
+            default, with a warning if it does not look like one.
 
     Returns:
         `Rows` if every file holds a matrix, or `Images` if every file holds pictures or a stack of them.
@@ -39,16 +46,23 @@ def open_data(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) 
     """
     if isinstance(paths, str | os.PathLike):
         paths = [paths]
-    files = [open_file(file) for file in data_files(paths)]
+    files = [open_file(file) for file in data_files(paths, rows=rows)]
     if not files:
         raise DataError("No data files were named.")
+    if rows:
+        files = list(map(_as_matrix, files))
     matrices = [file for file in files if _is_matrix(file)]
     pictures = [file for file in files if not _is_matrix(file)]
     if matrices and pictures:
         raise DataError(
             f"{matrices[0].name} is a matrix, but {pictures[0].name} holds images. Give one kind or the other."
         )
-    return Rows(matrices) if matrices else Images(pictures)
+    if matrices:
+        return Rows(matrices)
+    images = Images(pictures)
+    if rows is None:
+        _warn_if_no_picture(pictures[0])
+    return images
 
 
 def read_image(path: str | os.PathLike[str], *, color: bool, page: int = 0) -> np.ndarray:
@@ -64,3 +78,17 @@ def bundled_photos() -> Images:
 
 def _is_matrix(file: Opened) -> bool:
     return not isinstance(file.source, ImageSource) and len(file.source.shape) == 2
+
+
+def _as_matrix(file: Opened) -> Opened:
+    if isinstance(file.source, ImageSource) or _is_matrix(file):
+        return file
+    return Opened(file.name, Sequences(file.source))
+
+
+def _warn_if_no_picture(file: Opened) -> None:
+    if not isinstance(file.source, ImageSource) and may_be_sequences(file.source):
+        logging.getLogger("sennit").warning(
+            f"{file.name} of shape {file.source.shape} is read as grey pictures. If it is (sequences, positions, "
+            "width), pass --rows (rows=True in Python); if it is pictures, --no-rows says so."
+        )

@@ -7,6 +7,7 @@ import numpy as np
 
 from sennit.data.errors import DataError, reading
 from sennit.data.formats import open_file
+from sennit.data.sequences import Sequences
 from sennit.data.sources import ImageSource, Opened, RowSource
 
 
@@ -22,6 +23,7 @@ class Rows:
     Attributes:
         shape: `(samples, features)`.
         names: The name of each file.
+        sequence_length: The rows in one sequence, if every file holds sequences of that length, or else 1.
     """
 
     dtype = np.dtype(np.float32)
@@ -33,6 +35,8 @@ class Rows:
         self._starts = np.cumsum([0, *(file.source.shape[0] for file in self._files)])
         self.names = tuple(file.name for file in self._files)
         self.shape = (int(self._starts[-1]), _common_width(self._files))
+        lengths = {file.source.length if isinstance(file.source, Sequences) else 1 for file in self._files}
+        self.sequence_length = lengths.pop() if len(lengths) == 1 else 1
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -67,7 +67,7 @@ def _axes(name: str, shape: tuple[int, ...]) -> str:
         case (_, _, 1 | 2 | 3 | 4) | (_, 1, _) | (_, 1 | 3, _, 3 | 4):
             raise DataError(
                 f"{name} has the ambiguous shape {shape}. Save a matrix as (samples, features), "
-                "or images more than four pixels high and wide as (n, height, width, channels)."
+                "or images more than four pixels high and wide as (n, height, width, channels), or pass --rows."
             )
         case (_, _, _):
             return "nhw"
@@ -77,5 +77,5 @@ def _axes(name: str, shape: tuple[int, ...]) -> str:
             return "nchw"
     raise DataError(
         f"{name} has shape {shape}, but a stack of images is (n, height, width) or (n, height, width, channels) "
-        "with 1, 3 or 4 channels."
+        "with 1, 3 or 4 channels. To read every axis but the last as rows, pass --rows."
     )

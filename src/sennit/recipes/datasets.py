@@ -15,7 +15,7 @@ from sennit.training.batches import DataLoader
 MOST_HELD_OUT = 5000
 MOST_FITTED = 20_000
 IMAGE_OPTIONS = ("patch", "color", "samples", "kernel", "stride")
-MATRIX_OPTIONS = ("keep_outliers",)
+MATRIX_OPTIONS = ("keep_outliers", "sequences")
 
 # The most values that the held-out and the fitting samples may each have.
 _MOST_VALUES_IN_MEMORY = 1 << 24
@@ -88,8 +88,8 @@ class Sampler(abc.ABC):
         """`(features,)` for a row, or `(h, w, c)` for a patch."""
 
     @abc.abstractmethod
-    def dataset(self, settings: Settings) -> Dataset:
-        """Samples to train on, and others to hold out."""
+    def dataset(self, settings: Settings, validation: "Sampler | None" = None) -> Dataset:
+        """Samples to train on, and others to judge by: from `validation`, or else held out from this data."""
 
     @abc.abstractmethod
     def blocks(self, sample_shape: tuple[int, ...], stride: int | None) -> Iterator[np.ndarray]:

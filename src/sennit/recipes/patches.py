@@ -40,7 +40,7 @@ class PatchSampler(Sampler):
         assert settings.patch is not None
         return settings.patch, settings.patch, 3 if settings.color else 1
 
-    def dataset(self, settings: Settings) -> Dataset:
+    def dataset(self, settings: Settings, validation: Sampler | None = None) -> Dataset:
         """No held-out patch overlaps one that is trained on."""
         assert settings.samples is not None
         shape, count = self.sample_shape(settings), settings.samples
@@ -49,7 +49,13 @@ class PatchSampler(Sampler):
             raise ValueError(f"{count:,} patches of {side}×{side} take more than 4 GiB. Lower --samples or --patch.")
         most = datasets.rows_in_memory(shape)
         held_count = max(16, min(datasets.MOST_HELD_OUT, count // 5, most))
-        training, held_out = self._draw(shape, count, held_count, settings.seed)
+        if validation is None:
+            training, held_out = self._draw_and_hold_out(shape, count, held_count, settings.seed)
+        elif isinstance(validation, PatchSampler):
+            training = self._draw(shape, count, settings.seed)
+            held_out = validation._draw(shape, held_count, settings.seed)
+        else:
+            raise DataError(f"{validation.name} is a matrix, but {self.name} holds images.")
         fitting = training[:: math.ceil(len(training) / min(datasets.MOST_FITTED, most))]
         return Dataset(self.name, shape, training, held_out, fitting, datasets.checksum(training))
 
@@ -71,8 +77,15 @@ class PatchSampler(Sampler):
                     f"{left_out:,} patches of {self.images.name(index)} touch a hole, and are left out of its grid."
                 )
 
-    def _draw(self, shape: tuple[int, ...], count: int, held_count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """The patches to train on, and those to hold out."""
+    def _draw(self, shape: tuple[int, ...], count: int, seed: int) -> np.ndarray:
+        patches = _Quota(shape, count, np.ones(len(self.images), bool))
+        for index in own_share(len(self.images)):
+            patches.fill(index, self._read(index, shape), np.random.default_rng([seed, index]))
+        return patches.gathered(self.name)
+
+    def _draw_and_hold_out(
+        self, shape: tuple[int, ...], count: int, held_count: int, seed: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         images = len(self.images)
         by_strips = images < _MANY_IMAGES and self._all_have_two_strips(shape)
         if by_strips:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,21 @@ from sennit.recipes.outliers import Fence
 from sennit.recipes.settings import Options, Settings
 
 _VALUES_AT_ONCE = 1 << 21
-# Rows are shuffled within windows of this many values.
+# Narrow rows are shuffled within windows of this many values, so that reads stay close together.
 _WINDOW_VALUES = 1 << 23
+# A row of this many features is worth a read of its own, so its window is what a system's cache can hold.
+_WIDE = 256
+_WIDE_WINDOW_VALUES = 1 << 30
+_MOST_WINDOW_ROWS = 1 << 22
+# Enough to spread over data that is sorted.
+_HELD_OUT_BLOCKS = 20
+_NO_ROWS = np.zeros(0, np.int64)
+
+
+class _Survey(NamedTuple):
+    checksum: int
+    outliers: int
+    left_out: np.ndarray
 
 
 class RowSampler(Sampler):
@@ -38,28 +51,33 @@ class RowSampler(Sampler):
     def sample_shape(self, settings: Settings) -> tuple[int, ...]:
         return self.rows.shape[1:]
 
-    def dataset(self, settings: Settings) -> Dataset:
+    def dataset(self, settings: Settings, validation: Sampler | None = None) -> Dataset:
         rows, shape = self.rows, self.sample_shape(settings)
         if len(rows) < 3:
             raise DataError(f"{self.name} has {len(rows)} rows, but training and holding out need at least 3.")
         most = datasets.rows_in_memory(shape)
-        held = _one_in_each_stretch(len(rows), min(datasets.MOST_HELD_OUT, most))
+        held = _NO_ROWS if validation else _rows_to_hold_out(rows, settings, min(datasets.MOST_HELD_OUT, most))
         fitting = _random_rows(Without(rows, held), min(datasets.MOST_FITTED, most))
         fence = from_first(Fence.around(fitting))
-        checksum, outliers = _survey(rows, fence)
-
-        keeps_outliers = bool(settings.keep_outliers) or settings.version is None
-        self._warn_of(outliers, keeps_outliers)
-        skipped = held
-        if not keeps_outliers:
+        survey = self._survey(fence, settings)
+        if len(survey.left_out):
             fitting = fitting[~fence.excludes(fitting)]
-            skipped = np.union1d(held, outliers)
-            held = np.setdiff1d(held, outliers)
-        if not len(held):
-            raise DataError(f"{self.name}: every held-out row is an outlier. Pass --keep-outliers.")
-        window = _WINDOW_VALUES // rows.shape[1] or 1
+
+        outliers = survey.outliers
+        held_out: Matrix
+        if validation:
+            validation = self._alike(validation)
+            other = validation._survey(fence, settings)
+            held_out = Without(validation.rows, other.left_out)
+            outliers += other.outliers
+        else:
+            held_out = _shared(rows, _at_most(np.setdiff1d(held, survey.left_out), most))
+        if not len(held_out):
+            name = (validation or self).name
+            raise DataError(f"{name}: every held-out row is an outlier. Check its units, or pass --keep-outliers.")
+        training = Without(rows, np.union1d(held, survey.left_out))
         return Dataset(
-            self.name, shape, Without(rows, skipped), _shared(rows, held), fitting, checksum, window, len(outliers)
+            self.name, shape, training, held_out, fitting, survey.checksum, _window(rows, settings), outliers
         )
 
     def blocks(self, sample_shape: tuple[int, ...], stride: int | None) -> Iterator[np.ndarray]:
@@ -70,17 +88,32 @@ class RowSampler(Sampler):
         for start in range(0, len(self.rows), step):
             yield self.rows[start : start + step]
 
-    def _warn_of(self, outliers: np.ndarray, are_kept: bool) -> None:
-        if not len(outliers):
-            return
-        if are_kept:
+    def _alike(self, other: Sampler) -> "RowSampler":
+        if not isinstance(other, RowSampler) or other.rows.shape[1] != self.rows.shape[1]:
+            raise DataError(f"{other.name} is no matrix of width {self.rows.shape[1]}, as {self.name} is.")
+        return other
+
+    def _survey(self, fence: Fence, settings: Settings) -> _Survey:
+        """One pass over every row, which also checks that every value is finite."""
+        found = [_NO_ROWS]
+
+        def find_outliers(first: int, block: np.ndarray) -> None:
+            found.append(first + np.flatnonzero(fence.excludes(block)))
+
+        checksum = datasets.checksum(self.rows, find_outliers)
+        outliers = _joined(np.concatenate(found))
+        if settings.keep_outliers or settings.version is None:
+            left_out = _NO_ROWS
             fate = "They are kept, so they may set the scale and flatter the figures."
         else:
+            left_out = outliers
             fate = "They are left out of training and of the figures, unless you pass --keep-outliers."
-        logging.getLogger("sennit").warning(
-            f"{len(outliers):,} of the {len(self.rows):,} rows of {self.name} are outliers, far from all the rest. "
-            f"The first is row {outliers[0]}, counting from 0. {fate}"
-        )
+        if len(outliers):
+            logging.getLogger("sennit").warning(
+                f"{len(outliers):,} of the {len(self.rows):,} rows of {self.name} are outliers, far from all the rest. "
+                f"The first is row {outliers[0]}, counting from 0. {fate}"
+            )
+        return _Survey(checksum, len(outliers), left_out)
 
 
 class Without:
@@ -99,6 +132,25 @@ class Without:
         return self._rows[kept + np.searchsorted(self._kept_before, kept, side="right")]
 
 
+def _window(rows: Rows, settings: Settings) -> int:
+    """How many rows are shuffled together. Neighbouring tokens are alike, and should not meet in a batch."""
+    width = rows.shape[1]
+    if settings.version and (settings.rows or width >= _WIDE):
+        return min(_MOST_WINDOW_ROWS, _WIDE_WINDOW_VALUES // width)
+    return max(1, _WINDOW_VALUES // width)
+
+
+def _rows_to_hold_out(rows: Rows, settings: Settings, most: int) -> np.ndarray:
+    """Whole sequences, or else blocks of rows: a row whose neighbours are trained on would flatter the model."""
+    if settings.version is None:
+        return _one_in_each_stretch(len(rows), most)
+    block = rows.sequence_length
+    if block == 1 or len(rows) < 10 * block:
+        block = max(1, min(len(rows) // 10, most) // _HELD_OUT_BLOCKS)
+    blocks = _one_in_each_stretch(len(rows) // block, max(_HELD_OUT_BLOCKS, most // block))
+    return (block * blocks[:, None] + np.arange(block)).ravel()
+
+
 def _one_in_each_stretch(count: int, most: int) -> np.ndarray:
     """A tenth of `count` places, or `most` if that is fewer, spread over the whole range."""
     period = max(min(10, count), math.ceil(count / most))
@@ -108,8 +160,16 @@ def _one_in_each_stretch(count: int, most: int) -> np.ndarray:
 
 
 def _random_rows(rows: Matrix, most: int) -> np.ndarray:
-    chosen = np.random.default_rng(0).choice(len(rows), min(len(rows), most), replace=False)
-    return _shared(rows, np.sort(chosen))
+    return _shared(rows, _some_of(len(rows), most))
+
+
+def _at_most(numbers: np.ndarray, most: int) -> np.ndarray:
+    return numbers[_some_of(len(numbers), most)]
+
+
+def _some_of(count: int, most: int) -> np.ndarray:
+    """Up to `most` of `count` places, ascending."""
+    return np.sort(np.random.default_rng(0).choice(count, min(count, most), replace=False))
 
 
 def _shared(rows: Matrix, index: np.ndarray) -> np.ndarray:
@@ -119,13 +179,6 @@ def _shared(rows: Matrix, index: np.ndarray) -> np.ndarray:
     result = np.zeros((len(index), rows.shape[1]), np.float32)
     result[mine] = rows[index[mine]]
     return from_all(result).sum(0)
-
-
-def _survey(rows: Rows, fence: Fence) -> tuple[int, np.ndarray]:
-    """The checksum and the outliers' numbers, from one pass that also checks that every value is finite."""
-    found = [np.zeros(0, np.int64)]
-    checksum = datasets.checksum(rows, lambda first, block: found.append(first + np.flatnonzero(fence.excludes(block))))
-    return checksum, _joined(np.concatenate(found))
 
 
 def _joined(numbers: np.ndarray) -> np.ndarray:

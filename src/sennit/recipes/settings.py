@@ -10,9 +10,9 @@ Options: TypeAlias = Mapping[str, Value]
 """Some of the settings, by name."""
 
 VERSION = 2
-"""Of the way that rows are drawn. Version 1 holds out single rows, and trains on outliers."""
+"""Of the way that rows are drawn. Version 1 holds out single rows, shuffles less widely, and trains on outliers."""
 
-MAY_CHANGE = ("steps", "data", "deterministic")
+MAY_CHANGE = ("steps", "data", "validation", "deterministic")
 """When a run is resumed. The data may have moved, and the checkpoint checks its contents."""
 
 
@@ -29,6 +29,8 @@ class Settings:
     batch_size: int
     rate: float
     whiten: bool
+    validation: list[str] | None = None
+    rows: bool | None = None
     deterministic: bool | None = None
     version: int | None = None
     # For some models:
@@ -74,5 +76,6 @@ def flag(name: str) -> str:
 def options_among(arguments: Mapping[str, typing.Any]) -> dict[str, Value]:
     """Those of a command's arguments that are settings and were given, with paths that hold from any folder."""
     given = {name: arguments.get(name) for name in typing.get_type_hints(Settings)}
-    given["data"] = [str(path.absolute()) for path in arguments["data"] or ()] or None
+    for name in ("data", "validation"):
+        given[name] = [str(path.absolute()) for path in arguments[name] or ()] or None
     return {name: value for name, value in given.items() if value is not None}

@@ -38,6 +38,7 @@ nav:
   - machines.md
   - coming-from.md
   - format.md
+  - pytorch.md
   - benchmarks.md
   - limits.md
   - architecture.md

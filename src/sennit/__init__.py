@@ -15,6 +15,7 @@ from sennit.devices.placement import bf16, cpu, f16, f32, f64, gpu, to
 from sennit.devices.staging import jit
 from sennit.files.container import FormatError
 from sennit.files.models import load, save
+from sennit.files.pytorch.exchange import from_torch, to_torch
 from sennit.labels import onecold, onehot
 from sennit.layers.activations import soft_shrink, tanh_shrink
 from sennit.layers.attention import MultiHeadAttention
@@ -113,6 +114,7 @@ __all__ = [
     "fmap",
     "fmap_with_path",
     "freeze",
+    "from_torch",
     "full_table",
     "gpu",
     "gradient",
@@ -139,6 +141,7 @@ __all__ = [
     "tie",
     "ties",
     "to",
+    "to_torch",
     "train",
     "trainable_only",
     "trainmode",

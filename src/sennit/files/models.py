@@ -19,10 +19,10 @@ from sennit.files.container import (
     write_file,
 )
 from sennit.files.encoding import decode, encode
+from sennit.files.pytorch.axes import ambiguous_weights
 from sennit.files.structure import foreign_part
 from sennit.files.templates import fill, placed_like
 from sennit.files.tensor_names import dotted_names
-from sennit.files.torch_axes import ambiguous_weights
 from sennit.files.writing import PathLike
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from sennit.core.constants import Constant
-from sennit.core.layout import Branch, Layout, Site, is_module
-from sennit.core.param import variable
+from sennit.core.layout import Branch, Layout, is_module
 from sennit.core.paths import join
 from sennit.core.traversal import Flat
+from sennit.files.pytorch.parts import parameter_at
 from sennit.layers.bilinear import Bilinear
 from sennit.layers.cells import GRUCell, LSTMCell, RNNCell
 from sennit.layers.conv import Conv, ConvTranspose, swap_channels
@@ -70,18 +70,11 @@ def _of_layer(node: Branch) -> dict[str, Reordering]:
     return {}
 
 
-def shape_at(flat: Flat, path: str) -> tuple[int, ...]:
-    """The shape of the parameter at a path."""
-    site = flat.layout.nodes[path]
-    assert isinstance(site, Site)
-    return variable(flat.cells[site.slot], site.view).shape
-
-
 def ambiguous_weights(template: Flat) -> list[str]:
     """The paths of the weights that have one shape in both orders, so that a mix-up would pass unnoticed."""
     paths = []
     for path, reordering in reorderings(template.layout).items():
-        shape = shape_at(template, path)
+        shape = parameter_at(template, path).shape
         has_an_order = sum(length > 1 for length in shape) > 1
         if has_an_order and reordering.to_torch(np.empty(shape, bool)).shape == shape:
             paths.append(path)

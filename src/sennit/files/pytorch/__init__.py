@@ -1,0 +1,1 @@
+"""Weights to and from PyTorch's state dicts. Nothing here imports PyTorch."""

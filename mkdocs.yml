@@ -30,6 +30,7 @@ nav:
   - photos.md
   - choosing.md
   - sparse-coding.md
+  - writing-a-penalty.md
   - preprocessing.md
   - estimators.md
   - command-line.md

@@ -12,8 +12,8 @@ import sennit as sn
 from benchmarks import photos
 from benchmarks.timing import race
 from sennit.cli.pictures import save_filters
+from sennit.unsup.solvers.momentum import fista_steps
 from sennit.unsup.solvers.problem import Problem
-from sennit.unsup.solvers.proximal import fista_steps
 
 LAM, STEPS = 0.1, 2000
 PICTURES = Path(__file__).parent.parent / "docs" / "pictures"
@@ -48,7 +48,10 @@ def lista() -> None:
     x, atoms = jax.device_put((photos.patches(whitened=True)[1], photos.dictionary(whitened=True)))
     coder = sn.unsup.SparseCoder(sn.Dense.from_weights(sn.Param(atoms), bias=False), lam=LAM)
     start = jax.numpy.zeros((len(x), len(atoms)))
-    fista = jax.jit(lambda x, start, steps: fista_steps(Problem(x, atoms, LAM), start, steps))
+    fista = jax.jit(
+        lambda x, start, steps: fista_steps(Problem(x, sn.unsup.DenseOperator(atoms), LAM), start, steps),
+        static_argnums=2,
+    )
     contenders = {"lasso": functools.partial(sn.unsup.lasso, x, atoms, LAM)}
     for steps in (1, 3, 10):
         model = fit(lambda m, x: coder.energy(x, m(x)).mean(), sn.unsup.LISTA(atoms, LAM, steps=steps), 0.001)

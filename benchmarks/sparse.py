@@ -1,6 +1,8 @@
-"""The lasso, the convolutional lasso, dictionary learning and a ConvPSD step."""
+"""The lasso, the convolutional lasso, OMP, dictionary learning and a ConvPSD step."""
 
 import functools
+import os
+import statistics
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -84,6 +86,44 @@ def lasso(whitened: bool, lam: float) -> None:
     }
     title = f"S6. Lasso, 10,000 {'whitened' if whitened else 'contrast-normalised'} patches, 256 atoms, λ = {lam}"
     race(f"{title}; {(exact != 0).sum(1).mean():.0f} atoms a patch", contenders, within(optimum, measure), rounds=5)
+
+
+def omp_case(rng: np.random.Generator, features: int, k: int, to_error: bool, samples: int = 10_000) -> float:
+    """Race on noisy sums of `k` random atoms, and return how many times longer SPAMS took."""
+    atoms = rng.normal(size=(4 * features, features)).astype(np.float32)
+    atoms /= np.linalg.norm(atoms, axis=1, keepdims=True)
+    noise = 0.1 * (k / features) ** 0.5
+    x = rng.normal(0, noise, (samples, features)).astype(np.float32)
+    for _ in range(k):
+        x += rng.normal(size=(samples, 1)).astype(np.float32) * atoms[rng.integers(len(atoms), size=samples)]
+    error = features * (1.15 * noise) ** 2
+    ours, theirs = ({"error": error}, {"eps": error}) if to_error else ({"k": k}, {"L": k})
+    columns = np.asfortranarray(atoms.T)
+
+    def check(results: dict[str, Any]) -> dict[str, str]:
+        # SPAMS picks the atom that lowers the residual most, not the most correlated, so the codes differ a little.
+        codes = {"Sennit omp": np.asarray(results["Sennit omp"]), "SPAMS omp": results["SPAMS omp"].T.toarray()}
+        residuals = {name: ((x - z @ atoms) ** 2).sum(1) for name, z in codes.items()}
+        counts = {name: (z != 0).sum(1) for name, z in codes.items()}
+        for name in codes:
+            assert residuals[name].max() <= 1.01 * error if to_error else counts[name].max() <= k
+        return {name: f"{counts[name].mean():.1f} atoms, residual {residuals[name].mean():.3g}" for name in codes}
+
+    contenders = {
+        "Sennit omp": lambda: sn.unsup.omp(x, atoms, **ours),
+        "SPAMS omp": lambda: spams.omp(x.T, columns, **theirs),
+    }
+    title = f"S11. OMP, {samples:,} sums of {k} of {len(atoms)} atoms, {features} features, to {next(iter(ours))}"
+    times = race(title, contenders, check, rounds=5)
+    return times["SPAMS omp"] / times["Sennit omp"]
+
+
+def omp(cases: int = 8) -> None:
+    """A family of shapes, drawn with the seed in SENNIT_BENCH_SEED: half to a count, and half to an error."""
+    rng = np.random.default_rng(int(os.environ.get("SENNIT_BENCH_SEED", "0")))
+    shapes = np.exp(rng.uniform(np.log([64, 4]), np.log([400, 32]), (cases, 2))).round().astype(int).tolist()
+    ratios = [omp_case(rng, features, k, to_error=case % 2 == 1) for case, (features, k) in enumerate(shapes)]
+    print(f"\nS11. SPAMS ÷ Sennit: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}")
 
 
 def conv_lasso(lam: float = 0.05) -> None:
@@ -195,6 +235,7 @@ def conv_psd(lam: float = 1.0, iterations: int = 20) -> None:
 PARTS = {
     "lasso": lambda: [lasso(*case) for case in ((False, 0.2), (False, 0.1), (False, 0.03), (True, 0.1))],
     "conv-lasso": conv_lasso,
+    "omp": omp,
     "dictionary": dictionary_learning,
     "conv-psd": conv_psd,
 }

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from sennit.unsup.models.autoencoders import AutoEncoder, SparseAutoEncoder
 from sennit.unsup.models.clustering import KMeans, kmeans, topographic_kmeans
-from sennit.unsup.models.coding import ConvDictionary, Dictionary, SparseCoder
+from sennit.unsup.models.coding import ConvDictionary, Dictionary, OMPCoder, SparseCoder
 from sennit.unsup.models.lista import LISTA
 from sennit.unsup.models.online import learn_dictionary
 from sennit.unsup.models.pipeline import Pipeline, Preprocessor
@@ -18,27 +18,36 @@ from sennit.unsup.preprocessing.whitening import pca_whitening, standardization,
 from sennit.unsup.solvers.backtracking import FistaResult, fista
 from sennit.unsup.solvers.convergence import ConvergenceWarning
 from sennit.unsup.solvers.lassos import conv_lasso, lasso
+from sennit.unsup.solvers.operators import ConvOperator, DenseOperator, Operator
+from sennit.unsup.solvers.penalties import L1, Penalty
 from sennit.unsup.solvers.problem import SolverInfo
+from sennit.unsup.solvers.pursuit import omp
 
 if TYPE_CHECKING:
     from sennit.unsup.models.estimators import DictionaryEstimator, PSDEstimator, SparseAutoEncoderEstimator
 
 __all__ = [
+    "L1",
     "LISTA",
     "PCA",
     "PSD",
     "AutoEncoder",
     "ConvDictionary",
+    "ConvOperator",
     "ConvPSD",
     "ConvergenceWarning",
+    "DenseOperator",
     "Dictionary",
     "DictionaryEstimator",
     "FistaResult",
     "KMeans",
     "LinearPSD",
     "LocalContrastNorm",
+    "OMPCoder",
+    "Operator",
     "PSDEstimator",
     "PatchNorm",
+    "Penalty",
     "Pipeline",
     "Preprocessor",
     "SolverInfo",
@@ -54,6 +63,7 @@ __all__ = [
     "kmeans",
     "lasso",
     "learn_dictionary",
+    "omp",
     "pca",
     "pca_whitening",
     "sample_patches",

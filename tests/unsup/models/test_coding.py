@@ -11,9 +11,9 @@ import pytest
 import sennit as sn
 from sennit import unsup
 from sennit.unsup.models.coding import border_weights
-from sennit.unsup.solvers.lassos import take_steps
+from sennit.unsup.solvers.dispatch import solve, take_steps
+from sennit.unsup.solvers.momentum import fista_steps
 from sennit.unsup.solvers.problem import Problem
-from sennit.unsup.solvers.proximal import fista_steps
 from tests.unsup.models import checks
 from tests.unsup.models.checks import IMAGES, ROWS, assert_same, assert_unit_atoms, jitted_loss, loss, normal
 
@@ -78,7 +78,7 @@ def test_planted_filters_are_recovered():
     rng, filters = np.random.default_rng(0), normal(1, 3, 3, 1, 2)
     filters /= np.sqrt((filters**2).sum((0, 1, 2)))
     codes = np.float32(rng.normal(size=(64, 10, 10, 2)) * (rng.random((64, 10, 10, 2)) < 0.02))
-    x = np.asarray(Problem(np.zeros((64, 12, 12, 1)), filters, 1, boundary="valid").synthesise(codes))
+    x = np.asarray(unsup.ConvOperator(filters).apply(codes))
     # Wider filters leave room for a shifted copy, which is as good.
     model = unsup.ConvDictionary(5, 1, 6, lam=0.3)
     model = sn.train(loss, model, sn.DataLoader(x, batch_size=8), SETTLING, steps=300).model
@@ -132,8 +132,8 @@ def test_inference_is_optimal(kind, joint):
 
 @pytest.mark.parametrize("method", ["fista", "admm"])
 def test_joint_inference_away_from_the_cpu_solver(method):
-    problem = Problem(ROWS, normal(1, 8, 6), 0.3, None, 0.7, normal(2, 4, 8))
-    found, expected = (unsup.solvers.solve(problem, None, 1e-8, 10_000, each)[0] for each in (method, "cd"))
+    problem = Problem(ROWS, unsup.DenseOperator(normal(1, 8, 6)), 0.3, beta=0.7, anchor=normal(2, 4, 8))
+    found, expected = (solve(problem, None, 1e-8, 10_000, each)[0] for each in (method, "cd"))
     assert_same(found, expected, 1e-3)
 
 
@@ -148,8 +148,8 @@ def test_beta_reaches_the_dictionary_only_through_joint_inference(joint):
 
 @pytest.mark.parametrize("is_plain", [True, False])
 def test_the_stepping_kernel_equals_fista_in_jax(is_plain):
-    extras = (None, 0.0, None) if is_plain else (np.abs(normal(2, *IMAGES.shape)), 0.7, normal(3, 4, 4, 4, 17))
-    problem = Problem(IMAGES, normal(1, 3, 2, 2, 17), 0.3, *extras, "valid", not is_plain)
+    extras = (None, None, None) if is_plain else (np.abs(normal(2, *IMAGES.shape)), 0.7, normal(3, 4, 4, 4, 17))
+    problem = Problem(IMAGES, unsup.ConvOperator(normal(1, 3, 2, 2, 17)), 0.3, unsup.L1(not is_plain), *extras)
     start = 0.1 * normal(4, *problem.code_shape)
     found, expected = jax.jit(lambda p: (take_steps(p, start, 7), fista_steps(p, start, 7)))(problem)
     assert_same(found, expected)
@@ -254,3 +254,30 @@ def test_half_precision_survives_saving(name, tmp_path):
 def test_errors_name_the_fault(attempt, message):
     with pytest.raises(ValueError, match=message):
         attempt()
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"), [((7, 2), {}), ((3, 4, 3, 2), {}), ((7, 2), {"stride": 2, "activation": jnp.tanh})], ids=str
+)
+def test_a_convolutional_decoder_of_any_rank_finds_its_codes(shape, options):
+    decoder, x = sn.ConvTranspose((3, 2, 2)[: len(shape) - 1], 3, 2, **options), normal(0, 2, *shape)
+    codes = unsup.SparseCoder(decoder, lam=0.2).infer(x, tol=1e-8)
+    assert_stationary(lambda codes: jnp.sum((decoder(codes) - x) ** 2) / 2, codes, 0.2)
+
+
+def test_planted_filters_are_recovered_from_signals():
+    rng, filters = np.random.default_rng(0), normal(1, 6, 1, 2)
+    filters /= np.linalg.norm(filters, axis=0)
+    codes = np.float32(rng.normal(size=(64, 60, 2)) * (rng.random((64, 60, 2)) < 0.03))
+    data = sn.DataLoader(unsup.ConvOperator(filters).apply(codes), batch_size=8)
+    model = sn.train(loss, unsup.ConvDictionary((10,), 1, 6, lam=0.3), data, SETTLING, steps=300).model
+    windows = np.lib.stride_tricks.sliding_window_view(np.asarray(model.atoms), 6, 0)
+    assert np.abs(np.einsum("tcki,icp->ptk", windows, filters)).max((1, 2)).min() > 0.95
+
+
+@pytest.mark.parametrize(("size", "steps"), [((3,), 3), ((2, 2, 2), None)], ids=str)
+def test_psd_learns_on_signals_and_volumes(size, steps):
+    model, x = unsup.ConvPSD(size, 2, 3, lam=0.2, steps=steps), normal(0, 2, *[4] * len(size), 2)
+    result = sn.train(loss, model, [x] * 20, optax.adam(0.03))
+    assert result.losses[-1] < 0.8 * result.losses[0]
+    np.testing.assert_allclose(np.linalg.norm(result.model.atoms.reshape(-1, 3), axis=0), 1, rtol=1e-5)

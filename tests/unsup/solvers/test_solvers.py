@@ -13,20 +13,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from sklearn.linear_model import Lasso
 
 from sennit import cpu
-from sennit.unsup import ConvergenceWarning, conv_lasso, lasso
-from sennit.unsup.solvers import lassos as solvers
+from sennit.unsup import ConvergenceWarning, DenseOperator, conv_lasso, lasso
+from sennit.unsup.solvers import dispatch as solvers
 from sennit.unsup.solvers.problem import Problem
+from tests.unsup.solvers.problems import filter_matrix, flat, normal, reference
 
 every_method = pytest.mark.parametrize("method", ["cd", "fista", "admm"])
 every_kind = pytest.mark.parametrize("kind", ["dense", "valid", "circular"])
 LAM = 0.3
-
-
-def normal(seed, *shape):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
 def example(kind):
@@ -43,24 +39,11 @@ def matrix(kind, x, atoms):
     """A row for each entry of a code: what it adds to a flattened sample."""
     if kind == "dense":
         return np.asarray(atoms, float)
-    (_, h, w, c), (kh, kw, _, count) = x.shape, atoms.shape
-    placed = np.zeros((count, h, w, c))
-    placed[:, :kh, :kw] = np.moveaxis(atoms, -1, 0)
-    corners = np.ndindex((h, w) if kind == "circular" else (h - kh + 1, w - kw + 1))
-    return np.array([np.roll(placed, corner, (1, 2)) for corner in corners]).reshape(-1, h * w * c)
-
-
-def flat(array):
-    return np.asarray(array, float).reshape(len(array), -1)
+    return filter_matrix(kind, x, atoms)
 
 
 def objective(x, rows, codes, lam):
     return ((flat(x) - flat(codes) @ rows) ** 2).sum(1) / 2 + lam * np.abs(flat(codes)).sum(1)
-
-
-def reference(x, rows, lam, **options):
-    fit = Lasso(lam / rows.shape[1], fit_intercept=False, tol=1e-13, max_iter=2_000_000, **options)
-    return fit.fit(rows.T, flat(x).T).coef_
 
 
 def assert_optimal(x, rows, codes, lam, mask=1.0, nonnegative=False):
@@ -237,7 +220,7 @@ def test_any_batch_axes_and_integers():
         ({"x": np.full((3, 8), np.nan)}, "need a mask"),
         ({"dictionary": np.full((12, 8), np.inf)}, "dictionary holds NaN"),
         ({"lam": 0}, "least squares"),
-        ({"lam": np.ones(12)}, "one positive number"),
+        ({"lam": np.ones(5)}, "one positive number"),
         ({"tol": 0}, "tol must be positive"),
         ({"method": "lars"}, "auto, cd, fista, admm"),
         ({"init": np.ones((3, 8))}, r"\(3, 12\)"),
@@ -328,7 +311,7 @@ def test_duplicate_atoms_share_their_derivative(method):
 def test_derivatives_with_a_mask_and_an_anchor_by_hand():
     # With orthogonal atoms of length d, an active code is (m² d x + β a − λ) / (m² d² + β).
     def codes(x, anchor):
-        problem = Problem(x, np.diag(np.float32([2, 3])), 1.0, np.float32([[1, 2]]), 4.0, anchor)
+        problem = Problem(x, DenseOperator(np.diag([2, 3])), 1.0, mask=np.float32([[1, 2]]), beta=4.0, anchor=anchor)
         return solvers.solve(problem, None, 1e-3, 1000)[0][0]
 
     by_x, by_anchor = jax.jacfwd(codes, (0, 1))(jnp.ones((1, 2)), jnp.ones((1, 2)))
@@ -376,7 +359,9 @@ def test_samples_are_split_over_devices(kind):
     codes = solver(kind)(sharded, atoms, LAM, tol=1e-8)
     assert_optimal(x[:2], rows, codes, LAM)
     assert codes.sharding.is_equivalent_to(sharding, codes.ndim)
-    assert "buffer_callback" not in str(jax.make_jaxpr(lambda x: solver(kind)(x, atoms, LAM))(sharded))
+    compiled = jax.jit(lambda x: solver(kind)(x, atoms, LAM))
+    assert "xla_buffer_python" not in compiled.lower(sharded).as_text()
+    assert "xla_buffer_python" in compiled.lower(cpu(x)).as_text()
 
 
 def test_a_dense_warm_start_leaves_no_tiny_codes_behind():

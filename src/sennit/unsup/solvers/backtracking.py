@@ -1,101 +1,171 @@
 """FISTA with backtracking, for any smooth loss and any proximal step."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax import Array
 
 from sennit.core.arrays import is_traced
-from sennit.unsup.solvers.convergence import MOST_ITERATIONS, warn_unless
+from sennit.core.types import PyTree
+from sennit.unsup.solvers.convergence import MOST_ITERATIONS, repeat_while, warn_unless
+from sennit.unsup.solvers.inputs import masked_entries
+from sennit.unsup.solvers.momentum import Momentum, accelerate
+from sennit.unsup.solvers.threads import require_jax
 
+# A step that is too long raises the Lipschitz constant by this factor, at most this many times in a row.
 _GROWTH, _MOST_GROWTHS = 1.5, 200
+# The first guess for a loss that shows no curvature at the start.
+_FLAT_GUESS = 1e-3
+
+Loss: TypeAlias = Callable[[PyTree], Array]
+Prox: TypeAlias = Callable[[PyTree, Array], PyTree]
 
 
 class FistaResult(NamedTuple):
-    """`x` is the last proximal iterate, and `lipschitz` the last estimate, with which to start a similar problem."""
+    """What `fista` found.
 
-    x: Any
-    iterations: jax.Array
-    converged: jax.Array
-    lipschitz: jax.Array
+    Attributes:
+        x: The last proximal iterate, with the structure and the dtypes of the start.
+        iterations: How many steps were taken.
+        converged: Whether `tol` was reached.
+        lipschitz: The last estimate of the Lipschitz constant, with which to start a similar problem.
+    """
+
+    x: PyTree
+    iterations: Array
+    converged: Array
+    lipschitz: Array
 
 
 def fista(
-    loss: Callable[[Any], jax.Array],
-    prox: Callable[[Any, jax.Array], Any],
-    start: Any,
+    loss: Loss,
+    prox: Prox,
+    start: PyTree,
     *,
     tol: float = 1e-4,
     max_iter: int = 10_000,
-    lipschitz: float | None = None,
+    lipschitz: float | Array | None = None,
 ) -> FistaResult:
-    """Minimise `loss(x) + g(x)` over an array or a tree, where `prox(v, step)` is argmin g(x) + ‖x − v‖² / (2 step).
+    """Minimise `loss(x) + g(x)`, where the loss is smooth and g is known by its proximal map.
 
-    With no dual to consult, it stops when the proximal gradient has fallen to `tol` times its first size.
-    `lipschitz` is a first guess, which backtracking raises; by default it is measured along the first gradient.
+    Matrix products in `loss` and `prox` run at full precision, also on a GPU.
 
-    >>> result = sn.unsup.fista(lambda x: (x - 3) ** 2 / 2, lambda v, step: sn.soft_shrink(v, step), jnp.array(0.0))
-    >>> round(float(result.x), 3), bool(result.converged)
-    (2.0, True)
+    Args:
+        loss: A function from `x` to a real scalar.
+        prox: `prox(v, step)` is the x that minimises g(x) + ‖x − v‖² / (2 step).
+        start: The first `x`: an array or a tree of arrays, real or complex.
+        tol: With no dual to consult, it stops when the proximal gradient has fallen to `tol` times its first size.
+        max_iter: If it needs more steps, there is a `ConvergenceWarning`.
+        lipschitz: A first guess at the Lipschitz constant of the loss's gradient, which backtracking raises. By
+            default it is measured at the start.
+
+    Returns:
+        The solution, and how the search went.
+
+    Example:
+        >>> result = sn.unsup.fista(lambda x: (x - 3) ** 2 / 2, sn.soft_shrink, jnp.array(0.0))
+        >>> round(float(result.x), 3), bool(result.converged)
+        (2.0, True)
     """
-    if not (tol > 0 and max_iter >= 0 and (lipschitz is None or is_traced(lipschitz) or lipschitz > 0)):
+    require_jax("fista")
+    is_guess_usable = lipschitz is None or is_traced(lipschitz) or 0 < lipschitz < np.inf
+    if not (tol > 0 and max_iter >= 0 and is_guess_usable):
         raise ValueError(
             f"fista: tol and lipschitz must be positive and max_iter not negative, got {tol}, {lipschitz}, {max_iter}."
         )
-    result = run_fista(loss, prox, start, tol, min(max_iter, MOST_ITERATIONS), lipschitz)
-    warn_unless(result.converged, f"fista did not reach tol={tol:g} in {max_iter} iterations. Raise max_iter or tol.")
-    return result
+    if any(masked_entries(leaf) is not None for leaf in jax.tree.leaves(start)):
+        raise ValueError("fista: start is a masked array, whose mask cannot be honoured. Fill it in with .filled(0).")
+    result = run_fista(loss, prox, start, tol, int(min(max_iter, MOST_ITERATIONS)), lipschitz)
+    message = f"fista did not reach tol={tol:g} in {max_iter} iterations. Raise max_iter or tol."
+    return warn_unless(result.converged, message, result)
+
+
+class _Search(NamedTuple):
+    momentum: Momentum
+    lipschitz: Array
+    iterations: Array
+    rejections: Array
+    first_slope: Array
+    is_settled: Array
 
 
 def run_fista(
-    loss: Callable[[Any], jax.Array], prox: Callable[..., Any], start: Any, tol: float, max_iter: int, guess: Any = None
+    loss: Loss, prox: Prox, start: PyTree, tol: float, max_iter: int, guess: float | Array | None = None
 ) -> FistaResult:
-    tree, value_and_gradient = optax.tree, jax.value_and_grad(loss)
-    start = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf, 1.0)), start)
-    dtype = jnp.finfo(jnp.result_type(*jax.tree.leaves(start), jnp.float32)).dtype
-    rounding = 4 * max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(start))
+    """`fista`, without its checks and its warning."""
+    start = jax.tree.map(_floating_copy, start)
+    real = jnp.finfo(jnp.result_type(*jax.tree.leaves(start), jnp.float32)).dtype
 
-    def like_start(values: Any) -> Any:
-        return jax.tree.map(lambda leaf, model: jnp.asarray(leaf).astype(model.dtype), values, start)
+    def goes_on(search: _Search) -> Array:
+        return ~search.is_settled & (search.iterations < max_iter) & (search.rejections < _MOST_GROWTHS)
 
-    def iterate(state: Any) -> Any:
-        count, x, ahead, t, lipschitz, first, _ = state
-        value, gradient = value_and_gradient(ahead)
-        gradient = tree.conj(gradient)  # JAX's complex gradient is the conjugate of the uphill direction.
+    def attempt(search: _Search) -> _Search:
+        return _choose(goes_on(search), _try_step(loss, prox, tol, search), search)
 
-        def propose(lipschitz: jax.Array, tries: Any) -> Any:
-            new = like_start(prox(tree.add_scale(ahead, -1 / lipschitz, gradient), 1 / lipschitz))
-            move = tree.sub(new, ahead)
-            bound = value + tree.vdot(gradient, move).real + lipschitz / 2 * tree.norm(move, squared=True)
-            return lipschitz, new, loss(new) <= bound + rounding * jnp.abs(value), tries + 1
-
-        lipschitz, new, is_accepted, _ = jax.lax.while_loop(
-            lambda trial: ~trial[2] & (trial[3] < _MOST_GROWTHS),
-            lambda trial: propose(trial[0] * _GROWTH, trial[3]),
-            propose(lipschitz, 0),
-        )
-        new = tree.where(is_accepted, new, x)
-        move, change = tree.sub(ahead, new), tree.sub(new, x)
-        slope = (lipschitz * tree.norm(move)).astype(dtype)
-        first = jnp.where(count == 0, slope, first)
-        is_settled = (slope <= tol * first) | (tree.norm(move) <= rounding * tree.norm(new))
-        t = jnp.where(tree.vdot(move, change).real > 0, 1, t)
-        next_t = (1 + jnp.sqrt(1 + 4 * t**2)) / 2
-        status = jnp.where(is_accepted, is_settled, -1).astype(jnp.int32)
-        ahead = like_start(tree.add_scale(new, (t - 1) / next_t, change))
-        return count + 1, new, ahead, next_t, lipschitz, first, status
-
-    one = jnp.ones((), dtype)
-    guess = _curvature_along_gradient(loss, start) if guess is None else guess
-    state = (jnp.int32(0), start, start, one, jnp.asarray(guess, dtype), one, jnp.int32(0))
-    count, x, _, _, lipschitz, _, status = jax.lax.while_loop(lambda s: (s[0] < max_iter) & (s[6] == 0), iterate, state)
-    return FistaResult(x, count, status == 1, lipschitz)
+    with jax.default_matmul_precision("highest"):
+        lipschitz = jnp.asarray(_least_curvature(loss, start) if guess is None else guess, real)
+        zero, one = jnp.int32(0), jnp.ones((), real)
+        search = _Search(Momentum(start, start, one), lipschitz, zero, zero, one, is_settled=jnp.array(False))
+        search = repeat_while(goes_on, attempt, search)
+    return FistaResult(search.momentum.x, search.iterations, search.is_settled, search.lipschitz)
 
 
-def _curvature_along_gradient(loss: Callable[[Any], jax.Array], x: Any) -> jax.Array:
+def _try_step(loss: Loss, prox: Prox, tol: float, search: _Search) -> _Search:
+    """Take a step if the loss stays below its quadratic bound, and otherwise raise the Lipschitz constant."""
+    tree, lipschitz = optax.tree, search.lipschitz
+    x, ahead, _ = search.momentum
+    rounding = 4 * max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(x))
+
+    value, gradient = jax.value_and_grad(loss)(ahead)
+    gradient = tree.conj(gradient)  # JAX's complex gradient is the conjugate of the uphill direction.
+    new = jax.tree.map(_shaped_like, prox(tree.add_scale(ahead, -1 / lipschitz, gradient), 1 / lipschitz), x)
+    move = tree.sub(new, ahead)
+    distance = _length(move).astype(lipschitz.dtype)
+    bound = value + tree.vdot(gradient, move).real + lipschitz / 2 * distance**2
+    is_accepted = loss(new) <= bound + rounding * jnp.abs(value)
+
+    slope = lipschitz * distance
+    first_slope = jnp.where(search.iterations == 0, slope, search.first_slope)
+    is_settled = (slope <= tol * first_slope) | (distance <= rounding * _length(new))
+    is_uphill = tree.vdot(move, tree.sub(new, x)).real < 0
+    momentum = accelerate(search.momentum, new, is_uphill)
+    accepted = _Search(momentum, lipschitz, search.iterations + 1, jnp.int32(0), first_slope, is_settled)
+    rejected = search._replace(lipschitz=lipschitz * _GROWTH, rejections=search.rejections + 1)
+    return _choose(is_accepted & jnp.isfinite(slope), accepted, rejected)
+
+
+def _least_curvature(loss: Loss, x: PyTree) -> Array:
     """A lower bound on the Lipschitz constant, so that backtracking only ever has to raise it."""
-    gradient, pull_back = jax.vjp(jax.grad(loss), x)
-    curvature = optax.tree.norm(pull_back(gradient)[0]) / optax.tree.norm(gradient)
-    return jnp.where(jnp.isfinite(curvature) & (curvature > 0), curvature, 1e-3)
+    gradient, times_hessian = jax.vjp(jax.grad(loss), x)
+    steepness = _length(gradient)
+    direction = jax.tree.map(lambda leaf: jnp.where(steepness > 0, leaf / steepness, 1).astype(leaf.dtype), gradient)
+    curvature = _length(times_hessian(direction)[0]) / _length(direction)
+    return jnp.where(jnp.isfinite(curvature) & (curvature > 0), curvature, _FLAT_GUESS)
+
+
+def _length(tree: PyTree) -> Array:
+    """The Euclidean norm, without squares that would overflow or vanish."""
+    sizes = [jnp.abs(leaf).astype(jnp.result_type(leaf.real, jnp.float32)) for leaf in jax.tree.leaves(tree)]
+    largest = functools.reduce(jnp.maximum, [size.max(initial=0) for size in sizes])
+    unit = jnp.where(largest > 0, largest, 1)
+    return unit * jnp.sqrt(sum(jnp.sum((size / unit) ** 2) for size in sizes))
+
+
+def _floating_copy(leaf: Array | np.ndarray | float) -> Array:
+    """JAX may adopt a NumPy buffer, which its owner could go on to change."""
+    return jnp.asarray(np.array(leaf) if isinstance(leaf, np.ndarray) else leaf, jnp.result_type(leaf, 1.0))
+
+
+def _shaped_like(found: Array, expected: Array) -> Array:
+    if jnp.shape(found) != expected.shape:
+        raise ValueError(f"fista: prox gave shape {jnp.shape(found)} for an array of shape {expected.shape}.")
+    return jnp.asarray(found).astype(expected.dtype)
+
+
+def _choose(condition: Array, chosen: _Search, otherwise: _Search) -> _Search:
+    return jax.tree.map(functools.partial(jnp.where, condition), chosen, otherwise)

@@ -1,31 +1,97 @@
-"""Telling the user that a solver stopped short, also from compiled code."""
+"""Knowing when to stop, and telling the user that a solver stopped short, also from compiled code."""
 
 import inspect
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from sennit.core.arrays import is_traced
+from sennit.unsup.solvers.inputs import AnyArray
+from sennit.unsup.solvers.lowering import Target, call_for_target
 
 # Iterations are counted in 32 bits, so a greater limit means none.
-MOST_ITERATIONS = 1 << 30
+MOST_ITERATIONS = 10**9
+_ROUND_LENGTH = 5
+
+Values = TypeVar("Values", float, jax.Array)
+Tree = TypeVar("Tree")
 
 
 class ConvergenceWarning(UserWarning):
     """A solver stopped before it reached its tolerance."""
 
 
-def warn_unless(converged: Any, message: str) -> None:
+def duality_gap(energy: Values, penalty: Values, alignment: Values, scale: Values, conjugate: Values) -> Values:
+    """How far the objective at z can be above its minimum. Plain arithmetic, which JAX and Numba both compile.
+
+    The dual point is the residual times `scale`.
+
+    Args:
+        energy: The smooth part of the objective.
+        penalty: The penalty at z.
+        alignment: The product of z and the slope, which is minus the gradient of the smooth part.
+        scale: A factor that brings the slope to where the penalty's convex conjugate is finite.
+        conjugate: That conjugate, at the scaled slope.
+    """
+    return (1 - scale) ** 2 * energy + penalty + conjugate - scale * alignment
+
+
+def is_within(tol: float | jax.Array, objective: AnyArray, gap: AnyArray) -> AnyArray:
+    """Whether the relative error is certainly at most `tol`: objective − gap is a lower bound on the minimum."""
+    return gap <= tol * (objective - gap)
+
+
+def repeat_while(goes_on: Callable[[Tree], jax.Array], step: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """`jax.lax.while_loop` for a `step` that does no harm once the work is done.
+
+    A GPU waits for the host at every test of a loop's condition, but runs a loop of known length by itself.
+    """
+
+    def take_round(state: Tree) -> Tree:
+        return jax.lax.fori_loop(0, _ROUND_LENGTH, lambda _, state: step(state), state)
+
+    return jax.lax.while_loop(goes_on, take_round, state)
+
+
+def warn_unless(converged: AnyArray | np.bool_, message: str, result: Tree) -> Tree:
+    """Give a `ConvergenceWarning` if `converged` is false, and return `result`.
+
+    A compiled program warns only if it uses what this returns. An exported one cannot call Python, and is silent.
+    """
+    check = _checker(message)
+    if not is_traced(converged):
+        check(converged)
+        return result
+
+    def choose(target: Target) -> Callable[[jax.Array], jax.Array]:
+        def report(converged: jax.Array) -> jax.Array:
+            if not target.is_exported:
+                jax.debug.callback(check, converged)
+            return converged
+
+        return report
+
+    reported = call_for_target(choose, converged, converged)
+    # This keeps JAX from dropping the report as unused. XLA then drops the choice.
+    return jax.tree.map(lambda array: jnp.where(reported, array, array), result)
+
+
+def _checker(message: str) -> Callable[[AnyArray | np.bool_], None]:
     """Python shows a warning once for each line, so it must name the user's line and not one of ours."""
-    frame: Any = inspect.currentframe()
+    frame = inspect.currentframe()
+    assert frame is not None
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("sennit", "jax"):
         frame = frame.f_back
-    file, line, module = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")
-    shown = frame.f_globals.setdefault("__warningregistry__", {})
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    module = frame.f_globals.get("__name__", "")
+    already_shown = frame.f_globals.setdefault("__warningregistry__", {})
 
-    def check(converged: Any) -> None:
+    def check(converged: AnyArray | np.bool_) -> None:
         if not converged:
-            warnings.warn_explicit(message, ConvergenceWarning, file, line, module, shown)
+            warnings.warn_explicit(message, ConvergenceWarning, file, line, module, already_shown)
 
-    jax.debug.callback(check, converged) if is_traced(converged) else check(converged)
+    return check

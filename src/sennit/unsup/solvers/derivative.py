@@ -1,95 +1,111 @@
-"""The derivative of a lasso problem's solution."""
+"""How a problem's solution changes with the problem, from the conditions that hold at the minimum."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import math
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from sennit.unsup.solvers.convergence import warn_unless
+from sennit.unsup.solvers.linear import least_squares, solve_symmetric
 from sennit.unsup.solvers.problem import Problem, for_samples, per_sample
 
-_MOST_ITERATIONS = 10_000
-Linear = Callable[[jax.Array], jax.Array]
+
+def changes_at_minimum(problem: Problem, tangent: Problem, codes: Array) -> tuple[Array, Array]:
+    """The changes in the optimal `codes` and in each sample's objective, as the problem moves along `tangent`."""
+
+    def objective(problem: Problem) -> Array:
+        return problem.slope_and_energy(codes)[1] + problem.charge(codes)
+
+    with jax.default_matmul_precision("highest"):
+        # At a minimum, the change in the codes does not move the objective, unless a constraint moves with them.
+        _, objective_change = jax.jvp(objective, (problem,), (tangent,))
+        if problem.is_l1:
+            return change_on_support(problem, tangent, codes), objective_change
+        code_change = _change_of_fixed_point(problem, tangent, codes)
+        if not problem.has_built_in_penalty:
+            objective_change += per_sample(_force_on_constraints(problem, codes) * code_change)
+        return code_change, objective_change
 
 
-def change_in_codes(problem: Problem, tangent: Problem, codes: jax.Array) -> jax.Array:
-    """On the support, the slope stays at λ sign(z) as the problem changes: a linear system for the change in z."""
+def change_on_support(problem: Problem, tangent: Problem, codes: Array) -> Array:
+    """For L1. Where z is not zero, the slope stays at λ sign(z): a linear system for the change in z."""
     support = codes != 0
+    signs = jnp.sign(codes)
 
-    def imbalance(problem: Problem, codes: jax.Array) -> jax.Array:
-        return jnp.where(support, problem.downhill(codes)[0] - problem.lam * jnp.sign(codes), 0)
+    def imbalance(problem: Problem, codes: Array) -> Array:
+        weights = problem.penalty._weights_like(codes)
+        return jnp.where(support, problem.slope(codes) - problem.lam * (weights * signs), 0)
 
-    def stiffness(change: jax.Array) -> jax.Array:
-        pull = jax.jvp(functools.partial(imbalance, problem), (codes,), (jnp.where(support, change, 0),))[1]
+    def stiffness(change: Array) -> Array:
+        _, pull = jax.jvp(functools.partial(imbalance, problem), (codes,), (jnp.where(support, change, 0),))
         return jnp.where(support, -pull, change)
 
-    def invert(_: Any, push: jax.Array) -> jax.Array:
-        with jax.default_matmul_precision("highest"):
-            return jnp.where(support, _least_change(problem, support, push), push)
+    def invert(_: object, push: Array) -> Array:
+        return jnp.where(support, _least_change(problem, support, push), push)
 
-    push = jax.jvp(lambda problem: imbalance(problem, codes), (problem,), (tangent,))[1]
-    change = jax.lax.custom_linear_solve(stiffness, push, invert, symmetric=True)
-    # The system sees only which codes are not zero, and would give a finite answer for NaN.
-    return change * jnp.where(jnp.isnan(codes), codes, 1)
+    _, push = jax.jvp(lambda problem: imbalance(problem, codes), (problem,), (tangent,))
+    return _keeping_nan(jax.lax.custom_linear_solve(stiffness, push, invert, symmetric=True), codes)
 
 
-def change_in_objective(problem: Problem, tangent: Problem, codes: jax.Array) -> jax.Array:
-    """At the minimum, the change in z does not move the objective."""
-
-    def objective(problem: Problem) -> jax.Array:
-        return problem.downhill(codes)[1] + problem.lam * per_sample(jnp.abs(codes))
-
-    return jax.jvp(objective, (problem,), (tangent,))[1]
-
-
-def _least_change(problem: Problem, support: jax.Array, push: jax.Array) -> jax.Array:
+def _least_change(problem: Problem, support: Array, push: Array) -> Array:
     """The pseudo-inverse of the stiffness AᵀA, times `push`.
 
     Duplicate atoms, or more active atoms than features, make the stiffness singular, and plain conjugate gradients
     then diverge. Least squares with Aᵀ and then with A do not.
     """
-    norms = problem.atom_norms()
+    lengths = problem.atom_lengths()
 
-    def forward(change: jax.Array) -> jax.Array:
-        change = jnp.where(support, change / norms, 0)
-        signal = problem.synthesise(change)
-        parts = [signal if problem.mask is None else problem.mask * signal]
-        parts += [] if problem.anchor is None else [jnp.sqrt(problem.beta) * change]
-        return jnp.concatenate([part.reshape(len(part), -1) for part in parts], 1)
+    def forward(change: Array) -> Array:
+        change = jnp.where(support, change / lengths, 0)
+        signals = problem.synthesise(change)
+        parts = [signals if problem.mask is None else problem.mask * signals]
+        if problem.beta is not None:
+            parts.append(jnp.sqrt(problem.beta) * change)
+        return jnp.concatenate([part.reshape(part.shape[0], math.prod(part.shape[1:])) for part in parts], 1)
 
-    pull_back = jax.vjp(forward, jnp.zeros_like(push))[1]
+    _, transpose = jax.vjp(forward, jnp.zeros_like(push))
 
-    def adjoint(signal: jax.Array) -> jax.Array:
-        return pull_back(signal)[0]
+    def adjoint(signals: Array) -> Array:
+        return transpose(signals)[0]
 
-    signal = _least_squares(adjoint, forward, jnp.where(support, push / norms, 0))
-    return _least_squares(forward, adjoint, signal) / norms
+    signals = least_squares(adjoint, forward, jnp.where(support, push / lengths, 0))
+    return least_squares(forward, adjoint, signals) / lengths
 
 
-def _least_squares(forward: Linear, adjoint: Linear, target: jax.Array) -> jax.Array:
-    """For each sample apart, the shortest v that minimises ‖forward(v) − target‖, by the CGLS iteration."""
-    unit = jnp.abs(target).max(tuple(range(1, target.ndim)))
-    target /= for_samples(jnp.where(unit > 0, unit, 1), target)
-    rounding = (2 * jnp.finfo(target.dtype).eps) ** 2 * per_sample(target**2)
+def _change_of_fixed_point(problem: Problem, tangent: Problem, codes: Array) -> Array:
+    """For any penalty. The codes are a fixed point of the proximal gradient step, z = prox(z + t slope(z)).
 
-    def iterate(state: Any) -> Any:
-        count, is_open, solution, residual, direction, size, gain = state
-        image = forward(direction)
-        step = jnp.where(is_open, size / per_sample(image**2), 0)
-        solution += for_samples(step, solution) * direction
-        residual -= for_samples(step, residual) * image
-        slope = adjoint(residual)
-        new_size = per_sample(slope**2)
-        direction = slope + for_samples(jnp.where(is_open, new_size / size, 0), slope) * direction
-        # The largest 1 / step estimates ‖forward‖², which says how small rounding lets the slope become.
-        gain = jnp.where(is_open, jnp.maximum(gain, 1 / step), gain)
-        return count + 1, is_open & (new_size > rounding * gain), solution, residual, direction, new_size, gain
+    Let P be the derivative of prox, Q that of the gradient step, and b the change in the right side at fixed z. Then
+    dz = b + PQ dz. With dz = b + Pw, that is (P − PQP) w = PQ b, which is symmetric in units of √t.
+    """
+    steps = jax.lax.stop_gradient(problem.step_sizes())
+    unit = jnp.sqrt(steps)
 
-    slope = adjoint(target)
-    size = per_sample(slope**2)
-    state = (0, size > 0, 0 * slope, target, slope, size, jnp.zeros_like(size))
-    _, is_open, solution, *_ = jax.lax.while_loop(lambda s: (s[0] < _MOST_ITERATIONS) & s[1].any(), iterate, state)
-    warn_unless(~is_open.any(), "The derivative of the codes did not converge: the active atoms are nearly dependent.")
-    return solution * for_samples(unit, solution)
+    def descend(problem: Problem, codes: Array) -> Array:
+        return codes + steps * problem.slope(codes)
+
+    points, through_descent = jax.linearize(functools.partial(descend, problem), codes)
+    _, through_prox = jax.linearize(lambda points: problem.prox(points, steps), points)
+
+    def matrix(weights: Array) -> Array:
+        change = through_prox(weights * unit)
+        return (change - through_prox(through_descent(change))) / unit
+
+    _, direct = jax.jvp(lambda problem: problem.prox(descend(problem, codes), steps), (problem,), (tangent,))
+    target = through_prox(through_descent(direct)) / unit
+    weights = jax.lax.custom_linear_solve(matrix, target, solve_symmetric, symmetric=True)
+    return _keeping_nan(direct + through_prox(weights * unit), codes)
+
+
+def _force_on_constraints(problem: Problem, codes: Array) -> Array:
+    """The gradient of the objective. It has no part along the change in the codes, unless a constraint holds them."""
+    charge_slope = jax.vmap(jax.grad(problem.penalty.value))(codes)
+    # A norm has no gradient at zero, but there the codes do not change.
+    charge_slope = jnp.where(jnp.isfinite(charge_slope), charge_slope, 0)
+    return for_samples(problem.lam, codes) * charge_slope - problem.slope(codes)
+
+
+def _keeping_nan(change: Array, codes: Array) -> Array:
+    """The linear systems may see only which codes are zero, and would then give a finite answer for NaN."""
+    return change * jnp.where(jnp.isnan(codes), codes, 1)

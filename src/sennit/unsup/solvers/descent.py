@@ -1,179 +1,253 @@
-"""The CPU solvers: preparing a `Problem` for the kernels, and sharing its samples among threads."""
+"""The CPU solvers for an L1 penalty: turning a `Problem` into what the Numba kernels take.
 
-import functools
-import os
+Everything here takes and returns NumPy arrays. The kernels work in units of λ, so the data's own units do not matter.
+"""
+
+import dataclasses
+import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
 
 from sennit.core.arrays import host_buffer
-from sennit.unsup.solvers.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo, is_within
+from sennit.unsup.solvers.convergence import is_within
+from sennit.unsup.solvers.inputs import AnyArray
+from sennit.unsup.solvers.penalties import WeightedL1
+from sennit.unsup.solvers.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo
+from sennit.unsup.solvers.threads import one_blas_thread, share_out
 
-# With λ this many times a sample's size, its square in units of λ would underflow float32.
-_SINGLE_PRECISION_RANGE = 1e10
+if TYPE_CHECKING:
+    from sennit.unsup.solvers.kernels.canvas import Filters
+
+# Once λ is this many times the largest correlation, all codes are zero. A greater λ would only cause underflow.
+_DECISIVE_LAMBDA = 1e6
 # A start this many times the length of its sample is dropped.
 _WILD_START = 10
 # The whole Gram matrix costs next to nothing up to the first number of atoms, and too much memory past the second.
-_FEW_ATOMS, MOST_ATOMS_FOR_GRAM = 512, 8192
+FEW_ATOMS, MOST_ATOMS_FOR_GRAM = 512, 8192
+# How much one thread takes at a time.
+ROWS_AT_ONCE, _CODES_AT_ONCE = 256, 1 << 17
 
 
-def solve_descent(problem: Problem, start: Any, tol: Any, max_iter: Any) -> tuple[np.ndarray, SolverInfo]:
-    """Takes and returns NumPy arrays. Everything is divided by λ, so that the data's units do not matter."""
-    problem, lam, tol = jax.tree.map(np.asarray, problem), float(problem.lam), float(tol)
-    dtype, report = problem.x.dtype, np.zeros((len(problem.x), 3))
+class _Settings(NamedTuple):
+    """`real` is the type in which to compute. `report` gets each sample's iterations, objective and gap."""
+
+    real: type[np.floating]
+    tol: float
+    max_iter: int
+    report: np.ndarray
+
+
+def has_kernel(problem: Problem) -> bool:
+    """Whether the kernels can solve this problem."""
+    return problem.is_l1 and problem.has_atoms and problem.operator.atoms.ndim <= 4
+
+
+def solve_descent(problem: Problem, start: AnyArray | None, tol: float, max_iter: int) -> tuple[np.ndarray, SolverInfo]:
+    """Coordinate descent, until each sample's gap is within `tol`."""
+    problem = jax.tree.map(np.asarray, problem)
+    start = None if start is None else np.asarray(start)
     peak = _peak(problem)
-    if not np.isfinite(peak) or not lam > 0:  # Only under jit, where it could not be refused.
-        codes, report = np.full(problem.code_shape, np.nan), report + np.array([0, np.nan, np.nan])
-    else:
-        fits_single = SINGLE_PRECISION_REACH * peak / tol <= lam <= _SINGLE_PRECISION_RANGE * peak
-        real = np.float32 if dtype == np.float32 and fits_single else np.float64
-        solve = _on_gram if problem.boundary is None and problem.mask is None else _on_working_set
-        # The samples are shared among threads already, and BLAS's own would go on spinning beside them.
-        with _thread_pools().limit(limits=1, user_api="blas"):
-            codes = solve(problem, None if start is None else np.asarray(start), real, tol, int(max_iter), report)
-    iterations, objective, gap = report.T
-    in_units = (lam**2 * objective).astype(dtype), (lam**2 * gap).astype(dtype)
-    return codes.astype(dtype, copy=False), SolverInfo(
-        iterations.astype(np.int32), *in_units, is_within(tol, objective, gap)
-    )
+    if not (_has_sound_settings(problem) and math.isfinite(peak) and (start is None or np.isfinite(start).all())):
+        return _solve_sound_samples(problem, start, tol, max_iter)
+    dtype, lam = problem.x.dtype, float(problem.lam)
+    if peak > 0:
+        lam = min(lam, _DECISIVE_LAMBDA * peak)
+    fits_single = dtype == np.float32 and peak > 0 and tol * lam >= SINGLE_PRECISION_REACH * peak
+    settings = _Settings(np.float32 if fits_single else np.float64, float(tol), max_iter, np.zeros((len(problem.x), 3)))
+    solve = _on_gram if problem.is_dense and problem.mask is None else _on_working_set
+    with one_blas_thread():
+        codes = solve(dataclasses.replace(problem, lam=lam), start, settings)
+    iterations, objective, gap = settings.report.T
+    converged = is_within(tol, objective, gap)
+    with np.errstate(over="ignore"):
+        objective, gap = ((values * lam * lam).astype(dtype) for values in (objective, gap))
+    return codes.astype(dtype, copy=False), SolverInfo(iterations.astype(np.int32), objective, gap, converged)
 
 
-@functools.cache
-def _thread_pools() -> Any:
-    from threadpoolctl import ThreadpoolController
+def _has_sound_settings(problem: Problem) -> bool:
+    has_weights = not isinstance(problem.penalty, WeightedL1) or np.isfinite(problem.penalty.weights).all()
+    return bool(problem.lam > 0 and has_weights and (problem.beta is None or 0 <= problem.beta < np.inf))
 
-    return ThreadpoolController()
+
+def _solve_sound_samples(
+    problem: Problem, start: np.ndarray | None, tol: float, max_iter: int
+) -> tuple[np.ndarray, SolverInfo]:
+    """Under `jit`, bad input cannot be refused. It gives NaN for the samples that it touches."""
+    count, dtype = len(problem.x), problem.x.dtype
+    is_sound = np.full(count, _has_sound_settings(problem))
+    for array in jax.tree.leaves((problem.x, problem.mask, problem.anchor, start)):
+        is_sound &= np.isfinite(array).reshape(count, -1).all(1)
+    codes = np.full(problem.code_shape, np.nan, dtype)
+    objective, gap = np.full((2, count), np.nan, dtype)
+    result = codes, SolverInfo(np.zeros(count, np.int32), objective, gap, np.zeros(count, bool))
+    # If no sample is to blame, the atoms are.
+    if is_sound.any() and not is_sound.all():
+        solved = solve_descent(problem.rows(is_sound), None if start is None else start[is_sound], tol, max_iter)
+        for whole, part in zip(jax.tree.leaves(result), jax.tree.leaves(solved)):
+            whole[is_sound] = part
+    return result
 
 
 def _peak(problem: Problem) -> float:
-    """A bound on the correlations that the solver will meet."""
-    x, atoms = problem.x, problem.atoms
-    if problem.boundary is None:
-        peak = np.sqrt(np.einsum("nf,nf->n", x, x).max()) * np.sqrt(np.einsum("kf,kf->k", atoms, atoms).max())
+    """About the largest correlation that the solver will meet. It is finite only if the problem is."""
+    x, atoms = problem.x, problem.operator.atoms
+    if problem.is_dense:
+        peak = _longest_row(x) * _longest_row(atoms)
     else:
-        peak = np.abs(x).max() * np.sqrt((atoms**2).sum((0, 1, 2)).max())
-    peak = float(peak) * (1 if problem.mask is None else float(np.abs(problem.mask).max()) ** 2)
-    return peak + (0 if problem.anchor is None else float(problem.beta * np.abs(problem.anchor).max()))
+        peak = float(np.abs(x).max()) * _longest_row(atoms.reshape(-1, atoms.shape[-1]).T)
+    if problem.mask is not None:
+        peak *= float(np.abs(problem.mask).max()) ** 2
+    if problem.anchor is not None:
+        peak += float(problem.beta) * float(np.abs(problem.anchor).max())
+    return peak
 
 
-def _on_gram(problem: Problem, start: Any, real: Any, tol: float, max_iter: int, report: np.ndarray) -> np.ndarray:
+def _longest_row(rows: np.ndarray) -> float:
+    """Or a bound on it, if its square is out of range."""
+    square = float(np.einsum("nf,nf->n", rows, rows).max())
+    if 1e-30 < square < 1e30:
+        return math.sqrt(square)
+    return float(np.abs(rows).max()) * math.sqrt(rows.shape[1])
+
+
+def _atom_weights(problem: Problem, real: type[np.floating]) -> np.ndarray:
+    if isinstance(problem.penalty, WeightedL1):
+        return np.asarray(problem.penalty.weights, real)
+    return np.ones(problem.code_shape[-1], real)
+
+
+def _on_gram(problem: Problem, start: np.ndarray | None, settings: _Settings) -> np.ndarray:
+    """The codes are scaled so that the Gram matrix, with β added to its diagonal, has ones there."""
     from sennit.unsup.solvers.kernels.gram import descend, empty_gram, whole_gram
 
-    lam, atoms = real(problem.lam), problem.atoms.astype(real, order="C")
-    beta = real(0 if problem.anchor is None else problem.beta)
+    real, tol, max_iter, report = settings
+    lam = real(problem.lam)
+    beta = real(0 if problem.beta is None else problem.beta)
+    atoms = problem.operator.atoms.astype(real, order="C")
     scales = np.sqrt(np.einsum("kf,kf->k", atoms, atoms) + beta)
     is_zero = scales == 0
     scales[is_zero] = 1
     atoms /= scales[:, None]
-    shared = None if _needs_few_rows(problem, start) else whole_gram(atoms)
-    upper = 1 / scales
-    lower = np.full_like(upper, -np.finfo(real).max) if problem.nonnegative else -upper
-    codes = host_buffer(problem.code_shape, real)
+    shared_gram = None if _needs_few_rows(problem, start) else whole_gram(atoms)
+    upper = _atom_weights(problem, real) / scales
+    lower = np.full_like(upper, -np.finfo(real).max) if problem.penalty.nonnegative else -upper
+    all_codes = host_buffer(problem.code_shape, real)
+
+    def times_gram(codes: np.ndarray) -> np.ndarray:
+        if shared_gram is not None:
+            return codes @ shared_gram.rows
+        return codes @ atoms @ atoms.T + codes * (beta / scales**2)
 
     def solve(part: slice) -> None:
-        x = problem.x[part] / lam
-        correlations, energies = x @ atoms.T, np.einsum("nf,nf->n", x, x)
+        x, codes = problem.x[part] / lam, all_codes[part]
+        correlations = x @ atoms.T
+        energies = np.einsum("nf,nf->n", x, x)
         if problem.anchor is not None:
             anchor = problem.anchor[part] / lam
             correlations += anchor * (beta / scales)
             energies += beta * np.einsum("nk,nk->n", anchor, anchor)
-        codes[part] = 0 if start is None else start[part] * (scales / lam)
-        slopes = correlations
-        if start is not None:
+        if start is None:
+            codes[:] = 0
+            slopes = correlations
+        else:
+            codes[:] = start[part] * (scales / lam)
             # The kernel only updates its slopes, so the rounding errors of a wild start would never leave them.
-            codes[part][np.linalg.norm(codes[part], axis=1) > _WILD_START * np.sqrt(energies)] = 0
+            codes[np.einsum("nk,nk->n", codes, codes) > _WILD_START**2 * energies] = 0
             # A zero atom's 1 on the diagonal is not in the product of the atoms.
-            codes[part][:, is_zero] = 0
-            slopes = correlations - (codes[part] @ shared.rows if shared else codes[part] @ atoms @ atoms.T)
-        gram = shared or empty_gram(atoms)
-        descend(gram, lower, upper, tol, max_iter, correlations, slopes, energies, codes[part], report[part])
-        codes[part] *= lam / scales
+            codes[:, is_zero] = 0
+            slopes = correlations - times_gram(codes)
+        gram = shared_gram or empty_gram(atoms)
+        descend(gram, lower, upper, tol, max_iter, correlations, slopes, energies, codes, report[part])
+        codes *= lam / scales
 
-    _share_out(solve, len(codes), 256)
-    return codes
+    share_out(solve, len(all_codes), ROWS_AT_ONCE)
+    return all_codes
 
 
-def _needs_few_rows(problem: Problem, start: Any) -> bool:
+def _needs_few_rows(problem: Problem, start: np.ndarray | None) -> bool:
     """Whether it is better to compute a row of the Gram matrix when its atom first moves than to compute them all."""
+    count = len(problem.operator.atoms)
     if problem.anchor is not None:
         return False
-    if len(problem.atoms) > MOST_ATOMS_FOR_GRAM:
+    if count > MOST_ATOMS_FOR_GRAM:
         return True
     # A sample seldom moves more atoms than it has features.
     stays_sparse = start is None or np.count_nonzero(start) <= problem.x.size
-    return stays_sparse and len(problem.atoms) > max(problem.x.size, _FEW_ATOMS)
+    return bool(stays_sparse and count > max(problem.x.size, FEW_ATOMS))
 
 
-def _on_working_set(
-    problem: Problem, start: Any, real: Any, tol: float, max_iter: int, report: np.ndarray
-) -> np.ndarray:
+class _Images(NamedTuple):
+    """Some samples as the convolutional kernels take them: `(n, h, w × c)`, and codes `(n, rows, columns, atoms)`."""
+
+    images: np.ndarray
+    weights: np.ndarray
+    anchors: np.ndarray
+    codes: np.ndarray
+
+
+def _on_working_set(problem: Problem, start: np.ndarray | None, settings: _Settings) -> np.ndarray:
     from sennit.unsup.solvers.kernels.working_set import descend
 
-    def run(part: slice, setting: tuple[Any, ...], arrays: tuple[Any, ...]) -> None:
-        descend(*setting, tol, max_iter, *arrays, report[part])
+    real, tol, max_iter, report = settings
+    nonnegative = problem.penalty.nonnegative
+    # The kernel sees each code times its weight in the penalty, and so needs a β for each atom.
+    betas = float(problem.beta or 0) / _atom_weights(problem, np.float64) ** 2
 
-    return _on_canvas(problem, start, real, run)
+    def run(filters: "Filters", arrays: _Images, part: slice) -> None:
+        descend(filters, betas.astype(real), nonnegative, tol, max_iter, *arrays, report[part])
+
+    return _as_images(problem, start, real, run)
 
 
-def conv_fista_steps(problem: Problem, start: Any, rates: Any, steps: Any) -> np.ndarray:
-    """`proximal.fista_steps` for the valid boundary, in NumPy arrays."""
+def conv_fista_steps(problem: Problem, start: np.ndarray, rates: np.ndarray, steps: int) -> np.ndarray:
+    """`fista_steps` for the valid boundary and a plain L1 penalty. `rates` is `(samples, atoms)`."""
     from sennit.unsup.solvers.kernels.stepping import take_steps
 
-    problem, start = jax.tree.map(np.asarray, (problem, start))
-    rates = np.broadcast_to(np.asarray(rates)[:, 0, 0], (len(start), start.shape[-1])).copy()
+    nonnegative = problem.penalty.nonnegative
 
-    def run(part: slice, setting: tuple[Any, ...], arrays: tuple[Any, ...]) -> None:
-        take_steps(*setting, int(steps), rates[part], *arrays)
+    def run(filters: "Filters", arrays: _Images, part: slice) -> None:
+        take_steps(filters, float(problem.beta or 0), nonnegative, int(steps), rates[part].copy(), *arrays)
 
-    return _on_canvas(problem, start, start.dtype.type, run)
+    lam = min(float(problem.lam), _DECISIVE_LAMBDA * _peak(problem) or math.inf)
+    return _as_images(dataclasses.replace(problem, lam=lam), start, start.dtype.type, run)
 
 
-def _on_canvas(problem: Problem, start: Any, real: Any, run: Callable[..., None]) -> np.ndarray:
-    from sennit.unsup.solvers.kernels.canvas import ATOM_BLOCK, Filters
-    from sennit.unsup.solvers.kernels.simd import LANES
+def _as_images(
+    problem: Problem,
+    start: np.ndarray | None,
+    real: type[np.floating],
+    run: Callable[["Filters", _Images, slice], None],
+) -> np.ndarray:
+    """Run a convolutional kernel. A signal is an image of one row, and a dense sample an image of one pixel."""
+    from sennit.unsup.solvers.kernels.canvas import packed_filters
 
-    # A dense problem is an image of one pixel with a channel for each feature.
-    lam, is_dense = real(problem.lam), problem.boundary is None
-    kernel = (problem.atoms.T[None, None] if is_dense else problem.atoms).astype(real)
-    kh, kw, channels, atoms = kernel.shape
-    rows = _padded(np.moveaxis(kernel, -1, 0).reshape(atoms, kh, -1), LANES)
-    filters = Filters(rows, rows**2, _padded(kernel.reshape(-1, atoms), ATOM_BLOCK), kw, channels)
-    codes = host_buffer(problem.code_shape, real)
-    planes = codes[:, None, None] if is_dense else codes
-    beta = 0.0 if problem.anchor is None else float(problem.beta)
+    def with_four_axes(array: np.ndarray) -> np.ndarray:
+        return np.expand_dims(array, tuple(range(1, 5 - array.ndim)))
+
+    def as_rows(samples: np.ndarray) -> np.ndarray:
+        images = with_four_axes(np.array(samples, real, order="C"))
+        return images.reshape(*images.shape[:2], -1)
+
+    lam, atom_weights = real(problem.lam), _atom_weights(problem, real)
+    code_unit = lam / atom_weights if isinstance(problem.penalty, WeightedL1) else lam
+    atoms = problem.operator.atoms.T if problem.is_dense else problem.operator.atoms
+    filters = packed_filters(np.array(atoms / atom_weights, real, ndmin=4))
+    all_codes = host_buffer(problem.code_shape, real)
 
     def solve(part: slice) -> None:
-        def as_rows(images: np.ndarray) -> np.ndarray:
-            return np.array(images, real, order="C").reshape(len(images), 1 if is_dense else images.shape[1], -1)
-
+        codes = all_codes[part]
+        codes[:] = 0 if start is None else start[part] / code_unit
         images = as_rows(problem.x[part] / lam)
         weights = np.ones_like(images) if problem.mask is None else as_rows(problem.mask[part] ** 2)
-        anchors = (
-            np.array(problem.anchor[part] / lam, real, order="C").reshape(planes[part].shape) if beta else planes[part]
-        )
-        codes[part] = 0 if start is None else start[part] / lam
-        run(part, (filters, beta, problem.nonnegative), (images, weights, anchors, planes[part]))
-        codes[part] *= lam
+        if problem.anchor is None:
+            anchors = np.zeros(codes.shape, real)
+        else:
+            anchors = np.array(problem.anchor[part] / code_unit, real, order="C")
+        run(filters, _Images(images, weights, with_four_axes(anchors), with_four_axes(codes)), part)
+        codes *= code_unit
 
-    _share_out(solve, len(codes), max(1, (1 << 17) // codes[0].size))
-    return codes
-
-
-def _padded(array: np.ndarray, multiple: int) -> np.ndarray:
-    return np.ascontiguousarray(np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % multiple)]))
-
-
-def _share_out(solve: Callable[[slice], None], count: int, most: int) -> None:
-    """Threads of our own: Numba's `parallel` would abort if two solvers ran at once, and does not survive a fork."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    size = min(most, -(-count // cores))
-    list(_workers(os.getpid(), cores).map(solve, [slice(first, first + size) for first in range(0, count, size)]))
-
-
-@functools.cache
-def _workers(process: int, count: int) -> ThreadPoolExecutor:
-    """One pool for each process, since a forked child inherits none of its threads."""
-    return ThreadPoolExecutor(count, "sennit")
+    share_out(solve, len(all_codes), _CODES_AT_ONCE // all_codes[0].size)
+    return all_codes

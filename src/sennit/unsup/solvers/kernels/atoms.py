@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sennit.unsup.solvers.kernels.simd import kernel
+from sennit.unsup.solvers.kernels.compiling import kernel
 
 
 @kernel
@@ -23,7 +23,7 @@ def accumulate(x: np.ndarray, codes: np.ndarray, code_products: np.ndarray, data
 
 
 @kernel
-def refit(atoms: np.ndarray, code_products: np.ndarray, data_products: np.ndarray) -> None:
+def refit(atoms: np.ndarray, code_products: np.ndarray, data_products: np.ndarray, nonnegative: bool) -> None:
     """Give each used atom in turn the unit direction that fits best while the others stay as they are."""
     direction = np.empty(atoms.shape[1], atoms.dtype)
     for k in range(len(atoms)):
@@ -33,6 +33,9 @@ def refit(atoms: np.ndarray, code_products: np.ndarray, data_products: np.ndarra
             if j != k and weight != 0:
                 for feature in range(len(direction)):
                     direction[feature] -= weight * atoms[j, feature]
+        if nonnegative:
+            for feature in range(len(direction)):
+                direction[feature] = max(direction[feature], 0)
         length = np.sqrt(np.sum(direction.astype(np.float64) ** 2))
         if length > 0:
             atoms[k] = direction / length

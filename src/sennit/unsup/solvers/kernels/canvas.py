@@ -4,19 +4,37 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sennit.unsup.solvers.kernels.simd import LANES, fma, inner_kernel, kernel, load, multiply, splat, store, total
+from sennit.unsup.solvers.kernels.compiling import inner_kernel, kernel
+from sennit.unsup.solvers.kernels.simd import LANES, fma, load, multiply, splat, store, total
 
+# Correlations are taken for this many atoms, at this many neighbouring positions, at once.
 ATOM_BLOCK, RUN = 2 * LANES, 4
 
 
 class Filters(NamedTuple):
-    """`rows` is `(atoms, kh, kw × c)` and `taps` is `(kh × kw × c, atoms)`, both padded with zeros to whole vectors."""
+    """A bank of filters in two layouts, each padded with zeros to whole vectors.
+
+    `rows` is `(atoms, kh, kw × c)`, `squares` holds its squares, and `taps` is `(kh × kw × c, atoms)`.
+    """
 
     rows: np.ndarray
     squares: np.ndarray
     taps: np.ndarray
     width: int
     channels: int
+
+
+def packed_filters(filters: np.ndarray) -> Filters:
+    """For filters `(kh, kw, c, atoms)`."""
+    height, width, channels, atoms = filters.shape
+    rows = _padded(np.moveaxis(filters, -1, 0).reshape(atoms, height, -1), LANES)
+    taps = _padded(filters.reshape(-1, atoms), ATOM_BLOCK)
+    return Filters(rows, rows**2, taps, width, channels)
+
+
+def _padded(array: np.ndarray, multiple: int) -> np.ndarray:
+    margins = [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % multiple)]
+    return np.ascontiguousarray(np.pad(array, margins))
 
 
 class Canvas(NamedTuple):
@@ -42,6 +60,7 @@ def blank_canvas(images: np.ndarray, filters: Filters) -> Canvas:
 
 @inner_kernel
 def nonzeros(z: np.ndarray, members: np.ndarray) -> int:
+    """List the places `(y, x, k)` of the codes that are not zero in `members`, and count them."""
     count = 0
     for y in range(z.shape[0]):
         for x in range(z.shape[1]):
@@ -96,6 +115,7 @@ def correlate_run(strip: np.ndarray, at: int, step: int, length: int, taps: np.n
 
 @inner_kernel
 def dot(canvas: Canvas, plane: np.ndarray, filters: Filters, rows: np.ndarray, y: int, x: int, k: int) -> float:
+    """The product of `rows[k]` with the window at `(y, x)` of `plane`, which is one of the canvas's two arrays."""
     _, kh, padded = rows.shape
     result = splat(rows, 0)
     for down in range(1 + (y + kh > canvas.height)):
@@ -113,6 +133,7 @@ def dot(canvas: Canvas, plane: np.ndarray, filters: Filters, rows: np.ndarray, y
 
 @inner_kernel
 def subtract(canvas: Canvas, filters: Filters, y: int, x: int, k: int, amount: float) -> None:
+    """Update the residual for a rise of `amount` in the code at `(y, x, k)`."""
     rows, residual = filters.rows, canvas.residual
     _, kh, padded = rows.shape
     factor = splat(rows, -amount)
@@ -128,5 +149,6 @@ def subtract(canvas: Canvas, filters: Filters, y: int, x: int, k: int, amount: f
 
 @inner_kernel
 def _corner(canvas: Canvas, filters: Filters, y: int, x: int) -> int:
+    """The flat index of the pixel `(y, x)`."""
     _, top, left = filters.rows.shape
     return (top + y) * canvas.residual.shape[1] + left + x * filters.channels

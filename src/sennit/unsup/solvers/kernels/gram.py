@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sennit.unsup.solvers.kernels.simd import float_bits, inner_kernel, kernel
+from sennit.unsup.solvers.kernels.compiling import duality_gap, inner_kernel, kernel
+from sennit.unsup.solvers.kernels.simd import float_bits
 
 # Going past each coordinate's minimum halves the number of updates on learned dictionaries.
 _RELAXATION = 1.5
@@ -25,6 +26,7 @@ class Gram(NamedTuple):
 
 
 def whole_gram(atoms: np.ndarray) -> Gram:
+    """Every row at once, which threads can share."""
     rows = atoms @ atoms.T
     np.fill_diagonal(rows, 1)
     return Gram(atoms, rows, np.arange(len(atoms)), np.array([len(atoms)]))
@@ -55,11 +57,13 @@ def descend(
     `lower` is −`upper`, or hugely negative where codes may not be. `slopes` is correlations − codes gram. Each row of
     `report` gets the iterations, the objective and the gap; an iteration is as many updates as there are atoms.
     """
-    rows, places, atoms, real = gram.rows, gram.places, len(gram.atoms), codes.dtype.type
+    rows, places = gram.rows, gram.places
+    atoms, real = len(gram.atoms), codes.dtype.type
     slope = np.empty(atoms, codes.dtype)
     # The index rides in the low bits of each size, so that one integer maximum, which vectorises, finds both.
     index_bits = np.int32((1 << int(np.ceil(np.log2(atoms + 1)))) - 1)
-    size_bits, indices = np.int32(0x7FFFFFFF ^ index_bits), np.arange(atoms).astype(np.int32)
+    size_bits = np.int32(0x7FFFFFFF ^ index_bits)
+    indices = np.arange(atoms).astype(np.int32)
     for sample in range(len(codes)):
         z, correlation = codes[sample], correlations[sample]
         for j in range(atoms):
@@ -67,6 +71,7 @@ def descend(
         _clear_strays(gram, z, slope, lower, upper)
         k, move, updates, check_below = 0, real(0), 0, np.inf
         while True:
+            # One pass applies the last move to every slope, and finds the code that would move furthest next.
             if places[k] < 0:
                 _add_row(gram, k)
             best, row = np.int32(0), rows[places[k]]
@@ -79,6 +84,7 @@ def descend(
             free = slope[k] + z[k]
             new = free - min(max(free, lower[k]), upper[k])
             move = new - z[k]
+
             is_last = updates >= max_iter * atoms or move == 0
             if is_last or abs(move) <= check_below:
                 objective, gap = _objective_and_gap(z, slope, correlation, energies[sample], lower, upper)
@@ -92,8 +98,10 @@ def descend(
                     continue
                 else:
                     break
+
             relaxed = z[k] + real(_RELAXATION) * move
-            new = relaxed if relaxed * new > 0 and z[k] != 0 else new
+            if relaxed * new > 0 and z[k] != 0:
+                new = relaxed
             move, z[k] = new - z[k], new
             updates += 1
         report[sample, 0], report[sample, 1], report[sample, 2] = -(-updates // atoms), objective, max(gap, 0)
@@ -103,6 +111,7 @@ def descend(
 def _objective_and_gap(
     z: np.ndarray, slope: np.ndarray, correlation: np.ndarray, energy: float, lower: np.ndarray, upper: np.ndarray
 ) -> tuple[float, float]:
+    """From the slopes alone, since the residual is never formed."""
     penalty = along_slope = explained = z.dtype.type(0)
     for j in range(len(z)):
         penalty += upper[j] * abs(z[j])
@@ -114,7 +123,7 @@ def _objective_and_gap(
         excess = max(excess, float_bits(np.float32(abs(beyond) / upper[j])))
     scale = 1 / (1 + np.float64(np.int32(excess).view(np.float32)))
     residual = max(energy - explained - along_slope, 0) / 2
-    return residual + penalty, (1 - scale) ** 2 * residual + penalty - scale * along_slope
+    return residual + penalty, duality_gap(residual, penalty, along_slope, scale, 0.0)
 
 
 @inner_kernel
@@ -135,6 +144,7 @@ def _clear_strays(gram: Gram, z: np.ndarray, slope: np.ndarray, lower: np.ndarra
 
 @inner_kernel
 def _add_row(gram: Gram, k: int) -> None:
+    """Compute row `k`. If there is no room for it, forget all the others."""
     atoms, rows, places, used = gram
     if used[0] == len(rows):
         places.fill(-1)

@@ -9,23 +9,13 @@ from numba.extending import models, register_model
 
 LANES = 8
 
-# Numba's annotations omit `_nrt`, and count the typing context among an intrinsic's arguments.
-njit: Any = numba.njit
+# Numba's annotations count the typing context among an intrinsic's arguments. Its types and LLVM's values have none.
 intrinsic: Any = numba.extending.intrinsic
-
-# Caching keeps compilation to the first use on a machine. Releasing the GIL lets threads share out the samples.
-_OPTIONS = {
-    "cache": True,
-    "nogil": True,
-    "error_model": "numpy",
-    "fastmath": {"reassoc", "contract", "nsz", "nnan", "arcp"},
-}
-kernel = njit(**_OPTIONS)
-# For a function that allocates nothing. Counting references to its arrays would cost more than its arithmetic.
-inner_kernel = njit(**_OPTIONS, _nrt=False)
 
 
 class Vector(types.Type):
+    """Numba's type for `LANES` floats in one register."""
+
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
         super().__init__(f"Vector({dtype})")
@@ -54,6 +44,8 @@ def load(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    """The inverse of `load`."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         builder.store(args[2], _address(context, builder, array, *args[:2]), align=4)
 
@@ -84,11 +76,18 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic
 def multiply(_: Any, a: Any, b: Any) -> Any:
-    return a(a, b), lambda context, builder, signature, args: builder.fmul(*args)
+    """a × b."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fmul(*args)
+
+    return a(a, b), emit
 
 
 @intrinsic
 def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         value = args[0]
         for distance in (4, 2, 1):
@@ -102,6 +101,8 @@ def total(_: Any, vector: Any) -> Any:
 @intrinsic
 def float_bits(_: Any, value: Any) -> Any:
     """The bits of a float32. Positive floats sort as these integers do."""
-    return types.int32(types.float32), lambda context, builder, signature, args: builder.bitcast(
-        args[0], cgutils.int32_t
-    )
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], cgutils.int32_t)
+
+    return types.int32(types.float32), emit

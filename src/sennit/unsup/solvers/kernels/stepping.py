@@ -3,7 +3,8 @@
 import numpy as np
 
 from sennit.unsup.solvers.kernels.canvas import RUN, Filters, correlate_run
-from sennit.unsup.solvers.kernels.simd import LANES, fma, inner_kernel, kernel, load, splat, store
+from sennit.unsup.solvers.kernels.compiling import inner_kernel, kernel
+from sennit.unsup.solvers.kernels.simd import LANES, fma, load, splat, store
 
 
 @kernel
@@ -19,12 +20,13 @@ def take_steps(
     codes: np.ndarray,
 ) -> None:
     """The problem is that of `working_set.descend`, with the valid boundary. `rates` is `(n, atoms)`."""
-    real, (_, rows, columns, atoms) = codes.dtype.type, codes.shape
-    (_, height, span), (_, kh, padded) = images.shape, filters.rows.shape
-    channels, length = filters.channels, filters.width * filters.channels
-    residual = np.zeros((height, span + padded + RUN * channels), codes.dtype)
+    real = codes.dtype.type
+    _, height, span = images.shape
+    columns, padded = codes.shape[2], filters.rows.shape[2]
+    residual = np.zeros((height, span + padded + RUN * filters.channels), codes.dtype)
     unfolded = np.empty((columns, height, padded), codes.dtype)
-    run, slopes = np.empty((RUN, filters.taps.shape[1]), codes.dtype), np.empty_like(codes[0])
+    run = np.empty((RUN, filters.taps.shape[1]), codes.dtype)
+    slopes = np.empty_like(codes[0])
     for sample in range(len(codes)):
         ahead, t = codes[sample].copy(), 1.0
         rate = (np.zeros_like(ahead) + rates[sample]).ravel()
@@ -35,12 +37,7 @@ def take_steps(
             for y in range(height):
                 for j in range(span):
                     residual[y, j] = weights[sample, y, j] * (images[sample, y, j] - residual[y, j])
-            for y in range(rows):
-                for x in range(0, columns, RUN):
-                    correlate_run(residual[y : y + kh], x * channels, channels, length, filters.taps, run)
-                    for n in range(min(RUN, columns - x)):
-                        for k in range(atoms):
-                            slopes[y, np.uintp(x + n), k] = run[n, k]
+            _analyse(residual, filters, run, slopes)
             next_t = (1 + np.sqrt(1 + 4 * t * t)) / 2
             momentum, t = real((t - 1) / next_t), next_t
             for j in range(len(z)):
@@ -50,9 +47,26 @@ def take_steps(
 
 
 @inner_kernel
+def _analyse(residual: np.ndarray, filters: Filters, run: np.ndarray, slopes: np.ndarray) -> None:
+    """Set `slopes` to the product of every filter with the residual, at every position."""
+    rows, columns, atoms = slopes.shape
+    kh, channels = filters.rows.shape[1], filters.channels
+    for y in range(rows):
+        for x in range(0, columns, RUN):
+            correlate_run(residual[y : y + kh], x * channels, channels, filters.width * channels, filters.taps, run)
+            for n in range(min(RUN, columns - x)):
+                for k in range(atoms):
+                    slopes[y, np.uintp(x + n), k] = run[n, k]
+
+
+@inner_kernel
 def _synthesise(z: np.ndarray, filters: Filters, unfolded: np.ndarray, image: np.ndarray) -> None:
-    """Each column of codes is summed apart first, since a load that straddles a recent store stalls the CPU."""
-    (rows, columns, atoms), (_, height, padded) = z.shape, unfolded.shape
+    """Set `image` to the sum of the filters, each times its code.
+
+    Each column of codes is summed apart first, since a load that straddles a recent store stalls the CPU.
+    """
+    rows, columns, atoms = z.shape
+    _, height, padded = unfolded.shape
     size, one = filters.rows.shape[1] * padded, splat(z, 1)
     unfolded.fill(0)
     image.fill(0)

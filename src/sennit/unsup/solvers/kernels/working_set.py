@@ -17,7 +17,7 @@ from sennit.unsup.solvers.kernels.canvas import (
     paint,
     subtract,
 )
-from sennit.unsup.solvers.kernels.simd import kernel
+from sennit.unsup.solvers.kernels.compiling import duality_gap, inner_kernel, kernel
 
 _RELAXATION = 1.6
 _MOST_SWEEPS = 30
@@ -28,7 +28,7 @@ _SETTLE, _ENTER = 0.1, 0.3
 @kernel
 def descend(
     filters: Filters,
-    beta: float,
+    betas: np.ndarray,
     nonnegative: bool,
     tol: float,
     max_iter: int,
@@ -38,10 +38,10 @@ def descend(
     codes: np.ndarray,
     report: np.ndarray,
 ) -> None:
-    """Minimise ½ Σ weights (image − filters ∗ z)² + ½β‖z − anchor‖² + ‖z‖₁ for each of `codes`, in place.
+    """Minimise ½ Σ weights (image − filters ∗ z)² + ½ Σ β (z − anchor)² + ‖z‖₁ for each of `codes`, in place.
 
-    Images and weights are `(n, h, w × c)`. The shape of the codes sets the boundary. Anchors are read only if β is
-    not zero. Each row of `report` gets the number of passes, the objective and the gap.
+    Images and weights are `(n, h, w × c)`. The shape of the codes sets the boundary. `betas` has an entry for each
+    atom. Each row of `report` gets the number of passes, the objective and the gap.
     """
     canvas = blank_canvas(images, filters)
     members = np.empty((codes[0].size, 3), np.int32)
@@ -54,14 +54,14 @@ def descend(
             energy = paint(canvas, filters, images[sample], weights[sample], z, members[:count])
             entry = 1 + _ENTER * max(steepest - 1, 0)
             count, steepest, energy, penalty, along = _survey(
-                canvas, filters, z, anchor, beta, nonnegative, entry, energy, members
+                canvas, filters, z, anchor, betas, nonnegative, entry, energy, members
             )
             scale, objective = 1 / max(steepest, 1), energy / 2 + penalty
-            gap = (1 - scale) ** 2 * energy / 2 + penalty - scale * along
+            gap = duality_gap(energy / 2, penalty, along, scale, 0.0)
             if passes >= max_iter or gap <= tol * (objective - gap):
                 break
             settled = max(_SETTLE * max(steepest - 1, gap / objective), 0.3 * tol)
-            _sweep(canvas, filters, z, anchor, beta, nonnegative, members[:count], settled)
+            _sweep(canvas, filters, z, anchor, betas, nonnegative, members[:count], settled)
             passes += 1
         report[sample, 0], report[sample, 1], report[sample, 2] = passes, objective, max(gap, 0)
 
@@ -72,13 +72,17 @@ def _survey(
     filters: Filters,
     z: np.ndarray,
     anchor: np.ndarray,
-    beta: float,
+    betas: np.ndarray,
     nonnegative: bool,
     entry: float,
     energy: float,
     members: np.ndarray,
 ) -> tuple[int, float, float, float, float]:
-    """List the codes that are not zero and, at each position, the zero one with the steepest slope above `entry`."""
+    """List the codes that are not zero and, at each position, the zero one with the steepest slope above `entry`.
+
+    Returns their number, the steepest slope, `energy` with the anchor's share added, ‖z‖₁ and ⟨z, slope⟩.
+    """
+    has_anchor = betas.max() > 0
     rows, columns, atoms = z.shape
     _, kh, left = filters.rows.shape
     channels, real = filters.channels, z.dtype.type
@@ -87,6 +91,7 @@ def _survey(
     slopes = np.empty((RUN, filters.taps.shape[1]), z.dtype)
     count, steepest, penalty, along = 0, real(0), 0.0, 0.0
     for y in range(rows):
+        # The rows of the residual under this row of codes, each followed by its start, for filters that wrap around.
         for a in range(kh):
             line = canvas.residual[kh + (y + a) % canvas.height, left:]
             for j in range(span):
@@ -99,14 +104,16 @@ def _survey(
             chosen, chosen_slope = -1, real(entry)
             for k in range(atoms):
                 slope, code = slopes[x % RUN, k], z[y, x, k]
-                if beta != 0:
+                if has_anchor:
                     pull = anchor[y, x, k] - code
-                    slope += real(beta) * pull
-                    energy += beta * pull * pull
+                    slope += betas[k] * pull
+                    energy += np.float64(betas[k]) * pull * pull
                 size = slope if nonnegative else abs(slope)
                 if code != 0:
                     members[count, 0], members[count, 1], members[count, 2] = y, x, k
-                    count, penalty, along = count + 1, penalty + abs(code), along + code * slope
+                    count += 1
+                    penalty += abs(code)
+                    along += code * slope
                     steepest = max(steepest, size)
                 elif size > 1:
                     steepest = max(steepest, size)
@@ -124,7 +131,7 @@ def _sweep(
     filters: Filters,
     z: np.ndarray,
     anchor: np.ndarray,
-    beta: float,
+    betas: np.ndarray,
     nonnegative: bool,
     members: np.ndarray,
     settled: float,
@@ -138,7 +145,7 @@ def _sweep(
     last_moved, is_awake = np.zeros((down, across), np.int32), np.ones((down, across), np.bool_)
     for n in range(len(members)):
         y, x, k = members[n, 0], members[n, 1], members[n, 2]
-        curvatures[n] = dot(canvas, canvas.weights, filters, filters.squares, y, x, k) + beta
+        curvatures[n] = dot(canvas, canvas.weights, filters, filters.squares, y, x, k) + betas[k]
         tile_of[n, 0], tile_of[n, 1] = min(y // kh, down - 1), min(x // kw, across - 1)
     for sweep in range(1, _MOST_SWEEPS + 1):
         for n in range(len(members)):
@@ -147,9 +154,9 @@ def _sweep(
             y, x, k = members[n, 0], members[n, 1], members[n, 2]
             code, curvature = z[y, x, k], curvatures[n]
             free = dot(canvas, canvas.residual, filters, filters.rows, y, x, k) + curvature * code
-            if beta != 0:
-                free += beta * (anchor[y, x, k] - code)
-            new = (free - 1) / curvature if free > 1 else (free + 1) / curvature if free < -1 and not nonnegative else 0
+            if betas[k] != 0:
+                free += betas[k] * (anchor[y, x, k] - code)
+            new = _best_code(free, curvature, nonnegative)
             if abs(new - code) * curvature > settled or (new == 0 and code != 0):
                 relaxed = code + _RELAXATION * (new - code)
                 z[y, x, k] = relaxed if relaxed * new > 0 and code != 0 else new
@@ -162,3 +169,13 @@ def _sweep(
                     is_awake[(i + a - 1) % down, (j + b - 1) % across] = True
         if not is_awake.any():
             break
+
+
+@inner_kernel
+def _best_code(free: float, curvature: float, nonnegative: bool) -> float:
+    """The z that minimises ½ curvature z² − free z + |z|."""
+    if free > 1:
+        return (free - 1) / curvature
+    if free < -1 and not nonnegative:
+        return (free + 1) / curvature
+    return 0.0

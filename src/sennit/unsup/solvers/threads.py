@@ -1,0 +1,97 @@
+"""Sharing samples among threads, beside other solvers and in forked processes."""
+
+import contextlib
+import functools
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from threadpoolctl import ThreadpoolController
+
+
+class _Process:
+    """What a forked child cannot inherit, because it gets none of its parent's threads."""
+
+    def __init__(self, *, has_lost_jax: bool) -> None:
+        self.has_lost_jax = has_lost_jax
+        self.lock = threading.Lock()
+        self.pools: dict[int, ThreadPoolExecutor] = {}
+        self.running_solvers = 0
+        self.blas_limit = contextlib.ExitStack()
+
+
+_process = _Process(has_lost_jax=False)
+
+
+def _after_fork() -> None:
+    global _process
+    _process.blas_limit.close()
+    # JAX has no public way to ask whether it has started without starting it.
+    has_started = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", lambda: True)
+    _process = _Process(has_lost_jax=has_started())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def jax_is_lost() -> bool:
+    """Whether this process was forked from one that was running JAX, so that JAX would wait here for ever."""
+    return _process.has_lost_jax
+
+
+def require_jax(user: str) -> None:
+    """Raise where JAX would hang."""
+    if jax_is_lost():
+        raise RuntimeError(
+            f"{user} needs JAX, which hangs in a process that was forked after JAX started. Start the workers with "
+            'multiprocessing.get_context("spawn"), or use threads.'
+        )
+
+
+def share_out(solve: Callable[[slice], None], count: int, most: int) -> None:
+    """Call `solve` on all cores, for slices of at most `most` samples that together cover `count`.
+
+    The threads are our own: Numba's `parallel` would abort if two solvers ran at once, and does not survive a fork.
+    """
+    cores = _count_cores()
+    size = max(1, min(most, math.ceil(count / cores)))
+    with _process.lock:
+        if cores not in _process.pools:
+            _process.pools[cores] = ThreadPoolExecutor(cores, "sennit")
+    parts = [slice(first, first + size) for first in range(0, count, size)]
+    list(_process.pools[cores].map(solve, parts))
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keep BLAS's own threads from spinning beside ours.
+
+    The limit holds for the whole process, so the first solver to start sets it and the last to end lifts it.
+    """
+    process = _process
+    with process.lock:
+        if not process.running_solvers:
+            process.blas_limit.enter_context(_libraries().limit(limits=1, user_api="blas"))
+        process.running_solvers += 1
+    try:
+        yield
+    finally:
+        with process.lock:
+            process.running_solvers -= 1
+            if not process.running_solvers:
+                process.blas_limit.close()
+
+
+@functools.cache
+def _libraries() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def _count_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -156,7 +156,7 @@ def bad(tmp_path_factory, pictures):
     folder = tmp_path_factory.mktemp("bad")
     (folder / "empty").mkdir()
     (folder / "broken.png").write_bytes((pictures / "Ångström.PNG").read_bytes()[:500])
-    (folder / "table\n[red].csv").write_text("1,2")
+    (folder / "table\n[red].xls").write_text("1,2")
     Image.new("L", (11, 40)).save(folder / "small.png")
     Image.new("L", (60, 60), 9).save(folder / "flat.png")
     np.save(folder / "constant.npy", np.full((50, 4), 0.1))
@@ -171,7 +171,7 @@ def bad(tmp_path_factory, pictures):
     [
         ("train empty", ["empty", "no images"]),
         ("train broken.png", ["broken.png"]),
-        ("train table\n[red].csv", ["table [red].csv", "unknown format"]),
+        ("train table\n[red].xls", ["table [red].xls", "unknown format"]),
         ("train small.png", ["small.png", "smaller than a patch"]),
         ("train flat.png", ["flat.png", "constant"]),
         ("train constant.npy", ["constant.npy", "is constant"]),
@@ -191,6 +191,10 @@ def bad(tmp_path_factory, pictures):
         ("train wide.npy --validation wide.npy", ["nothing to train on"]),
         ("train --validation wide.npy", ["wide.npy is a matrix"]),
         ("encode RUN wide.npy --out c.txt", ["c.txt", ".npz"]),
+        ("train --standardize", ["--standardize", "for a matrix"]),
+        ("train --exclude a", ["--exclude", "for a matrix"]),
+        ("train flat.png --columns a", ["flat.png", "no columns"]),
+        ("decode RUN wide.npy --out rows.csv", ["wide.npy", "width of 30", "16"]),
         ("train wide.npy --samples 50", ["--samples", "for images"]),
         ("encode RUN wide.npy --stride 2", ["--stride", "for images"]),
         ("train --patch 100", ["4096"]),
@@ -233,6 +237,7 @@ def test_pixels_in_other_units_train_alike_and_are_noticed_when_encoding(sennit,
     for name, is_warned in {"bytes": False, "floats": True}.items():
         status, printed = sennit("encode", run_folder, tmp_path / name, "--out", run_folder / "codes.npy")
         assert (status, "(72, 8)" in printed, "Check the units" in printed) == (0, True, is_warned)
+    assert "a model of images" in sennit("decode", run_folder, run_folder / "codes.npy", "--out", tmp_path / "x.npy")[1]
     assert (
         "overwrite the data" in sennit("encode", run_folder, tmp_path / "bytes", "--out", tmp_path / "bytes/a.npy")[1]
     )

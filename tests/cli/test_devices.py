@@ -9,8 +9,8 @@ import jax
 import numpy as np
 import pytest
 
-from sennit.cli import train
 from sennit.devices import cluster
+from sennit.recipes.patches import PatchSampler
 from sennit.recipes.rows import RowSampler
 
 GIB = 2**30
@@ -31,7 +31,7 @@ def reaches_the_data(sennit, tmp_path, monkeypatch):
         return status == 77
 
     monkeypatch.setattr(RowSampler, "dataset", stop)
-    monkeypatch.setattr(train.PatchSampler, "dataset", stop)
+    monkeypatch.setattr(PatchSampler, "dataset", stop)
     return attempt
 
 
@@ -46,7 +46,7 @@ def test_the_limit_on_atoms_follows_the_memory_of_the_device(reaches_the_data, t
 
 def test_a_card_needs_no_room_for_the_checkpoint_and_its_machine_none_for_the_codes(sennit, tmp_path, monkeypatch):
     monkeypatch.setattr(cluster, "host_memory", lambda: 4 * GIB)
-    monkeypatch.setattr(train.PatchSampler, "dataset", lambda *_: sys.exit(77))
+    monkeypatch.setattr(PatchSampler, "dataset", lambda *_: sys.exit(77))
 
     def on_a_card(size):
         card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": size * GIB})

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
-from sennit.cli.pictures import save_curves, save_filters, save_loss_curve, save_pairs
+from sennit.cli.pictures import save_bars, save_curves, save_filters, save_loss_curve, save_pairs
 
 BLUE, ORANGE = (31, 119, 180), (255, 127, 14)
 
@@ -55,6 +55,14 @@ def test_curves_show_reconstructions_only_if_given(draw):
     rows = np.sin(np.arange(120).reshape(3, 40) / 5)
     assert len(where(draw(save_curves, rows), ORANGE)[0]) == 0
     assert len(where(draw(save_curves, rows, -rows), ORANGE)[0]) > 200
+
+
+def test_bars_point_the_way_of_their_sign_under_labels_that_stay_text(draw):
+    labels = ["$\\nonsense$", "温度", "a\x1bb"]
+    up, down = (where(draw(save_bars, labels, [[1, 1, 1]], [[sign, 0, 0]]), ORANGE) for sign in (1, -1))
+    assert down[1].mean() + 50 < up[1].mean()
+    last = where(draw(save_bars, labels, [[1, 1, 1]], [[0, 0, 1]]), ORANGE)
+    assert last[0].mean() > up[0].mean()
 
 
 @pytest.mark.parametrize("steps", [2, 500, 1_000_000])

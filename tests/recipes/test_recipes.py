@@ -9,6 +9,7 @@ import sennit as sn
 from sennit.cli.main import run
 from sennit.data import open_data
 from sennit.recipes.samplers import sampler_for
+from sennit.recipes.settings import VERSION
 from sennit.recipes.table import RECIPES, choose
 from tests.recipes.samples import planted_rows
 
@@ -40,6 +41,23 @@ def test_neither_the_units_nor_the_offset_of_the_data_matter(tmp_path, model, da
     expected = outcome(1, 0)
     for scale, offset in [(1e-8, 0), (1e8, 0), (3, 100)]:
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=0.01), outcome(scale, offset), expected)
+
+
+def test_standardized_columns_may_each_have_their_own_units(tmp_path):
+    rows = np.hstack([planted_rows(200), np.full((200, 1), 0.1), np.zeros((200, 1))])
+    rows[7, 0] = 500
+
+    def shown(scales):
+        np.save(tmp_path / "x.npy", scales * (rows + 1))
+        sampler = sampler_for(open_data(tmp_path / "x.npy"))
+        recipe, settings = choose({"standardize": True, "version": VERSION}, sampler)
+        dataset = sampler.dataset(settings)
+        assert dataset.outliers == 1
+        return recipe.preprocessor(settings, dataset)(dataset.training[:])
+
+    prepared = shown(1)
+    np.testing.assert_allclose(prepared.var(0), [18 / 16] * 16 + [0, 0], atol=1e-4)
+    np.testing.assert_allclose(shown(np.geomspace(1e-9, 1e9, 18)), prepared, atol=1e-4)
 
 
 def test_outliers_neither_set_the_scale_nor_flatter_the_figure(tmp_path, capsys):

@@ -119,6 +119,6 @@ def test_an_image_that_is_all_hole_gives_no_patches(tmp_path):
 
 def test_the_grid_of_patches_leaves_out_those_at_a_hole(tmp_path, caplog):
     sampler = sampler_for(open_data(terrain(tmp_path, np.s_[0, 19:21])))
-    [patches] = sampler.stream((20, 20, 1), None, 100)
+    patches = np.concatenate(list(sampler.blocks((20, 20, 1), None)))
     assert patches[:3, 0].tolist() == [41, 61, 1601]
     assert (len(patches), "2 patches of" in caplog.text) == (10, True)

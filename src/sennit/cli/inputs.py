@@ -29,26 +29,26 @@ def open_inputs(run: runs.Run, data: list[Path] | None, validation: list[Path] |
     """Open the paths as the user typed them, or else those of the run that is resumed."""
     rows = run.options.get("rows")
     assert isinstance(rows, bool | None)
-    data = data or _paths(run.options, "data")
-    validation = validation or _paths(run.options, "validation")
-    files = data_files(data, skip=runs.files_of_run, rows=rows)
-    held_files = data_files(validation, skip=runs.files_of_run, rows=rows)
+    columns, exclude = _texts(run.options, "columns"), _texts(run.options, "exclude")
+    files = data_files(data or _texts(run.options, "data"), skip=runs.files_of_run, rows=rows)
+    held_files = data_files(validation or _texts(run.options, "validation"), skip=runs.files_of_run, rows=rows)
     run.require_apart_from([*files, *held_files])
     if files:
-        training = sampler_for(open_data(_apart(files, held_files), rows=rows))
+        files = _apart(files, held_files)
+        training = sampler_for(open_data(files, rows=rows, columns=columns or None, exclude=exclude))
     else:
         training = PatchSampler(bundled_photos(), "the bundled photos")
     if rows:
         training.require_use_for("sequences", wanted_by="--rows")
     if not held_files:
         return Inputs(training, None)
-    return Inputs(training, sampler_for(open_data(held_files, rows=bool(rows))))
+    return Inputs(training, sampler_for(open_data(held_files, rows=bool(rows), columns=training.columns)))
 
 
-def _paths(options: Options, name: str) -> list[Path]:
-    paths = options.get(name, [])
-    assert isinstance(paths, list)
-    return list(map(Path, paths))
+def _texts(options: Options, name: str) -> list[str]:
+    texts = options.get(name, [])
+    assert isinstance(texts, list)
+    return texts
 
 
 def _apart(files: list[Path], held_files: list[Path]) -> list[Path]:

@@ -9,6 +9,7 @@ from typing import NoReturn
 import jax
 import typer
 
+from sennit.cli.decode import decode
 from sennit.cli.encode import encode
 from sennit.cli.inspect import inspect
 from sennit.cli.messages import logged_warnings_shown, printable, say
@@ -22,9 +23,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    help="Learn sparse codes from images and arrays.",
+    help="Learn sparse codes from images, arrays and tables.",
 )
-for command in (train, encode, inspect):
+for command in (train, encode, decode, inspect):
     app.command()(command)
 
 

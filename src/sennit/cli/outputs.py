@@ -1,31 +1,84 @@
 """The file that a command writes its rows to."""
 
 import contextlib
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
 
 from sennit.cli.locks import claimed
+from sennit.data.errors import DataError
 from sennit.data.folders import is_among
-from sennit.data.writers import Append, growing_csr
+from sennit.data.writers import Append, growing_csr, growing_csv, growing_parquet
 from sennit.files.writing import growing_npy, remove_leftovers
+from sennit.training.batches import in_blocks
 
-_WRITERS = {".npy": growing_npy, ".npz": growing_csr}
+_VALUES_AT_ONCE = 1 << 19
+
+
+class RowForm(NamedTuple):
+    """The shape of one row, and for a table, what its columns are called."""
+
+    shape: tuple[int, ...]
+    noun: str
+    columns: Sequence[str] | None = None
+
+    def names(self) -> Sequence[str]:
+        """The columns' own names, or else the noun with a number."""
+        return self.columns or [f"{self.noun}_{number}" for number in range(math.prod(self.shape))]
+
+
+_WRITERS: dict[str, Callable[[Path, RowForm], contextlib.AbstractContextManager[Append]]] = {
+    ".npy": lambda path, form: growing_npy(path, form.shape),
+    ".npz": lambda path, form: growing_csr(path, form.shape),
+    ".csv": lambda path, form: growing_csv(path, form.names(), ","),
+    ".tsv": lambda path, form: growing_csv(path, form.names(), "\t"),
+    ".parquet": lambda path, form: growing_parquet(path, form.names()),
+}
 
 
 def require_writable(out: Path, inputs: Sequence[Path]) -> None:
     """Refuse an `--out` that is of no known format, or that the command reads."""
     if out.suffix.lower() not in _WRITERS or out.is_dir():
-        raise ValueError(f"--out must name a {' or '.join(_WRITERS)} file, got {out}.")
+        raise ValueError(f"--out must name a file of one of the formats {' '.join(_WRITERS)}, got {out}.")
     if is_among(out, inputs):
-        raise ValueError(f"--out {out} would overwrite the data, which includes every array in a folder of arrays.")
+        raise ValueError(f"--out {out} would overwrite the data, which includes every such file in a folder of data.")
 
 
-@contextlib.contextmanager
-def writing(out: Path, row_shape: tuple[int, ...]) -> Iterator[Append]:
-    """A function that adds rows to `out`. An earlier file stands until the block succeeds."""
+def write_results(
+    out: Path, form: RowForm, compute: Callable[[np.ndarray], jax.Array], blocks: Iterable[np.ndarray], name: str
+) -> int:
+    """Write `compute` of each row in `blocks`, which come from the data `name`, and return their number.
+
+    An earlier file stands until this one is whole.
+    """
     target = Path(os.path.realpath(out))
+    count = 0
     with claimed(out, target.with_name(f".{target.name[:50]}.lock")):
         remove_leftovers(out)
-        with _WRITERS[out.suffix.lower()](out, row_shape) as append:
-            yield append
+        with _WRITERS[out.suffix.lower()](out, form) as append:
+            for rows, size in _of_one_size(blocks, math.prod(form.shape)):
+                results = in_blocks(compute, rows, size)
+                if not np.isfinite(results).all():
+                    sample = count + np.argwhere(~np.isfinite(results))[0, 0]
+                    raise DataError(f"{name}: sample {sample} has values too large for the model.")
+                append(results)
+                count += len(rows)
+    return count
+
+
+def _of_one_size(blocks: Iterable[np.ndarray], result_size: int) -> Iterator[tuple[np.ndarray, int]]:
+    """The same rows in blocks that take little memory, each with the size that all but the last have."""
+    pending = None
+    for block in blocks:
+        size = max(1, _VALUES_AT_ONCE // max(result_size, block.shape[1]))
+        pending = block if pending is None else np.concatenate([pending, block])
+        while len(pending) >= size:
+            yield pending[:size], size
+            pending = pending[size:]
+    if pending is not None and len(pending):
+        yield pending, size

@@ -1,6 +1,8 @@
 """PNG pictures of what a model has learned."""
 
 import math
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +12,13 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from sennit.cli.messages import printable
+
 _SHEET_WIDTH = 900
 _GAP = 3
 _MOST_CURVES = 64
+_MOST_CHARTS = 32
+_CHARTS_ACROSS = 8
 _MOST_POINTS = 1000
 _LEGEND = ("original", "reconstruction")
 _COLORS = ("0.2", "tab:orange")
@@ -52,6 +58,38 @@ def save_curves(path: str | Path, rows: ArrayLike, reconstructions: ArrayLike | 
         top = 1 - 0.1 / figure.get_figheight()
         figure.suptitle(f"first {len(plots)} of {count}", x=0.99, y=top, ha="right", fontsize="medium")
     figure.savefig(path, format="png", dpi=100)
+
+
+def save_bars(
+    path: str | Path, labels: Sequence[str], rows: ArrayLike, reconstructions: ArrayLike | None = None
+) -> None:
+    """A bar chart for each of the first 32 `(n, features)` rows, with a label for each feature."""
+    series = _series(rows, reconstructions)
+    count = min(len(series[0]), _MOST_CHARTS)
+    columns = min(count, _CHARTS_ACROSS)
+    lines = math.ceil(count / columns)
+    figure = Figure(figsize=(2.5 + 1.3 * columns, 0.5 + lines * (0.4 + 0.17 * len(labels))), layout="constrained")
+    grid = figure.add_gridspec(lines, columns)
+    places = np.arange(len(labels))
+    thickness = 0.8 / len(series)
+    reach = 1.05 * max(np.abs(values[:count]).max() for values in series) or 1
+    for number in range(count):
+        axes = figure.add_subplot(grid[number], xlim=(-reach, reach), ylim=(len(labels), -0.2), xticks=[], yticks=[])
+        axes.spines[:].set_color("0.8")
+        axes.axvline(0, color="0.8", linewidth=0.8)
+        axes.set_title(str(number), fontsize="small")
+        for level, (values, color) in enumerate(zip(series, _COLORS)):
+            axes.barh(places + level * thickness, values[number], thickness, align="edge", color=color)
+        if number % columns == 0:
+            # A name with dollar signs is no formula.
+            axes.set_yticks(places + 0.4, [printable(label[:30]) for label in labels], fontsize=8, parse_math=False)
+    if reconstructions is not None:
+        figure.legend(axes.patches[:: len(labels)], _LEGEND, loc="outside upper left", ncols=2, frameon=False)
+    if count < len(series[0]):
+        figure.suptitle(f"first {count} of {len(series[0])}", x=0.99, ha="right", fontsize="medium")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure.savefig(path, format="png", dpi=100)
 
 
 def save_loss_curve(path: str | Path, losses: ArrayLike) -> None:

@@ -18,6 +18,8 @@ from sennit.unsup.models.pipeline import Pipeline
 
 _MOST_FILTERS = 1024
 _MOST_PAIRS = 48
+_MOST_BARS = 100
+_MOST_BAR_PAIRS = 8
 _STEPS_IN_LAST_LOSS = 100
 
 
@@ -52,9 +54,14 @@ def _draw_model(folder: Path, pipeline: Pipeline, dataset: Dataset) -> None:
     atoms = atoms[:_MOST_FILTERS]
     originals = dataset.held_out[:: math.ceil(len(dataset.held_out) / _MOST_PAIRS)]
     reconstructions = _reconstructions(pipeline, originals)
-    shape = _picture_shape(dataset.sample_shape)
+    if dataset.columns:  # In the data's units, a table's largest column would hide the others.
+        originals, reconstructions = (np.asarray(pipeline.prepare(rows)) for rows in (originals, reconstructions))
+    shape = None if dataset.columns else _picture_shape(dataset.sample_shape)
     with replacing(folder / runs.FILTERS) as filters, replacing(folder / runs.RECONSTRUCTIONS) as pairs:
-        if shape is None:
+        if dataset.columns and len(dataset.columns) <= _MOST_BARS:
+            pictures.save_bars(filters, dataset.columns, atoms)
+            pictures.save_bars(pairs, dataset.columns, originals[:_MOST_BAR_PAIRS], reconstructions[:_MOST_BAR_PAIRS])
+        elif shape is None:
             pictures.save_curves(filters, atoms)
             pictures.save_curves(pairs, originals, reconstructions)
         else:

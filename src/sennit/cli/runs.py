@@ -10,7 +10,7 @@ from sennit.cli.locks import claimed
 from sennit.cli.messages import say
 from sennit.data.folders import is_among
 from sennit.files.models import load
-from sennit.files.writing import remove_leftovers, write_json
+from sennit.files.writing import remove_leftovers, sync_folder, write_json
 from sennit.recipes.settings import MAY_CHANGE, VERSION, Options, Settings, flag, require_types
 from sennit.recipes.table import RECIPES
 from sennit.training.trainer import NonFiniteError
@@ -153,6 +153,7 @@ def _move_into_place(out: Path) -> None:
         for name in FILES:
             if (whole / name).exists():
                 (whole / name).replace(out / name)
+        sync_folder(out)
         shutil.rmtree(whole)
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeAlias
 
 import jax
 import numpy as np
@@ -29,13 +29,13 @@ from sennit.unsup.models.pipeline import Pipeline
 _SECONDS_BETWEEN_CHECKPOINTS = 5
 _SECONDS_BETWEEN_LINES = 2
 
-Kind = Literal[tuple(RECIPES)]  # type: ignore[valid-type]
+Kind: TypeAlias = Literal[tuple(RECIPES)]  # type: ignore[valid-type]
 
 
 def train(
     data: Annotated[
         list[Path] | None,
-        Argument(help="Images, folders of them, or arrays. Without any: scikit-image's photos.", show_default=False),
+        Argument(help="Images, arrays, tables or folders. Without any: six photos.", show_default=False),
     ] = None,
     *,
     out: Annotated[Path, Option(help="The folder for the results.")],
@@ -57,6 +57,11 @@ def train(
     validation: Annotated[
         list[Path] | None, Option(help="Data to judge the model on.", show_default="a tenth is held out")
     ] = None,
+    columns: Annotated[
+        list[str] | None, Option(metavar="A,B", help="The columns of a table to use.", show_default="all numbers")
+    ] = None,
+    exclude: Annotated[list[str] | None, Option(metavar="A,B", help="Columns to leave out, such as labels.")] = None,
+    standardize: Annotated[bool | None, Option("--standardize", help="Give every column the same variance.")] = None,
     keep_outliers: Annotated[bool | None, Option("--keep-outliers", help="Train on rows far from the rest.")] = None,
     batch_size: Annotated[
         int | None, Option(min=1, help="Samples a step.", show_default=by_model("batch_size"))
@@ -77,7 +82,7 @@ def train(
         bool, Option("--overwrite", help="Replace the run in the folder, once this one ends.")
     ] = False,
 ) -> None:
-    """Learn a tied or sparse autoencoder, or a dictionary, from images or arrays."""
+    """Learn a tied or sparse autoencoder, or a dictionary, from images, arrays or tables."""
     given = options_among(locals())
     with runs.opened(out, given, resume=resume, overwrite=overwrite, is_writer=not process_id) as run:
         inputs = open_inputs(run, data, validation)
@@ -124,7 +129,7 @@ def _require_room(
     recipe: Recipe, settings: Settings, sample_shape: tuple[int, ...], placement: cluster.Placement
 ) -> None:
     preprocessing.require_possible(settings, sample_shape)
-    memory = recipe.memory(settings, sample_shape, settings.batch_size // placement.count)
+    memory = recipe.memory(settings, sample_shape, settings.batch_size // placement.device_count)
     if placement.home.platform == "cpu":
         needs = {"this machine": (memory.device + memory.host, cluster.host_memory())}
     else:
@@ -146,8 +151,8 @@ def _warn_of_batch_size(given: Options, settings: Settings, dataset: Dataset, pl
         warn(
             f"--batch-size is {settings.batch_size}, but there are only {size} training samples, so a batch has those."
         )
-    if size % placement.count:
-        warn(f"a batch of {size} does not divide among {placement.count} devices, so each computes all of it.")
+    if size % placement.device_count:
+        warn(f"a batch of {size} does not divide among {placement.device_count} devices, so each computes all of it.")
 
 
 def _of_first_process(pipeline: Pipeline) -> Pipeline:

@@ -44,7 +44,7 @@ def _files_in(folder: Path, skip: Skip, families: list[Family]) -> list[Path]:
     """The files of one family only, since labels often lie beside the data in another format."""
     known = [file for file in _walk(folder, skip, above=()) if file.suffix.lower() in FORMATS]
     if not known:
-        raise DataError(f"{folder} is a folder with no images or arrays in it ({' '.join(FORMATS)}).")
+        raise DataError(f"{folder} is a folder with no images, arrays or tables in it ({' '.join(FORMATS)}).")
     by_family = {family: [file for file in known if format_of(file).family == family] for family in families}
     chosen, *others = [family for family in families if by_family[family]]
     for family in others:

@@ -6,21 +6,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-import jax.numpy as jnp
-
 from sennit.data.errors import DataError, reading
+from sennit.data.readers.delimited import open_delimited
+from sennit.data.readers.hdf5 import open_hdf5
+from sennit.data.readers.matlab import open_matlab
 from sennit.data.readers.npy import open_npy
 from sennit.data.readers.npz import open_npz
+from sennit.data.readers.parquet import open_parquet
 from sennit.data.readers.pictures import Picture
 from sennit.data.readers.safetensors import open_safetensors
 from sennit.data.readers.tiff import TiffPages
 from sennit.data.sources import ImageSource, Opened, RowSource
+from sennit.data.stored import require_numbers
 
-Family = Literal["images", "arrays"]
+Family = Literal["images", "arrays", "datasets", "tables"]
 FAMILIES: tuple[Family, ...] = get_args(Family)
 """A folder stands for its files of the first of these that it has any of."""
-
-_NOT_NUMBERS = {"c": "complex numbers", "O": "Python objects", "S": "text", "U": "text", "V": "structured records"}
 
 
 class Format(NamedTuple):
@@ -47,6 +48,12 @@ FORMATS = {
     ".npy": Format(open_npy, "arrays"),
     ".npz": Format(open_npz, "arrays", has_members=True),
     ".safetensors": Format(open_safetensors, "arrays", has_members=True),
+    ".h5": Format(open_hdf5, "datasets", has_members=True),
+    ".hdf5": Format(open_hdf5, "datasets", has_members=True),
+    ".mat": Format(open_matlab, "datasets", has_members=True),
+    ".csv": Format(open_delimited, "tables"),
+    ".tsv": Format(open_delimited, "tables"),
+    ".parquet": Format(open_parquet, "tables"),
 }
 
 
@@ -59,7 +66,8 @@ def register_reader(
         extension: The last suffix of the format's files, such as `".fits"`. Its case does not matter.
         reader: A function from a path to a `RowSource`, such as a NumPy array, or to an `ImageSource`. Whatever it
             raises reaches the user as a `DataError` that names the file.
-        family: Which files these are taken together with when a folder is walked.
+        family: Which files these are taken together with when a folder is walked: `"images"`,
+            `"arrays"`, `"datasets"` or `"tables"`. A folder stands for the first of those that it holds.
 
     Raises:
         ValueError: If the extension already has another reader.
@@ -102,15 +110,5 @@ def open_file(path: str | os.PathLike[str]) -> Opened:
         return Opened(name, source)
     if not isinstance(source, RowSource):
         raise DataError(f"The reader of {name} gave a {type(source).__name__}, not a RowSource or an ImageSource.")
-    _require_samples(name, source)
+    require_numbers(name, source.shape, source.dtype)
     return Opened(name, source)
-
-
-def _require_samples(name: str, array: RowSource) -> None:
-    shape, dtype = array.shape, array.dtype
-    if dtype.kind not in "biuf" and not jnp.issubdtype(dtype, jnp.floating):
-        raise DataError(f"{name} holds {_NOT_NUMBERS.get(dtype.kind, dtype)}, not real numbers.")
-    if len(shape) < 2:
-        raise DataError(f"{name} has shape {shape}, but data needs two or more axes, with a sample in each row.")
-    if min(shape) < 1:
-        raise DataError(f"{name} is empty: its shape is {shape}.")

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -20,7 +20,11 @@ _PHOTOS = ("camera.png", "astronaut.png", "chelsea.png", "coffee.png", "rocket.j
 
 
 def open_data(
-    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], *, rows: bool | None = None
+    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    *,
+    rows: bool | None = None,
+    columns: Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
 ) -> Rows | Images:
     """Open files and folders as the command line does. Values are read only when they are asked for.
 
@@ -29,9 +33,11 @@ def open_data(
         rows: What an array of three or more axes holds. With True, every axis but the last counts rows, as in
             activations `(sequences, positions, width)`. With False it is a stack of images, and so it is by
             default, with a warning if it does not look like one.
+        columns: The columns of a table to take, as for `Rows`.
+        exclude: Columns to leave out.
 
     Returns:
-        `Rows` if every file holds a matrix, or `Images` if every file holds pictures or a stack of them.
+        `Rows` if every file holds a matrix or a table, or `Images` if every file holds pictures or a stack of them.
 
     Raises:
         DataError: If a file cannot be used, or the files are of both kinds.
@@ -58,7 +64,9 @@ def open_data(
             f"{matrices[0].name} is a matrix, but {pictures[0].name} holds images. Give one kind or the other."
         )
     if matrices:
-        return Rows(matrices)
+        return Rows(matrices, columns=columns, exclude=exclude)
+    if columns is not None or exclude:
+        raise DataError(f"{pictures[0].name} holds images, which have no columns to choose.")
     images = Images(pictures)
     if rows is None:
         _warn_if_no_picture(pictures[0])

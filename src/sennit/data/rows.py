@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from sennit.data.columns import choose_columns
 from sennit.data.errors import DataError, reading
 from sennit.data.formats import open_file
 from sennit.data.sequences import Sequences
@@ -19,23 +20,34 @@ class Rows:
 
     Args:
         files: Files that each hold a matrix of the same width. `open_data` takes folders too.
+        columns: The columns to take, in this order: by name, or by number from 0 in a file with no header. By
+            default, all that hold numbers.
+        exclude: Columns to leave out.
 
     Attributes:
         shape: `(samples, features)`.
         names: The name of each file.
+        columns: The name of each feature, or None if they have none.
         sequence_length: The rows in one sequence, if every file holds sequences of that length, or else 1.
     """
 
     dtype = np.dtype(np.float32)
 
-    def __init__(self, files: Iterable[str | os.PathLike[str] | Opened]) -> None:
-        self._files = [_matrix(file) for file in files]
-        if not self._files:
+    def __init__(
+        self,
+        files: Iterable[str | os.PathLike[str] | Opened],
+        *,
+        columns: Sequence[str] | None = None,
+        exclude: Sequence[str] = (),
+    ) -> None:
+        matrices = [_matrix(file) for file in files]
+        if not matrices:
             raise ValueError("Rows needs at least one file.")
+        self._files, self.columns = choose_columns(matrices, columns, exclude)
         self._starts = np.cumsum([0, *(file.source.shape[0] for file in self._files)])
         self.names = tuple(file.name for file in self._files)
         self.shape = (int(self._starts[-1]), _common_width(self._files))
-        lengths = {file.source.length if isinstance(file.source, Sequences) else 1 for file in self._files}
+        lengths = {file.source.length if isinstance(file.source, Sequences) else 1 for file in matrices}
         self.sequence_length = lengths.pop() if len(lengths) == 1 else 1
 
     def __len__(self) -> int:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, ClassVar, Literal, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from sennit.data.errors import DataError
@@ -19,7 +20,9 @@ from sennit.data.errors import DataError
 WINDOW_BYTES = 1 << 23
 # A mapping costs about as much as this many plain reads.
 _READS_PER_MAPPING = 32
+_VALUES_AT_ONCE = 1 << 20
 _MOST_LISTED = 20
+_NOT_NUMBERS = {"c": "complex numbers", "O": "Python objects", "S": "text", "U": "text", "V": "structured records"}
 
 
 class Header(NamedTuple):
@@ -55,13 +58,13 @@ class Scratch:
         cls._in_use.add(scratch)
         return scratch
 
-    def append(self, blocks: Iterable[bytes]) -> int:
-        """Write the blocks end to end, and return where the first begins."""
+    def append(self, blocks: Iterable[bytes]) -> tuple[int, int]:
+        """Write the blocks end to end, and return where they begin and end."""
         with self.open() as file:
             offset = file.seek(0, os.SEEK_END)
             file.writelines(blocks)
             file.flush()
-        return offset
+            return offset, file.tell()
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -119,6 +122,31 @@ class StoredArray:
         for number, row in zip(index.tolist(), out.view(np.uint8)):
             file.seek(self.offset + number * row.size)
             row.data[:] = file.read(row.size)
+
+
+def unpacked(blocks: Iterable[np.ndarray], row_shape: tuple[int, ...], dtype: np.dtype) -> StoredArray:
+    """The array that these blocks of rows make, in a temporary file."""
+    scratch = Scratch.shared()
+    start, end = scratch.append(np.asarray(block, dtype).tobytes() for block in blocks)
+    count = (end - start) // (math.prod(row_shape) * dtype.itemsize)
+    return StoredArray(scratch, start, (count, *row_shape), "C", dtype)
+
+
+def stretches(shape: tuple[int, ...], chunk_shape: tuple[int, ...] | None = None) -> Iterator[slice]:
+    """Slices of an array's rows that are small enough to hold, and cut none of its compressed chunks."""
+    chunk = chunk_shape[0] if chunk_shape else 1
+    step = chunk * max(1, _VALUES_AT_ONCE // (chunk * math.prod(shape[1:])))
+    return (slice(first, first + step) for first in range(0, shape[0], step))
+
+
+def require_numbers(name: object, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Refuse an array that cannot be samples."""
+    if dtype.kind not in "biuf" and not jnp.issubdtype(dtype, jnp.floating):
+        raise DataError(f"{name} holds {_NOT_NUMBERS.get(dtype.kind, dtype)}, not real numbers.")
+    if len(shape) < 2:
+        raise DataError(f"{name} has shape {shape}, but data needs two or more axes, with a sample in each row.")
+    if min(shape) < 1:
+        raise DataError(f"{name} is empty: its shape is {shape}.")
 
 
 def choose_member(path: Path, shapes: Mapping[str, tuple[int, ...]], member: str | None) -> str:

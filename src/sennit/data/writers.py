@@ -1,17 +1,23 @@
 """Writing rows as they come, in constant memory. An earlier file stands until the new one is whole."""
 
 import contextlib
+import csv
+import functools
 import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, TypeAlias
 
 import numpy as np
 
+from sennit.data.extras import library
+from sennit.data.readers import parquet
 from sennit.files.writing import replacing
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 Append: TypeAlias = Callable[[np.ndarray], None]
 """Adds rows `(n, ...)` to a file."""
@@ -60,3 +66,44 @@ class _Vector:
             np.lib.format.write_array_header_1_0(member, header)
             self._file.seek(0)
             shutil.copyfileobj(self._file, member)
+
+
+@contextlib.contextmanager
+def growing_csv(path: Path, names: Sequence[str], separator: str) -> Iterator[Append]:
+    """A table in UTF-8, with a header in which no name can be taken for a formula."""
+    # Excel needs a byte-order mark to read anything but ASCII.
+    encoding = "ascii" if all(map(str.isascii, names)) else "utf-8-sig"
+    with replacing(path) as temporary, temporary.open("w", encoding=encoding, newline="") as file:
+        header = [f"'{name}" if name.lstrip().startswith(_FORMULA_STARTS) else name for name in names]
+        # Quoted, since a spreadsheet in another country would cut a name at another separator.
+        csv.writer(file, delimiter=separator, lineterminator="\n", quoting=csv.QUOTE_ALL).writerow(header)
+        yield functools.partial(_write_lines, file, separator)
+
+
+@contextlib.contextmanager
+def growing_parquet(path: Path, names: Sequence[str]) -> Iterator[Append]:
+    """A table of float32 columns. DuckDB pulls its rows, so they first go to a temporary file of text."""
+    with parquet.connect(path) as database, replacing(path) as temporary, _scratch_beside(path) as text:
+        with text.open("w", encoding="ascii") as file:
+            yield functools.partial(_write_lines, file, ",")
+        columns = dict.fromkeys(names, "FLOAT")
+        try:
+            rows = database.read_csv(parquet.as_pattern(text), header=False, auto_detect=False, columns=columns)
+            rows.write_parquet(str(temporary.absolute()))
+        except library("duckdb", "parquet", path).Error as error:
+            raise OSError(f"{path} cannot be written: {str(error).splitlines()[0]}") from None
+
+
+@contextlib.contextmanager
+def _scratch_beside(path: Path) -> Iterator[Path]:
+    """A hidden file whose name is fixed, so that the next command clears away one that a crash has left."""
+    scratch = path.with_name(f".{path.name[:50]}.rows")
+    try:
+        yield scratch
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _write_lines(file: IO[str], separator: str, rows: np.ndarray) -> None:
+    # Nine digits give back every float32.
+    np.savetxt(file, rows.reshape(len(rows), -1), "%.9g", separator)

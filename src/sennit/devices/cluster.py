@@ -31,7 +31,7 @@ class Placement(NamedTuple):
     """The devices that each batch is split over, if there are several."""
 
     @property
-    def count(self) -> int:
+    def device_count(self) -> int:
         """The number of devices."""
         return len(self.spread) if self.spread else 1
 

@@ -15,7 +15,7 @@ from sennit.training.batches import DataLoader
 MOST_HELD_OUT = 5000
 MOST_FITTED = 20_000
 IMAGE_OPTIONS = ("patch", "color", "samples", "kernel", "stride")
-MATRIX_OPTIONS = ("keep_outliers", "sequences")
+MATRIX_OPTIONS = ("keep_outliers", "standardize", "columns", "exclude", "sequences")
 
 # The most values that the held-out and the fitting samples may each have.
 _MOST_VALUES_IN_MEMORY = 1 << 24
@@ -47,6 +47,7 @@ class Dataset(NamedTuple):
     window: int | None = None
     """How many rows on disk are shuffled together."""
     outliers: int = 0
+    columns: tuple[str, ...] | None = None
 
     @property
     def features(self) -> int:
@@ -71,8 +72,9 @@ class Sampler(abc.ABC):
     refusal: ClassVar[str]
     """What to say of one, as a format with the fields `flag` and `data`."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, columns: tuple[str, ...] | None = None) -> None:
         self.name = name
+        self.columns = columns
 
     def require_use_for(self, option: str, wanted_by: str | None = None) -> None:
         """Refuse an option that means nothing for this kind of data."""
@@ -94,17 +96,6 @@ class Sampler(abc.ABC):
     @abc.abstractmethod
     def blocks(self, sample_shape: tuple[int, ...], stride: int | None) -> Iterator[np.ndarray]:
         """Every sample in order, as rows, in blocks of any length."""
-
-    def stream(self, sample_shape: tuple[int, ...], stride: int | None, size: int) -> Iterator[np.ndarray]:
-        """Every sample in order, `size` rows at a time."""
-        pending = np.zeros((0, math.prod(sample_shape)), np.float32)
-        for block in self.blocks(sample_shape, stride):
-            pending = np.concatenate([pending, block])
-            while len(pending) >= size:
-                yield pending[:size]
-                pending = pending[size:]
-        if len(pending):
-            yield pending
 
 
 def first_and_count(first: str, count: int) -> str:

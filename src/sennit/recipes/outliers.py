@@ -12,23 +12,33 @@ _FEWEST_ROWS = 30
 
 
 class Fence(NamedTuple):
-    """A sphere around the ordinary rows."""
+    """An ellipsoid around the ordinary rows."""
 
     centre: np.ndarray
     radius: np.ndarray
 
     @classmethod
-    def around(cls, rows: np.ndarray) -> Self:
-        """Fitted to a sample `(n, features)`. Too few rows, or mostly equal ones, say nothing of what is ordinary."""
+    def around(cls, rows: np.ndarray, *, by_column: bool = False) -> Self:
+        """Fitted to a sample `(n, features)`. With `by_column`, each feature is measured in its own spread."""
         centre = np.median(rows, axis=0)
-        distances = np.sqrt(np.square(rows - centre, dtype=float).sum(1))
+        offsets = np.abs(rows - centre)
+        spreads = _spreads(offsets) if by_column else np.ones_like(centre)
+        distances = np.sqrt(np.square(offsets / spreads, dtype=float).sum(1))
         usual = np.quantile(distances, _SHARE)
-        if usual == 0 or len(rows) < _FEWEST_ROWS:
+        if usual == 0 or len(rows) < _FEWEST_ROWS:  # Too few rows, or mostly equal ones, do not say what is ordinary.
             usual = np.inf
-        return cls(centre, np.full_like(centre, min(_TIMES_AS_FAR * usual, np.finfo(np.float32).max)))
+        radius = np.minimum(_TIMES_AS_FAR * usual * spreads.astype(float), np.finfo(np.float32).max)
+        return cls(centre, radius.astype(np.float32))
 
     def excludes(self, rows: np.ndarray) -> np.ndarray:
         """Which rows are outliers."""
         with np.errstate(over="ignore"):
             offsets = (rows - self.centre) / self.radius
             return np.einsum("ij,ij->i", offsets, offsets) > 1
+
+
+def _spreads(offsets: np.ndarray) -> np.ndarray:
+    """Of each column. One that seldom varies, such as a rare flag, goes by its largest offset."""
+    spreads = np.quantile(offsets, _SHARE, axis=0)
+    spreads = np.where(spreads > 0, spreads, offsets.max(0))
+    return np.where(spreads > 0, spreads, np.finfo(np.float32).max)

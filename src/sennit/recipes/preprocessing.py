@@ -1,9 +1,11 @@
 """Fitting the preprocessing that brings any data to the units in which the recipes' defaults hold."""
 
+import logging
 import math
 
 import numpy as np
 
+from sennit.core.param import State
 from sennit.data.errors import DataError
 from sennit.recipes.datasets import Dataset
 from sennit.recipes.settings import Settings
@@ -27,9 +29,14 @@ def require_possible(settings: Settings, sample_shape: tuple[int, ...]) -> None:
 
 
 def fit(dataset: Dataset, settings: Settings) -> Preprocessor:
-    """Contrast normalisation for patches, whitening if it is asked for, and then a mean variance of 1."""
+    """Contrast normalisation for patches, what the settings ask for, and then a mean variance of 1."""
     rows = dataset.fitting
-    contrast = whitening = None
+    contrast = whitening = column_scale = None
+    if settings.standardize:
+        column_scale = State(_deviations(rows), full_precision=True)
+        rows = rows / np.asarray(column_scale)
+    elif dataset.columns:
+        _warn_if_one_column_rules(dataset.name, dataset.columns, rows)
     try:
         if len(dataset.sample_shape) > 1:
             contrast = _contrast(rows)
@@ -41,7 +48,9 @@ def fit(dataset: Dataset, settings: Settings) -> Preprocessor:
         scale = standardization(rows)
     except ValueError as error:
         raise DataError(f"{dataset.name}, read as float32: {error}") from None
-    return Preprocessor(dataset.sample_shape, contrast, whitening, scale)
+    return Preprocessor(
+        dataset.sample_shape, contrast, whitening, scale, columns=dataset.columns, column_scale=column_scale
+    )
 
 
 def pixel_range(preprocess: Preprocessor) -> float | None:
@@ -49,6 +58,21 @@ def pixel_range(preprocess: Preprocessor) -> float | None:
     if preprocess.contrast is None:
         return None
     return math.sqrt(preprocess.contrast.eps / _FLAT / math.prod(preprocess.sample_shape))
+
+
+def _deviations(rows: np.ndarray) -> np.ndarray:
+    """Of each column. A constant one takes its own size, so that no rounding of it is blown up."""
+    deviations = np.where(np.ptp(rows, axis=0) > 0, rows.std(0, dtype=float), np.abs(rows[0]))
+    return np.where(deviations > 0, deviations, 1).astype(np.float32)
+
+
+def _warn_if_one_column_rules(name: str, columns: tuple[str, ...], rows: np.ndarray) -> None:
+    variances = rows.var(0, dtype=float)
+    if len(columns) > 1 and variances.max() > 0.9 * variances.sum():
+        logging.getLogger("sennit").warning(
+            f"The column {columns[variances.argmax()]!r} of {name} has {variances.max() / variances.sum():.1%} of the "
+            "variance, so the model will learn little else. If the columns have different units, pass --standardize."
+        )
 
 
 def _contrast(patches: np.ndarray) -> PatchNorm:

@@ -41,12 +41,12 @@ class RowSampler(Sampler):
     refusal = "{flag} is for images, but {data} is a matrix."
 
     def __init__(self, rows: Rows) -> None:
-        super().__init__(datasets.first_and_count(rows.names[0], len(rows.names)))
+        super().__init__(datasets.first_and_count(rows.names[0], len(rows.names)), rows.columns)
         self.rows = rows
 
     def outline(self) -> object:
         three = np.linspace(0, len(self.rows) - 1, 3).astype(int)
-        return self.rows.shape, self.rows[three].tobytes()
+        return self.rows.shape, self.columns, self.rows[three].tobytes()
 
     def sample_shape(self, settings: Settings) -> tuple[int, ...]:
         return self.rows.shape[1:]
@@ -58,7 +58,7 @@ class RowSampler(Sampler):
         most = datasets.rows_in_memory(shape)
         held = _NO_ROWS if validation else _rows_to_hold_out(rows, settings, min(datasets.MOST_HELD_OUT, most))
         fitting = _random_rows(Without(rows, held), min(datasets.MOST_FITTED, most))
-        fence = from_first(Fence.around(fitting))
+        fence = from_first(Fence.around(fitting, by_column=bool(settings.standardize)))
         survey = self._survey(fence, settings)
         if len(survey.left_out):
             fitting = fitting[~fence.excludes(fitting)]
@@ -76,9 +76,8 @@ class RowSampler(Sampler):
             name = (validation or self).name
             raise DataError(f"{name}: every held-out row is an outlier. Check its units, or pass --keep-outliers.")
         training = Without(rows, np.union1d(held, survey.left_out))
-        return Dataset(
-            self.name, shape, training, held_out, fitting, survey.checksum, _window(rows, settings), outliers
-        )
+        window = _window(rows, settings)
+        return Dataset(self.name, shape, training, held_out, fitting, survey.checksum, window, outliers, self.columns)
 
     def blocks(self, sample_shape: tuple[int, ...], stride: int | None) -> Iterator[np.ndarray]:
         width, features = self.rows.shape[1], math.prod(sample_shape)

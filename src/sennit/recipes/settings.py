@@ -42,6 +42,9 @@ class Settings:
     samples: int | None = None
     # For matrices:
     keep_outliers: bool | None = None
+    standardize: bool | None = None
+    columns: list[str] | None = None
+    exclude: list[str] | None = None
 
     def options(self) -> dict[str, Value]:
         """The settings that are in use."""

@@ -1,6 +1,7 @@
 """A sparse model together with the preprocessing that it was trained behind."""
 
 import math
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sennit.core.module import Module
+from sennit.core.param import State
 from sennit.core.types import ArrayInput
 from sennit.devices.placement import on_device_of
 from sennit.unsup.models.atoms import atom_norms
@@ -31,6 +33,8 @@ class Preprocessor(Module):
         contrast: Removes each patch's mean and contrast, or None.
         whiten: Decorrelates the features, or None.
         scale: Centres the result, and brings it to a mean variance of 1.
+        columns: The names of a table's features, in order.
+        column_scale: A `State` `(features,)` that rows are divided by before all else, to bring columns to one scale.
 
     Example:
         >>> rows = jnp.array([[0.0, 10.0], [2.0, 24.0]])
@@ -40,12 +44,34 @@ class Preprocessor(Module):
     """
 
     def __init__(
-        self, sample_shape: tuple[int, ...], contrast: PatchNorm | None, whiten: Whitening | None, scale: Standardize
+        self,
+        sample_shape: tuple[int, ...],
+        contrast: PatchNorm | None,
+        whiten: Whitening | None,
+        scale: Standardize,
+        *,
+        columns: Sequence[str] | None = None,
+        column_scale: State | None = None,
     ) -> None:
         self.sample_shape = tuple(sample_shape)
         self.contrast = contrast
         self.whiten = whiten
         self.scale = scale
+        features = math.prod(sample_shape)
+        # A model may lack these two fields, as every file of the first release does.
+        if columns is not None:
+            if len(columns) != features:
+                raise ValueError(f"Preprocessor: {features} features need as many columns, not {len(columns)}.")
+            self.column_names = tuple(columns)
+        if column_scale is not None:
+            if column_scale.shape != (features,):
+                raise ValueError(f"Preprocessor: column_scale must have shape ({features},), not {column_scale.shape}.")
+            self.column_scale = column_scale
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The name of each feature, for a model of a table."""
+        return getattr(self, "column_names", None)
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         """Prepare samples.
@@ -57,6 +83,8 @@ class Preprocessor(Module):
             Rows `(n, features)`.
         """
         rows = self._rows(x)
+        if hasattr(self, "column_scale"):
+            rows = rows / self.column_scale.value[None]
         for layer in (self.contrast, self.whiten, self.scale):
             if layer is not None:
                 rows = layer(rows)
@@ -85,6 +113,8 @@ class Preprocessor(Module):
         rows = self.scale.inverse()(y.reshape(len(y), -1))
         if self.whiten is not None:
             rows = self.whiten.inverse()(rows)
+        if hasattr(self, "column_scale"):
+            rows = rows * self.column_scale.value[None]
         return rows
 
     def _rows(self, x: ArrayInput) -> jax.Array:
@@ -166,6 +196,25 @@ class Pipeline(Module):
         if isinstance(model, SparseCoder):
             return model.infer(samples)
         return _best_codes(model, samples)
+
+    def decode(self, codes: ArrayInput) -> jax.Array:
+        """The rows that codes stand for.
+
+        Args:
+            codes: `(n, atoms)`, as from `encode` or `infer`.
+
+        Returns:
+            Rows `(n, features)` in the data's own units.
+
+        Raises:
+            ValueError: For a model of images, since a patch's brightness and contrast are not in its code.
+        """
+        if self.preprocess.contrast is not None:
+            raise ValueError(
+                "A patch's brightness and contrast are not in its code. To take them from raw patches x, use "
+                "preprocess.restore(model.decoder(codes), x)."
+            )
+        return self.preprocess._unscaled(self.model.decoder(codes))
 
     def loss(self, x: ArrayInput) -> jax.Array:
         """What training lowers.

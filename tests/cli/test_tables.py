@@ -1,0 +1,70 @@
+"""From a table to codes, and back."""
+
+import csv
+
+import duckdb
+import numpy as np
+import pytest
+from sklearn.datasets import load_wine
+
+import sennit as sn
+from sennit.cli import pictures
+from sennit.cli.main import run
+from sennit.data import open_data
+
+WINE = load_wine()
+NAMES = ("=1+1", "Äpfel; Säure", *WINE.feature_names[2:])
+
+
+def write(path, order=slice(None)):
+    rows = [[f"wine {n}", *values, kind] for n, (values, kind) in enumerate(zip(WINE.data, WINE.target))]
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(row[order] for row in [["name", *NAMES, "class"], *rows])
+    return path
+
+
+@pytest.fixture(scope="module")
+def wine_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wine")
+    options = ["--standardize", "--exclude=class", "--atoms", "32", "--lam", "0.05", "--steps", "800", "--rate", "0.01"]
+    assert run(["train", str(write(folder / "wine.csv")), *options, "--out", str(folder / "run")]) == 0
+    return folder / "run"
+
+
+def test_the_model_finds_its_columns_in_any_order(sennit, wine_run, tmp_path):
+    model = sn.load(wine_run / "model.safetensors")
+    assert model.preprocess.columns == NAMES
+    np.save(tmp_path / "bare.npy", WINE.data)
+    for data in (write(tmp_path / "reversed.csv", slice(None, None, -1)), tmp_path / "bare.npy"):
+        status, printed = sennit("encode", wine_run, data, "--out", tmp_path / "codes.npy")
+        assert (status, "warning" in printed) == (0, False)
+        np.testing.assert_allclose(np.load(tmp_path / "codes.npy"), model.encode(WINE.data), atol=1e-4)
+    fewer = write(tmp_path / "fewer.csv", slice(-2))
+    assert "no column 'proline'" in sennit("encode", wine_run, fewer, "--out", tmp_path / "codes.npy")[1]
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".csv", ".tsv", ".parquet"])
+def test_codes_in_each_format_decode_to_every_column_in_its_own_units(sennit, wine_run, tmp_path, suffix):
+    codes, rebuilt = tmp_path / f"codes[1]{suffix}", tmp_path / f"rebuilt{suffix}"
+    assert sennit("encode", wine_run, wine_run.parent / "wine.csv", "--out", codes)[0] == 0
+    assert sennit("decode", wine_run, codes, "--out", rebuilt)[0] == 0
+    rows = open_data(rebuilt)
+    assert rows.columns == (None if suffix.startswith(".np") else NAMES)
+    assert (np.square(rows[:] - WINE.data).mean(0) < 0.1 * WINE.data.var(0)).all()
+    np.testing.assert_allclose(rows[:], sn.load(wine_run / "model.safetensors")(WINE.data), rtol=1e-4, atol=1e-4)
+    assert sorted(tmp_path.iterdir()) == [codes, rebuilt]
+    if suffix == ".csv":
+        assert rebuilt.read_text("utf-8").startswith('\ufeff"\'=1+1","Äpfel; Säure",')
+    if suffix == ".parquet":
+        assert duckdb.read_parquet(str(rebuilt)).columns == list(NAMES)
+
+
+def test_a_column_that_rules_the_others_is_named_and_atoms_are_labelled_bars(sennit, wine_run, tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(pictures, "save_bars", lambda path, labels, *_: drawn.append(labels) or path.touch())
+    table, options = wine_run.parent / "wine.csv", ("--atoms", 2, "--steps", 1, "--out", tmp_path)
+    other = write(tmp_path / "other.csv", slice(None, None, -1))
+    status, printed = sennit("train", table, "--columns", "proline,ash", "--validation", other, *options)
+    assert (status, "'proline' of" in printed, "--standardize" in printed) == (0, True, True)
+    assert drawn == [("proline", "ash")] * 2
+    assert sennit("train", "--out", tmp_path, "--resume", "--steps", 2)[0] == 0

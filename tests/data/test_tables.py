@@ -1,0 +1,179 @@
+"""A table as a spreadsheet really saves it gives the clean table's rows, or a message that names the cause."""
+
+import sys
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sennit.data import DataError, numbers, open_data
+from sennit.data.readers import delimited
+
+CLEAN = "depth,mass,flux\n1.5,1200,-3\n2.25,1350.5,4e-3\n0.5,900,7\n"
+VALUES = np.float32([[1.5, 1200, -3], [2.25, 1350.5, 4e-3], [0.5, 900, 7]])
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def table(text, name="x.csv", **options):
+    Path(name).write_bytes(text.encode() if isinstance(text, str) else text)
+    return open_data(name, **options)
+
+
+FORMS = {
+    "clean": CLEAN,
+    "byte-order mark": "\ufeff" + CLEAN,
+    "windows": CLEAN.replace("\n", "\r\n"),
+    "old mac, no last line end": CLEAN.replace("\n", "\r").strip(),
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "spaces": CLEAN.replace(",", "  "),
+    "numpy": "# " + CLEAN,
+    "spaces around cells": CLEAN.replace(",", " , "),
+    "quoted": '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
+    "decimal commas": GERMAN,
+    "quoted decimal commas": '"' + GERMAN.replace(";", '","').replace("\n", '"\n"')[:-1],
+    "points between thousands": GERMAN.replace("1200", "1.200").replace("1350", "1.350"),
+    "spaces between thousands": GERMAN.replace("1200", "1\u00a0200").replace(";-3", ";−3"),
+    "commas between thousands": CLEAN.replace("1200", '"1,200"').replace("1350.5", '"1,350.5"'),
+    "blank rows": "\n" + CLEAN.replace("-3\n", "-3\n\n  \n,,\n") + ",,\n",
+    "title": "Survey of 2024,,\n,,\n" + CLEAN,
+    "title with a comma": "Survey, in full\n\n" + GERMAN,
+    "notes above": "# Exported: 2024-01-02\n# Rows: 3\nsep=,\n" + CLEAN,
+    "groups above the names": "Sample,,Result\n" + CLEAN,
+    "separator at each end of line": CLEAN.replace("\n", ",\n"),
+    "index of pandas": ",depth,mass,flux\n0,1.5,1200,-3\n1,2.25,1350.5,4e-3\n2,0.5,900,7\n",
+    "text columns": 'id,depth,mass,note,flux\n1_1,1.5,1200,"a,\nb",-3\n1_2,2.25,1350.5,7,4e-3\n2_1,0.5,900,c,7\n',
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_gives_the_clean_table(form):
+    rows = table(FORMS[form])
+    assert rows.columns == ("depth", "mass", "flux")
+    np.testing.assert_array_equal(rows[:], VALUES, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("900", ""), "an empty cell in line 4, in the column 'mass'"),
+        (CLEAN.replace(",7", ""), "an empty cell in line 4, in the column 'flux'"),
+        (CLEAN.replace("1.5,1200,-3", "1.5,,"), "an empty cell in line 2, in the column 'mass'"),
+        (CLEAN.replace("1.5,1200,-3", "?,?,?"), r"'\?' in line 2"),
+        ("Title\n\n" + CLEAN.replace("2.25", "n/a"), "'n/a' in line 5, in the column 'depth'"),
+        (CLEAN.replace("900", "NaN"), "'NaN' in line 4"),
+        (CLEAN.replace("900", "#DIV/0!"), "'#DIV/0!' in line 4"),
+        (GERMAN.replace("0,5;900", "0.5;900"), "'0.5' in line 4"),
+        (CLEAN.replace("flux\n", "flux\nm,kg,W\n"), "'m' in line 2"),
+        (CLEAN.replace("900", "9,00"), "4 cells in line 4, but 3 columns"),
+        ("a;b\n1,200;3\n4,500;6\n", "'4,500', whose comma may mark decimals or thousands"),
+        (CLEAN.replace("mass", "depth"), "2 columns named 'depth'"),
+        (CLEAN.replace("mass", "Größe").encode("cp1252"), "not UTF-8"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        ("depth,mass\n", "no rows of numbers"),
+        ("name,town\nAda,Bath\n", "no column of numbers"),
+        ("", "is empty"),
+    ],
+)
+def test_what_cannot_be_read_is_named(text, message):
+    with pytest.raises(DataError, match=f"x.csv .*{message}"):
+        table(text)
+
+
+def test_a_fault_far_down_is_found_and_matters_only_if_its_column_is_used(monkeypatch):
+    monkeypatch.setattr(delimited, "_CELLS_AT_ONCE", 1)
+    text = "a;b\n" + "".join(f"{row};{row * row}\n" for row in range(300)) + "5;1,234\n"
+    with pytest.raises(DataError, match="'1,234' in line 302, in the column 'b'"):
+        table(text)
+    assert table(text, exclude="b")[:].ravel().tolist() == [*range(300), 5]
+
+
+def test_what_is_left_out_is_named(caplog):
+    lines = [f"row {n},{n},{n * n},2024-01-0{n}" for n in range(1, 8)]
+    rows = table("\n".join(["name,a,b,day", *lines, "Total,28,140,"]))
+    assert (rows.columns, len(rows)) == (("a", "b"), 7)
+    assert "'name' (text, such as 'row 1'), 'day' (text, such as '2024-01-01')" in caplog.text
+    assert "holds the totals" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("first", "is_header"),
+    [
+        ("0,1,2,3,4,5", True),
+        ("2000,2005,2010,2015,2020,2025", True),
+        ("700.5,650,610.2,600,450,400", True),
+        ("id,3,1,4,2,5", True),
+        ("3,1,4,1,5,9", False),
+    ],
+)
+def test_a_header_of_numbers_is_told_from_data(caplog, first, is_header):
+    rows = table(f"{first}\n2,7,1,8,2,8\n1,4,1,4,2,1\n")
+    assert rows.columns == (tuple(first.split(",")) if is_header else None)
+    assert (len(rows), "no header" in caplog.text) == (3 - is_header, not is_header)
+
+
+@given(st.floats(-1e12, 1e12), st.sampled_from([",.", ".,", " ,", "'."]))
+def test_a_number_is_read_back_from_each_way_of_writing_it(value, marks):
+    cell = f"{value:,.2f}".translate(str.maketrans(",.", marks))
+    assert numbers.notation_of("x", [cell]).parse(cell) == round(value, 2)
+
+
+def test_columns_are_chosen_by_name_in_any_case_or_by_number():
+    np.testing.assert_array_equal(table(CLEAN, columns=["FLUX, depth"])[:], VALUES[:, [2, 0]])
+    assert table(CLEAN, columns=["FLUX", "mass"], exclude=["mass"]).columns == ("flux",)
+    assert table('"mass, dry",b\n1.5,2\n', columns=["mass, dry"]).columns == ("mass, dry",)
+    np.save("x.npy", VALUES)
+    np.testing.assert_array_equal(open_data("x.npy", exclude=[1])[:], VALUES[:, [0, 2]])
+    for options, message in [
+        ({"exclude": ["size"]}, "no column 'size'. It has 'id'"),
+        ({"columns": ["note"]}, "'note' of x.csv cannot be used: text"),
+        ({"columns": ["mass,Mass"]}, "named twice"),
+        ({"exclude": ["depth,mass,flux"]}, "no column of numbers"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            table(FORMS["text columns"], **options)
+
+
+def test_files_are_joined_by_name_and_an_array_by_order():
+    table(CLEAN, "a.csv")
+    table("Flux\tdepth\tmass\n3\t1.5\t2\n", "b.TSV")
+    np.save("c.npy", [[4, 5, 6]])
+    assert open_data(["a.csv", "b.TSV", "c.npy"])[3:].tolist() == [[1.5, 2, 3], [4, 5, 6]]
+    table("flux,depth,mass,more\n3,1.5,2,0\n", "d.csv")
+    with pytest.raises(DataError, match="d.csv has 4 columns, but a.csv has 3"):
+        open_data(["a.csv", "d.csv"])
+
+
+def test_tables_beside_arrays_in_a_folder_are_skipped_with_a_warning(caplog):
+    table(CLEAN, "labels.csv")
+    assert open_data(".").shape == (3, 3)
+    np.save("x.npy", np.eye(2))
+    assert (open_data(".").shape, "'labels.csv' and any other tables" in caplog.text) == ((2, 2), True)
+
+
+def test_parquet(caplog):
+    Path("a=1").mkdir()
+    cells = "(1.5::FLOAT, 'x', 2, true, DATE '2024-01-02', NULL), (2.5, 'y', 4, false, NULL, 0.25)"
+    duckdb.sql(f'FROM (VALUES {cells}) t("a ""b", name, count, flag, day, gaps)').write_parquet("a=1/x[1].parquet")
+    rows = open_data("a=1", exclude=["gaps"])
+    assert (rows.columns, rows[:].tolist()) == (('a "b', "count", "flag"), [[1.5, 2, 1], [2.5, 4, 0]])
+    assert "'name' (text), 'day' (of type date)" in caplog.text
+    with pytest.raises(DataError, match="an empty cell in row 0 .*, in the column 'gaps'"):
+        open_data("a=1")
+    with pytest.raises(DataError, match="x.parquet cannot be read: it is damaged"):
+        table(Path("a=1/x[1].parquet").read_bytes()[:-20], "x.parquet")
+
+
+@pytest.mark.parametrize(("name", "module"), [("x.parquet", "duckdb"), ("x.h5", "h5py")])
+def test_a_missing_library_gets_the_line_that_installs_it(monkeypatch, name, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(DataError, match=f"{name} needs {module}.*pip install {module}"):
+        table("", name)

@@ -126,6 +126,20 @@ def test_the_host_solver_cannot_be_exported_by_name():
         jax.export.export(jax.jit(lambda x: unsup.lasso(x, ATOMS, LAM, method="cd")))(X)
 
 
+@pytest.mark.parametrize("name", ["lasso", "gradient", "omp", "nonlinear"])
+def test_a_solver_runs_under_shard_map(name):
+    model = unsup.SparseCoder(sn.Dense.from_weights(sn.Param(ATOMS), False, jnp.tanh), lam=LAM)
+    solve = {
+        "lasso": lambda x: unsup.lasso(x, ATOMS, LAM),
+        "gradient": jax.grad(lambda x: unsup.lasso(x, ATOMS, LAM).sum()),
+        "omp": lambda x: unsup.omp(x, ATOMS, k=2),
+        "nonlinear": lambda x: model.infer(x, tol=1e-5),
+    }[name]
+    mesh, rows = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("rows",)), jax.sharding.PartitionSpec("rows")
+    split = jax.jit(jax.shard_map(solve, mesh=mesh, in_specs=rows, out_specs=rows))
+    np.testing.assert_allclose(split(X[:2]), jax.jit(solve)(X[:2]), atol=2e-2)
+
+
 def test_a_compiled_solver_warns_at_every_call():
     solve = jax.jit(lambda x: unsup.lasso(x, ATOMS, 0.05, max_iter=1))
     for _ in range(3):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sennit.unsup.solvers.admm import Admm
-from sennit.unsup.solvers.convergence import is_within
+from sennit.unsup.solvers.convergence import depending_on, is_within
 from sennit.unsup.solvers.momentum import Fista
 from sennit.unsup.solvers.problem import (
     Problem,
@@ -123,6 +123,8 @@ def _until_certified(
         return _Progress(iterations, state, codes, info)
 
     progress = _Progress(jnp.int32(0), algorithm.begin(start), start, certify(start, jnp.int32(0)))
+    # Under `shard_map`, whatever will come to differ between devices must have that type from the start.
+    progress = depending_on(goes_on(progress), progress)
     if odd:
         progress = take_round(progress, odd)
     progress = jax.lax.while_loop(goes_on, take_round, progress)

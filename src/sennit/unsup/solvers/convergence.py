@@ -54,7 +54,15 @@ def repeat_while(goes_on: Callable[[Tree], jax.Array], step: Callable[[Tree], Tr
     def take_round(state: Tree) -> Tree:
         return jax.lax.fori_loop(0, _ROUND_LENGTH, lambda _, state: step(state), state)
 
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        # Under `shard_map`, whatever will come to differ between devices must have that type from the start.
+        state = depending_on(goes_on(step(state)), state)
     return jax.lax.while_loop(goes_on, take_round, state)
+
+
+def depending_on(flag: jax.Array, tree: Tree) -> Tree:
+    """The same arrays, which JAX takes to depend on the scalar `flag`. XLA sees through that, so it costs nothing."""
+    return jax.tree.map(lambda array: jnp.where(flag, array, array), tree)
 
 
 def warn_unless(converged: AnyArray | np.bool_, message: str, result: Tree) -> Tree:
@@ -75,9 +83,8 @@ def warn_unless(converged: AnyArray | np.bool_, message: str, result: Tree) -> T
 
         return report
 
-    reported = call_for_target(choose, converged, converged)
-    # This keeps JAX from dropping the report as unused. XLA then drops the choice.
-    return jax.tree.map(lambda array: jnp.where(reported, array, array), result)
+    # JAX would drop a report that nothing uses.
+    return depending_on(call_for_target(choose, converged, converged), result)
 
 
 def _checker(message: str) -> Callable[[AnyArray | np.bool_], None]:

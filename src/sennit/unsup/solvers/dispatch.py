@@ -19,7 +19,7 @@ from sennit.core.types import PyTree
 from sennit.devices.placement import find_devices
 from sennit.unsup.solvers.admm import FEW_CHANNELS
 from sennit.unsup.solvers.certified import ALGORITHMS, Solution, jax_solver
-from sennit.unsup.solvers.convergence import MOST_ITERATIONS, warn_unless
+from sennit.unsup.solvers.convergence import MOST_ITERATIONS, depending_on, warn_unless
 from sennit.unsup.solvers.derivative import changes_at_minimum
 from sennit.unsup.solvers.descent import MOST_ATOMS_FOR_GRAM, conv_fista_steps, has_kernel, solve_descent
 from sennit.unsup.solvers.host import call_kernel, is_under_jit, may_be_for_host
@@ -78,7 +78,7 @@ def solve(
     if is_compiled:
         if devices is not None:
             raise ValueError("devices= cannot split samples under jit, vmap or grad. Shard the input instead.")
-        codes, info = _solve_traced(plan, problem, start)
+        codes, info = _solve_traced(plan, varying_like_samples(problem), start)
     else:
         require_sound(problem, start)
         if uses_kernel:
@@ -140,6 +140,13 @@ def require_sound(problem: Problem, start: AnyArray | None) -> None:
 def at_home(result: PyTree, problem: Problem) -> PyTree:
     """NumPy arrays, moved to the device of the problem. Where JAX cannot run, they stay as they are."""
     return result if jax_is_lost() else jax.device_put(result, _home(problem))
+
+
+def varying_like_samples(problem: Problem) -> Problem:
+    """Under `shard_map`, JAX's linear solve needs all its arrays to have the type of those that differ by device."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return problem
+    return depending_on(jnp.any(problem.x != 0), problem)
 
 
 def _check_options(problem: Problem, tol: float, max_iter: float, method: str, devices: Devices | None) -> None:

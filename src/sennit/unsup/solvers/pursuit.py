@@ -13,7 +13,7 @@ from sennit.core.errors import require_sizes
 from sennit.core.types import ArrayInput
 from sennit.unsup.solvers.convergence import warn_unless
 from sennit.unsup.solvers.derivative import change_on_support
-from sennit.unsup.solvers.dispatch import at_home, prepared, require_sound
+from sennit.unsup.solvers.dispatch import at_home, prepared, require_sound, varying_like_samples
 from sennit.unsup.solvers.host import call_kernel, is_under_jit, may_be_for_host
 from sennit.unsup.solvers.inputs import AnyArray, as_rows, cast, library_of, real_array, samples_and_mask
 from sennit.unsup.solvers.operators import DenseOperator
@@ -104,7 +104,7 @@ def _pursue_anywhere(problem: Problem, errors: AnyArray, limit: int) -> tuple[Ar
     """The codes, and the share of each sample's energy that they leave."""
     is_for_host = _may_use_kernel(problem)
     if any(map(is_traced, jax.tree.leaves((problem, errors)))) or (not is_for_host and is_under_jit()):
-        return _pursue_traced(limit, problem, errors)
+        return _pursue_traced(limit, varying_like_samples(problem), errors)
     require_sound(problem, None)
     if not is_for_host:
         return pursue_in_jax(at_home(problem, problem), errors, limit)

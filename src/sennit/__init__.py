@@ -1,12 +1,14 @@
 """Neural networks on JAX in which a tie between weights is part of the model's structure."""
 
 from sennit import former_paths, losses, unsup
+from sennit.core import pickling
 from sennit.core.errors import TieError
 from sennit.core.flat import Rebuild, destructure
 from sennit.core.groups import Adopt, Group
 from sennit.core.maps import clone, fmap, fmap_with_path, params, ties
 from sennit.core.module import Module
 from sennit.core.param import Param, State
+from sennit.core.pickling import _unpickle  # noqa: F401
 from sennit.core.random import seed
 from sennit.core.stateful import apply, testmode, trainmode
 from sennit.core.summary import summary
@@ -35,18 +37,22 @@ from sennit.layers.remat import Remat
 from sennit.layers.reshaping import PixelShuffle, Upsample, flatten
 from sennit.layers.scale import Scale
 from sennit.layers.tables import full_table, one_to_one_table, random_table
-from sennit.solve.minimize import Minimum, hessian, hvp, minimize
+from sennit.solve.diagonal import diag_hessian
+from sennit.solve.hessians import hessian, hvp
+from sennit.solve.minimize import Minimum, minimize
 from sennit.training.batches import DataLoader
 from sennit.training.callbacks import Callback, Progress, throttle
 from sennit.training.checkpoints import Checkpoint
-from sennit.training.curvature import Curvature, diag_hessian
+from sennit.training.curvature import Curvature
+from sennit.training.evaluation import Evaluation, evaluate
 from sennit.training.gradients import gradient, value_and_gradient
 from sennit.training.loop import train
-from sennit.training.optimizers import trainable_only
 from sennit.training.stopping import EarlyStopping
+from sennit.training.trainables import trainable_only
 from sennit.training.trainer import NonFiniteError, Trainer
 
 former_paths.install()
+pickling.install()
 
 __all__ = [
     "GRU",
@@ -69,6 +75,7 @@ __all__ = [
     "Dropout",
     "EarlyStopping",
     "Embedding",
+    "Evaluation",
     "FormatError",
     "GRUCell",
     "GlobalMaxPool",
@@ -107,6 +114,7 @@ __all__ = [
     "cpu",
     "destructure",
     "diag_hessian",
+    "evaluate",
     "f16",
     "f32",
     "f64",

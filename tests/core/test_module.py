@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import io
 import logging
 import pickle
 import subprocess
@@ -97,13 +98,17 @@ def test_constants_are_told_apart_by_type():
     assert [read(sn.Group(constant=c)).dtype.kind for c in (1, 1.0, True)] == ["i", "f", "b"]
 
 
-def test_two_builds_share_a_layout_unless_a_captured_value_differs():
+def test_two_builds_share_a_layout_only_if_they_are_certain_to_compute_the_same():
     def layout(slope):
-        leaky = functools.partial(jax.nn.leaky_relu, negative_slope=0.1)
-        return jax.tree.structure(sn.Chain(sn.Dense(1, 1, leaky), lambda x: slope * x))
+        leaky = functools.partial(jax.nn.leaky_relu, negative_slope=slope)
+        return jax.tree.structure(sn.Chain(sn.Dense(1, 1, leaky), lambda x: jnp.tanh(x).reshape(len(x), -1)))
+
+    def with_closure(slope):
+        return jax.tree.structure(sn.Chain(lambda x: slope * x))
 
     assert layout(2) == layout(2)
     assert layout(2) != layout(3)
+    assert with_closure(2) != with_closure(3)
 
 
 def test_a_pickle_works_in_another_process():
@@ -227,3 +232,75 @@ def test_numpy_values_do_not_overflow_on_the_way_in(values):
 def test_a_model_with_numpy_leaves_still_runs():
     model = sn.Embedding(3, 2)
     np.testing.assert_array_equal(jax.device_get(model)(np.array([1])), model.weight[1:2])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_fields_of_a_dataclass_with_slots_are_found(frozen):
+    @dataclasses.dataclass(slots=True, frozen=frozen)
+    class Pair(sn.Module):
+        layer: sn.Dense
+        gain: float = 2.0
+
+        def __call__(self, x):
+            return self.gain * self.layer(x)
+
+    model = Pair(sn.Dense(1, 1), 3.0)
+    assert list(sn.params(model)) == ["layer.weight", "layer.bias"]
+    assert jax.grad(lambda m: m(jnp.ones((1, 1))).sum())(model).layer.bias.tolist() == [3]
+
+
+def test_the_fields_of_a_class_with_slots_are_found():
+    class Slotted(sn.Module):
+        __slots__ = ("weight",)
+
+        def __init__(self):
+            self.weight = param(1)
+
+    assert list(sn.params(Slotted())) == ["weight"]
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda m: [m], lambda m: {"a": (m,)}, lambda m: types.SimpleNamespace(m=m), lambda m: [m.weight]]
+)
+def test_layers_in_a_class_attribute_are_refused(hold):
+    with pytest.raises(TypeError, match="Shared.layers is a class attribute"):
+        type("Shared", (sn.Module,), {"layers": hold(sn.Dense(1, 1))})
+    later = type("Later", (sn.Module,), {"__annotations__": {"layers": list}, "layers": []})
+    later.layers = hold(sn.Dense(1, 1))
+    with pytest.raises(TypeError, match="Later.layers is a class attribute"):
+        later()
+
+
+def test_a_default_that_becomes_a_field_and_a_constant_array_may_be_class_attributes():
+    @dataclasses.dataclass
+    class WithDefault(sn.Module):
+        layers: tuple = (sn.Dense(1, 1),)
+        kernel = np.ones(3)
+
+    assert len(sn.params(WithDefault())) == 2
+
+
+def test_a_generator_of_layers_is_refused():
+    with pytest.raises(TypeError, match="generator.*Make it a list"):
+        sn.Group(layers=(sn.Dense(1, 1) for _ in range(2)))
+
+
+def test_a_built_in_class_does_not_replace_another_of_its_name():
+    with pytest.raises(TypeError, match="both define Dense"):
+        type("Dense", (sn.Module,), {"__module__": "sennit.elsewhere"})
+
+
+def test_a_pickle_names_only_public_paths():
+    named = set()
+
+    class Watching(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(module)
+            return super().find_class(module, name)
+
+    model = sn.unsup.SparseAutoEncoder(sn.Dense(4, 8, jax.nn.relu), k=2)
+    data = pickle.dumps((model, model.encoder.weight.T, sn.destructure(model)[1]))
+    again, weight, _ = Watching(io.BytesIO(data)).load()
+    assert {module for module in named if module.startswith("sennit")} == {"sennit"}
+    assert b"sennit.unsup:SparseAutoEncoder" in data
+    assert sn.ties((again, weight)) == [["[0].encoder.weight", "[0].decoder.weight", "[1]"]]

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 
 import sennit as sn
+from sennit.core import traversal
 from tests.models import (
     VIEWS,
     assert_same,
@@ -203,3 +204,37 @@ def test_turning_one_site_of_a_tie_leaves_the_other():
     weight = sn.Param(normal(2, 2))
     model = sn.tie(sn.Group(a=weight, b=weight), "a", "b", view=lambda w: w.T)
     assert_same([model.a.value, model.b.value], [weight.value, weight.value.T])
+
+
+def nested_tie():
+    encoder = sn.Dense(4, 2)
+    return sn.Chain(sn.Chain(encoder, sn.Dropout(0.5)), encoder.transposed())
+
+
+@pytest.mark.parametrize(
+    ("change", "path"),
+    [
+        (lambda part: sn.replace(part, "layers[0]", sn.Group(base=part[0], extra=param(1))), "layers[0].base.weight"),
+        (lambda part: sn.replace(part, "layers[0].bias", None), "layers[0].weight"),
+        (lambda part: sn.trainmode(sn.replace(part, "layers[1]", jnp.tanh)), "layers[0].weight"),
+        (lambda part: jax.tree.map(lambda array: array, part), "layers[0].weight"),
+    ],
+)
+def test_a_part_that_is_edited_and_put_back_keeps_its_tie_to_the_rest(change, path):
+    model = nested_tie()
+    assert sn.ties(sn.replace(model, "layers[0]", change(model[0]))) == [[f"layers[0].{path}", "layers[1].weight"]]
+
+
+def test_a_part_whose_tied_values_were_changed_is_reported_and_a_new_part_is_not():
+    model = nested_tie()
+    with pytest.warns(UserWarning, match=r"layers\[0\].layers\[0\].weight was tied to layers\[1\].weight"):
+        sn.replace(model, "layers[0]", sn.fmap(jnp.negative, model[0]))
+    for new in (sn.Dense(2, 4), sn.clone(model[1]), sn.Dense.from_weights(sn.Param(model[1].weight.value))):
+        assert sn.ties(sn.replace(model, "layers[1]", new)) == []
+
+
+def test_tie_builds_the_model_once_however_many_sites_it_joins(monkeypatch):
+    model, builds, build = sn.Group(parts=[param(n) for n in range(50)]), [], traversal.Flat.build
+    monkeypatch.setattr(traversal.Flat, "build", lambda *args: builds.append(1) or build(*args))
+    tied = sn.tie(model, "parts[7]", *[f"parts[{n}]" for n in range(50)])
+    assert (len(builds), len(sn.ties(tied)[0]), tied.parts[49].tolist()) == (1, 50, [7])

@@ -149,3 +149,18 @@ def test_training_on_a_mesh_leaves_what_it_was_given_valid():
         trainer.step(x)
         np.testing.assert_array_equal(model(x), before)
         trainer.restore(model, state, 0)
+
+
+@pytest.mark.parametrize("call", [lambda m, x: m.far(x), lambda m, x: (m.far.weight.T @ jnp.tanh(x).T).T])
+def test_a_layer_without_a_bias_is_computed_where_it_is_and_not_where_the_batch_is(device, call, monkeypatch):
+    used, compile_stages = set(), staging._compile
+
+    def watch(jaxpr, groups):
+        used.update(place for place, steps in groups if any(step.primitive.name == "dot_general" for step in steps))
+        return compile_stages(jaxpr, groups)
+
+    monkeypatch.setattr(staging, "_compile", watch)
+    model, x = sn.Group(far=sn.to(sn.Dense(1, 3, bias=False), device), near=sn.cpu(sn.Param(1.0))), sn.cpu(X)
+    assert sn.jit(call)(model, x).devices() == {device}
+    sn.Trainer(lambda m, x: m.near * jnp.sum(call(m, x) ** 2), model, optax.sgd(0.1)).step(x)
+    assert used == {device}

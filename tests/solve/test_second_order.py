@@ -3,8 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy.optimize import LinearConstraint, NonlinearConstraint
 
 import sennit as sn
+from sennit.devices import staging
 from tests.models import normal, reconstruction, tied_autoencoder
 
 METHODS = (
@@ -119,3 +121,51 @@ def test_a_minimum_is_still_one_when_the_run_starts_there(build):
         result = sn.minimize(lambda m: sn.losses.mse(m(x), x[:, :1] / 2), model)
         model = result.model
         assert (result.success, result.loss < 1e-4) == (True, True), result.message
+
+
+@pytest.mark.parametrize(
+    "constraints",
+    [
+        {"type": "ineq", "fun": lambda v: 1 - v[0]},
+        [{"type": "ineq", "fun": lambda v: 1 - jnp.sum(v)}],
+        LinearConstraint([[1.0]], ub=1),
+        NonlinearConstraint(lambda v: jnp.tanh(v), -np.inf, np.tanh(1)),
+    ],
+)
+def test_constraints_are_honoured(constraints):
+    result = sn.minimize(lambda m: (m["w"] - 2) ** 2, {"w": jnp.zeros(())}, constraints=constraints)
+    assert (result.success, float(result.model["w"])) == (True, pytest.approx(1, abs=1e-4))
+
+
+def test_a_method_that_would_ignore_a_restriction_is_refused():
+    with pytest.raises(ValueError, match="L-BFGS-B would ignore constraints.*SLSQP"):
+        sn.minimize(rosenbrock, start(), method="L-BFGS-B", constraints=LinearConstraint([[1.0, 0]], ub=0))
+    with pytest.raises(ValueError, match="BFGS would ignore bounds"):
+        sn.minimize(rosenbrock, start(), method="BFGS", bounds=[(0, 1)] * 2)
+
+
+def test_a_gpus_default_products_cost_no_accuracy(tf32, device):
+    x, y = normal(64, 16), normal(64, 1, seed=1)
+    exact_x, model = np.asarray(x, np.float64), sn.to(sn.Dense(16, 1, bias=False), device)
+
+    def loss(m):
+        return sn.losses.mse(m(x), y)
+
+    expected = 2 * exact_x.T @ exact_x / 64
+    np.testing.assert_allclose(sn.hessian(loss, model), expected, atol=3e-6)
+    np.testing.assert_allclose(sn.hvp(loss, model, sn.cpu(x[0])), expected @ exact_x[0], atol=1e-5)
+    np.testing.assert_allclose(sn.diag_hessian(model, x).weight[:, 0], np.diag(expected) / 2, rtol=1e-5)
+    fitted = sn.minimize(loss, model, method="trust-exact", tol=1e-7).model
+    np.testing.assert_allclose(fitted.weight, np.linalg.lstsq(exact_x, y)[0], atol=2e-5)
+
+
+def test_minimize_computes_where_the_model_is(device, monkeypatch):
+    used, compile_stages = set(), staging._compile
+
+    def watch(jaxpr, groups):
+        used.update(place for place, steps in groups if any(step.primitive.name == "dot_general" for step in steps))
+        return compile_stages(jaxpr, groups)
+
+    monkeypatch.setattr(staging, "_compile", watch)
+    result = sn.minimize(reconstruction, sn.to(sn.Dense(2, 2, bias=False), device), sn.cpu(normal(8, 2)))
+    assert used == result.model.weight.devices() == {device}

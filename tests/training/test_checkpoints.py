@@ -176,3 +176,73 @@ def test_a_signal_during_the_last_save_reaches_the_programs_own_handler(tmp_path
     finally:
         signal.signal(signal.SIGTERM, before)
     assert (seen, float(sn.load(path).w), path.stat().st_mode & 0o777) == ([signal.SIGTERM], -1, 0o600)
+
+
+class Average:
+    """A user's callback, which knows only `state` and `restore`."""
+
+    def __init__(self):
+        self.model, self.seen = None, {"steps": [], "name": "mean"}
+
+    def __call__(self, progress):
+        self.seen["steps"].append(progress.step)
+        old = progress.model if self.model is None else self.model
+        self.model = jax.tree.map(lambda a, b: (a + b) / 2, old, progress.model)
+
+    def state(self):
+        return self.model, self.seen
+
+    def restore(self, state):
+        self.model, self.seen = state
+
+
+class AsSubclass(Average, sn.Callback):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrap"),
+    [
+        (Average, lambda average: average),
+        (Average, lambda average: sn.Callback(average.__call__)),
+        (Average, lambda average: sn.throttle(average, 0)),
+        (AsSubclass, lambda average: average),
+    ],
+)
+def test_a_users_callback_resumes(tmp_path, kind, wrap):
+    for steps in (2, 3):
+        average = kind()
+        count(steps, wrap(average), sn.Checkpoint(tmp_path / "run", resume=True))
+    assert (float(average.model.w), average.seen) == (2.25, {"steps": [1, 2, 3], "name": "mean"})
+
+
+def test_a_state_that_cannot_be_saved_is_refused_before_the_first_step(tmp_path):
+    average = Average()
+    average.seen["file"] = tmp_path
+    with pytest.raises(TypeError, match=r"Average.state\(\) holds a .*Path"):
+        count(1, average, sn.Checkpoint(tmp_path / "run"))
+    assert not average.seen["steps"]
+
+
+def test_a_users_data_resumes_from_its_own_state_and_is_not_read_again(tmp_path):
+    class Numbers:
+        def __init__(self):
+            self.rng, self.given = np.random.default_rng(0), 0
+
+        def __iter__(self):
+            while True:
+                self.given += 1
+                yield self.rng.normal(size=1).astype(np.float32)
+
+        def state(self):
+            return self.rng.bit_generator.state
+
+        def restore(self, state):
+            self.rng.bit_generator.state = state
+
+    for steps in (3, 5):
+        data, saving = Numbers(), sn.Checkpoint(tmp_path / "run", resume=True)
+        model = sn.Group(w=sn.Param(1.0))
+        result = sn.train(lambda m, x: m.w * x[0], model, data, optax.sgd(0.0), steps=steps, callbacks=saving)
+    np.testing.assert_allclose(result.losses, np.random.default_rng(0).normal(size=5), rtol=1e-6)
+    assert data.given == 2

@@ -8,12 +8,13 @@ from sennit.core.constants import Constant
 from sennit.core.layout import Layout, Node, Site
 from sennit.core.paths import is_under
 from sennit.core.traversal import flatten
+from sennit.core.types import PyTree
 from sennit.core.views import apply_view, compose, invert
 
 _NONE = Constant(None)
 
 
-def values_at_sites(layout: Layout, other: Any, indices: list[int]) -> Iterator[tuple[list[Any], bool]]:
+def values_at_sites(layout: Layout, other: PyTree, indices: list[int]) -> Iterator[tuple[list[Any], bool]]:
     """For each slot: the values of `other` at its sites, and whether they are all one object.
 
     Each value is turned to lie as the slot does at its home. Sites that `other` ties with one `Param`
@@ -23,7 +24,8 @@ def values_at_sites(layout: Layout, other: Any, indices: list[int]) -> Iterator[
     if theirs.layout.root != layout.root:
         _refuse_extra_sites(layout, theirs.layout)
     for index in indices:
-        found, sources = [], []
+        found: list[Any] = []
+        sources: list[object] = []
         for path, site in layout.uses[index]:
             node = _node_at(theirs.layout, path)
             if isinstance(node, Constant):
@@ -38,7 +40,7 @@ def values_at_sites(layout: Layout, other: Any, indices: list[int]) -> Iterator[
             if node.bare or (node.slot, view) not in sources:
                 array = theirs.cells[node.slot].array
                 found.append(apply_view(array, view) if is_array(array) else array)
-                sources.append((node.slot, view))  # type: ignore[arg-type]
+                sources.append((node.slot, view))
         yield found, len(set(sources)) == 1
 
 

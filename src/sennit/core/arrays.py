@@ -1,39 +1,47 @@
 """What Sennit needs to know about a single array."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 X64_SWITCH = 'call jax.config.update("jax_enable_x64", True) at start-up'
 
+AnyArray = jax.Array | np.ndarray
+SameArray = TypeVar("SameArray", bound=AnyArray)
 
-def is_array(value: Any) -> bool:
+# XLA's CPU back end adopts memory with this alignment in place of copying it.
+_ALIGNMENT = 64
+
+
+def is_array(value: object) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.number | np.bool_ | jax.ShapeDtypeStruct)
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: object) -> bool:
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def is_inexact(value: Any) -> bool:
+    """Whether anything with a dtype is floating or complex."""
     return bool(jnp.issubdtype(value.dtype, jnp.inexact))
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def concrete(value: Any) -> jax.Array | None:
+def concrete(value: object) -> jax.Array | None:
     """The JAX array behind `value`, which exists under `grad` but not under `jit`."""
-    if is_traced(value):
+    if isinstance(value, jax.core.Tracer):
         value = value.to_concrete_value()
     return value if isinstance(value, jax.Array) else None
 
 
-def committed_device(value: Any) -> jax.Device | None:
+def committed_device(value: object) -> jax.Device | None:
     """The one device that `value` was put on; None if JAX is free to move it, or it is sharded."""
     array = concrete(value)
     if array is None or not array.committed or len(array.devices()) != 1:
@@ -41,47 +49,65 @@ def committed_device(value: Any) -> jax.Device | None:
     return next(iter(array.devices()))
 
 
-def first_device(array: Any) -> jax.Device:
+def first_device(array: jax.Array) -> jax.Device:
     return min(array.sharding.addressable_devices, key=lambda device: device.id)
 
 
-def is_on_cpu(array: Any) -> bool:
+def is_on_cpu(array: object) -> bool:
     """True of a NumPy array too."""
     return not isinstance(array, jax.Array) or all(device.platform == "cpu" for device in array.devices())
 
 
-def widened(array: Any) -> Any:
+def widened(array: SameArray) -> SameArray:
     """`array` in at least float32."""
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))  # type: ignore[return-value]
 
 
 def device_name(device: jax.Device) -> str:
     return f"{device.platform}:{device.id}"
 
 
-def location(value: Any) -> str | None:
+def location(value: object) -> str | None:
     """Where an array lies, in words."""
     array = concrete(value)
     return None if array is None else "+".join(sorted(map(device_name, array.devices())))
 
 
-def host_buffer(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An empty NumPy array with the alignment at which XLA's CPU back end adopts memory without a copy."""
-    length = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(length + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + length].view(dtype).reshape(shape)
-
-
 def signature(value: Any) -> str:
+    """The dtype and shape of an array, such as `float32[2, 3]`."""
     return f"{value.dtype}{list(value.shape)}" if is_array(value) else repr(value)
 
 
+def host_buffer(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """An empty NumPy array that XLA's CPU back end can adopt without a copy."""
+    length = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(length + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + length].view(dtype).reshape(shape)
+
+
+def refuse_mask(array: object) -> None:
+    if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+        raise TypeError(
+            "A NumPy masked array would lose its mask here. Fill it with .filled(value), or drop the masked rows."
+        )
+
+
+def snapshot(array: np.ndarray) -> np.ndarray:
+    """A copy to hand to JAX, which may go on reading a NumPy array after the call that was given it has returned."""
+    refuse_mask(array)
+    if array.dtype.kind in "OSUMm" or not array.nbytes:  # JAX says what is wrong with the first kind.
+        return array
+    copy = host_buffer(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
 def as_jax_array(value: Any, path: str) -> jax.Array:
-    """`value` as a JAX array, refusing a NumPy array whose values JAX would change."""
+    """A JAX or NumPy array as a JAX array, unless JAX would change its values. `path` names it in the error."""
     if isinstance(value, jax.Array):
         return value
-    array = jnp.asarray(value)
+    array = jnp.asarray(snapshot(value) if isinstance(value, np.ndarray) else value)
     if array.dtype != value.dtype and not np.array_equal(array, value, equal_nan=True):
         raise ValueError(
             f"{path or 'The array'} is NumPy {value.dtype}, and JAX would round it to {array.dtype}. "

@@ -1,19 +1,24 @@
 """Running the `after_step` methods of a model's modules."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Sequence
 
-from sennit.core.layout import Branch, Layout, is_module
+import jax
+
+from sennit.core.layout import Branch, Layout
 from sennit.core.module import Module
-from sennit.core.stateful import private_copy, written
+from sennit.core.stateful import Writes, private_copy, written
 from sennit.core.traversal import Builder
 
 
-def constraint_writes(layout: Layout, arrays: list[Any], trained: Collection[int]) -> dict[int, Any]:
-    """What `after_step` writes, by slot, to `State` and to the `trained` parameters."""
+def constrained_modules(layout: Layout) -> list[Branch]:
+    """The modules that override `after_step`, outer ones first, and each once."""
+    return [node for node in dict.fromkeys(layout.modules) if node.kind.detail.after_step is not Module.after_step]
+
+
+def constraint_writes(layout: Layout, arrays: Sequence[jax.Array], trained: Collection[int]) -> Writes:
+    """What `after_step` writes to `State` and to the parameters in the `trained` slots."""
     with private_copy(layout, arrays, parameters=True) as model:
         builder = Builder(model.cells)
-        for node in dict.fromkeys(layout.nodes.values()):
-            if isinstance(node, Branch) and is_module(node) and node.kind.detail.after_step is not Module.after_step:
-                builder.build(node, "", False).after_step()
+        for node in constrained_modules(layout):
+            builder.build(node, "", False).after_step()
     return {index: array for index, array in written(model).items() if index in trained or layout.slots[index].is_state}

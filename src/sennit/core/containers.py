@@ -14,6 +14,8 @@ class Record:
     __slots__ = ()
     # A field of a mere wrapper that paths leave out.
     _unlabelled: ClassVar[str | None] = None
+    # The field, if any, that holds a stream of random numbers.
+    _random_field: ClassVar[str | None] = None
 
     def _fields(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -79,26 +81,34 @@ class Kind(NamedTuple):
 
 def open_container(value: Any, in_module: bool) -> tuple[Kind, tuple[str, ...], Sequence[Any]] | None:
     """The kind, the path labels and the children of `value`, or None if it is no container."""
-    children: Sequence[Any]
+    opened = _kind_and_children(value, in_module)
+    if opened is None:
+        return None
+    kind, children = opened
+    return kind, labels_of(kind), children
+
+
+def _kind_and_children(value: Any, in_module: bool) -> tuple[Kind, Sequence[Any]] | None:
     cls = type(value)
     if isinstance(value, Record):
         fields = value._fields()
-        kind, children = Kind("module", cls, tuple(fields)), list(fields.values())
-    elif cls is tuple or cls in _LISTS:
-        kind, children = Kind("tuple" if cls is tuple else "list", None, tuple(range(len(value)))), value
-    elif isinstance(value, tuple) and hasattr(cls, "_fields"):
-        kind, children = Kind("namedtuple", cls, cls._fields), value
-    elif cls in (_DICTS_IN_MODULES if in_module else _DICTS):
+        return Kind("module", cls, tuple(fields)), list(fields.values())
+    if cls is tuple:
+        return Kind("tuple", None, tuple(range(len(value)))), value
+    if cls in _LISTS:
+        return Kind("list", None, tuple(range(len(value)))), value
+    if isinstance(value, tuple) and hasattr(cls, "_fields"):
+        return Kind("namedtuple", cls, cls._fields), value
+    if cls in _DICTS or (in_module and cls in _DICTS_IN_MODULES):
         keys = tuple(sorted(value, key=lambda key: (isinstance(key, str), key)))
-        kind, children = Kind("dict", tuple(value), keys), [value[key] for key in keys]
-    elif value is None or jax.tree_util.all_leaves([value]):
+        return Kind("dict", tuple(value), keys), [value[key] for key in keys]
+    if value is None or jax.tree_util.all_leaves([value]):
         return None
-    else:
-        only_the_root = iter([False])
-        pairs, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda _: next(only_the_root, True))
-        kind = Kind("pytree", treedef, tuple(_plain_key(path[0], index) for index, (path, _) in enumerate(pairs)))
-        children = [child for _, child in pairs]
-    return kind, labels_of(kind), children
+    # Any other pytree is opened one level deep.
+    only_the_root = iter([False])
+    pairs, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda _: next(only_the_root, True))
+    keys = tuple(_plain_key(path[0], index) for index, (path, _) in enumerate(pairs))
+    return Kind("pytree", treedef, keys), [child for _, child in pairs]
 
 
 def close_container(kind: Kind, children: list[Any], in_module: bool) -> Any:
@@ -113,14 +123,19 @@ def close_container(kind: Kind, children: list[Any], in_module: bool) -> Any:
             return kind.detail._make(children)
         case "dict":
             by_key = dict(zip(kind.keys, children))
-            return (FrozenDict if in_module else dict)((key, by_key[key]) for key in kind.detail)
+            in_order = {key: by_key[key] for key in kind.detail}
+            return FrozenDict(in_order) if in_module else in_order
     return kind.detail.unflatten(children)
 
 
 def labels_of(kind: Kind) -> tuple[str, ...]:
     if kind.tag == "module" and kind.detail._unlabelled:
         return tuple("" if key == kind.detail._unlabelled else f".{key}" for key in kind.keys)
-    return tuple(f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]" for key in kind.keys)
+    return tuple(map(_label, kind.keys))
+
+
+def _label(key: object) -> str:
+    return f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
 
 
 def frozen(value: Any) -> Any:
@@ -136,4 +151,6 @@ def frozen(value: Any) -> Any:
 
 
 def _plain_key(key: Any, index: int) -> Any:
-    return key.name if isinstance(key, GetAttrKey) else key.key if isinstance(key, DictKey) else index
+    if isinstance(key, GetAttrKey):
+        return key.name
+    return key.key if isinstance(key, DictKey) else index

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -13,31 +13,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sennit.core.arrays import as_jax_array, concrete, first_device, is_array, is_traced
+from sennit.core.arrays import as_jax_array, concrete, first_device, is_array, is_traced, snapshot
 from sennit.core.cell import Cell
 from sennit.core.layout import Layout, Site, descend
 from sennit.core.maps import Merge, merged_values
 from sennit.core.packing import join_arrays, join_on_host, real_if, splitter
-from sennit.core.param import Variable
+from sennit.core.param import value_of
 from sennit.core.paths import Where
 from sennit.core.surgery import find
 from sennit.core.traversal import Builder, flatten, unflatten
+from sennit.core.types import ArrayInput, PyTree
 from sennit.core.views import apply_view, invert, view_shape
 
 
-def destructure(tree: Any, where: Where = None) -> tuple[jax.Array, "Rebuild"]:
-    """The trainable values of any model as one vector, each once, and the function that rebuilds the model.
+def destructure(tree: PyTree, where: Where = None) -> tuple[jax.Array, "Rebuild"]:
+    """Flatten the trainable values of any model to one vector, in which a tie stands once.
 
-    The vector has the promoted dtype and lies on the first parameter's device. Both directions can be
-    differentiated to any order.
+    Both directions can be differentiated to any order.
 
-    >>> s = jnp.array([7.0, 7.0])
-    >>> vector, rebuild = sn.destructure({"x": s, "y": jnp.array([3.0, 4.0]), "z": s})
-    >>> vector.tolist(), rebuild.slices["y"]
-    ([7.0, 7.0, 3.0, 4.0], slice(2, 4, None))
+    Args:
+        tree: Any model.
+        where: A path prefix, a list of them, or a predicate on the path. By default, all.
+
+    Returns:
+        The vector `(n,)`, in the promoted dtype and on the first parameter's device, and the `Rebuild` that turns
+        such a vector back into a model.
+
+    Example:
+        >>> s = jnp.array([7.0, 7.0])
+        >>> vector, rebuild = sn.destructure({"x": s, "y": jnp.array([3.0, 4.0]), "z": s})
+        >>> vector.tolist(), rebuild.slices["y"]
+        ([7.0, 7.0, 3.0, 4.0], slice(2, 4, None))
     """
     flat = flatten(tree)
-    rebuild = Rebuild(flat.layout, flat.arrays, flat.layout.trainable(where))
+    rebuild = Rebuild(flat.lent_layout(), flat.arrays, flat.layout.trainable(where))
     return rebuild._join(list(rebuild._originals)), rebuild
 
 
@@ -45,15 +54,16 @@ class Rebuild:
     """Turns a vector back into a model, and names the parts of the vector. `destructure` makes one."""
 
     def __init__(self, layout: Layout, arrays: list[Any], indices: list[int]) -> None:
-        self._layout, self._arrays, self._indices = layout, arrays, indices
+        """`indices` are the slots in the vector. A parameter's place among them is called its number."""
+        self._layout = layout
+        self._arrays = arrays
+        self._indices = indices
         self._originals = [arrays[index] for index in indices]
-        if any(issubclass(kind, np.ndarray | np.generic) for kind in set(map(type, self._originals))):
+        if any(issubclass(kind, np.ndarray | np.generic) for kind in set(map(type, arrays))):
+            self._arrays = [snapshot(array) if isinstance(array, np.ndarray) else array for array in arrays]
             self._originals = [as_jax_array(arrays[index], layout.paths[index]) for index in indices]
         through_views = layout.shown_through_views
         self._viewed = [(number, layout.view(i)) for number, i in enumerate(indices) if i in through_views]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Rebuild, (self._layout, self._arrays, self._indices)
 
     @functools.cached_property
     def dtype(self) -> np.dtype:
@@ -71,14 +81,22 @@ class Rebuild:
         paths = (self._layout.paths[index] for index in self._indices)
         return MappingProxyType(dict(zip(paths, map(slice, self._starts, self._starts[1:]))))
 
-    def __call__(self, vector: Any) -> Any:
-        """The model with these values, each parameter in its own dtype and on its own device."""
-        vector = self._checked(vector)
-        if isinstance(vector, np.ndarray):
-            vector = jnp.array(vector)  # A copy, since a solver may write into its vector again.
-        if (found := concrete(vector)) is not None and (found.committed or self._placement):
-            vector = jax.device_put(vector, self._placement or next(iter(self._homes), None))
-        pieces = self._split(vector)
+    def __call__(self, vector: ArrayInput) -> PyTree:
+        """Build the model that a vector stands for.
+
+        Args:
+            vector: A JAX or NumPy vector `(size,)`.
+
+        Returns:
+            The model with these values, each parameter in its own dtype and on its own device.
+        """
+        values = self._checked(vector)
+        if isinstance(values, np.ndarray):
+            values = jnp.asarray(snapshot(values))  # A solver may write into its vector again.
+        known = concrete(values)
+        if known is not None and (known.committed or self._placement):
+            values = jax.device_put(values, self._placement or next(iter(self._homes), None))
+        pieces = self._split(values)
         for number, view in self._viewed:
             pieces[number] = apply_view(pieces[number], invert(view))
         if self._is_spread:
@@ -88,10 +106,15 @@ class Rebuild:
             arrays[index] = piece
         return unflatten(self._layout, arrays)
 
-    def flatten(self, other: Any, *, merge: Merge = None) -> jax.Array:
-        """Another tree of the same shape, such as a gradient, laid out as the vector is.
+    def flatten(self, other: PyTree, *, merge: Merge = None) -> jax.Array:
+        """Lay out another tree of the same shape, such as a gradient, as the vector is.
 
-        None counts as zeros. `merge` is as in `fmap`.
+        Args:
+            other: The tree, in which None counts as zeros.
+            merge: As for `fmap`.
+
+        Returns:
+            A vector `(size,)`.
         """
         values = merged_values(self._layout, other, self._indices, merge)
         arrays = []
@@ -104,14 +127,21 @@ class Rebuild:
             arrays.append(apply_view(value, invert(view)))
         return self._join(arrays)
 
-    def get(self, vector: Any, path: str) -> Any:
-        """The part of `vector` at `path`: an array in the parameter's shape, or a sub-tree of the model.
+    def get(self, vector: Any, path: str) -> PyTree:
+        """Read one part of a vector, without rebuilding the rest.
 
-        Nothing else is rebuilt. Values keep the vector's precision, and a NumPy vector gives NumPy arrays.
+        Args:
+            vector: A JAX or NumPy vector `(size,)`.
+            path: The path of a parameter or a sub-tree.
 
-        >>> vector, rebuild = sn.destructure(sn.Chain(sn.Dense(2, 3), sn.Dense(3, 1)))
-        >>> rebuild.get(rebuild.set(vector, "layers[0].bias", 5.0), "layers[0].bias").tolist()
-        [5.0, 5.0, 5.0]
+        Returns:
+            An array in the parameter's shape, or the sub-tree. Values keep the vector's precision, and a NumPy vector
+            gives NumPy arrays.
+
+        Example:
+            >>> vector, rebuild = sn.destructure(sn.Chain(sn.Dense(2, 3), sn.Dense(3, 1)))
+            >>> rebuild.get(rebuild.set(vector, "layers[0].bias", 5.0), "layers[0].bias").tolist()
+            [5.0, 5.0, 5.0]
         """
         vector = self._checked(vector)
         path, node = find(self._layout, path)
@@ -125,25 +155,43 @@ class Rebuild:
                 cells[site.slot] = Cell(array, self._layout.slots[site.slot])
         return Builder(cells).build(node, path, False)  # type: ignore[arg-type]
 
-    def set(self, vector: Any, path: str, value: Any) -> Any:
-        """A copy of `vector` with the part at `path` replaced by an array, a sub-tree or one number."""
+    def set(self, vector: Any, path: str, value: PyTree) -> Any:
+        """Replace one part of a vector.
+
+        Args:
+            vector: A JAX or NumPy vector `(size,)`.
+            path: The path of a parameter or a sub-tree.
+            value: An array in the parameter's shape, a sub-tree, or one number for every entry.
+
+        Returns:
+            A changed copy of `vector`, of the same kind.
+        """
         vector = self._checked(vector)
-        vector = vector.astype(vector.dtype if jnp.issubdtype(vector.dtype, jnp.inexact) else self.dtype)
+        dtype = vector.dtype if jnp.issubdtype(vector.dtype, jnp.inexact) else self.dtype
+        vector = vector.astype(dtype)
         path, node = find(self._layout, path)
         if isinstance(node, Site):
             self._number(node, path)
-            value = np.asarray(value) if isinstance(value, list | tuple) else value
+            if isinstance(value, list | tuple):
+                value = np.asarray(value)
         part = Layout(node, self._layout.slots)
         indices = [index for index in self._indices if part.uses[index]]
         is_number = isinstance(value, int | float | complex) or (is_array(value) and value.ndim == 0)
         values = [value] * len(indices) if is_number else merged_values(part, value, indices, None)
         for index, new in zip(indices, values):
             if new is not None:
-                vector = self._write(vector, index, new.value if isinstance(new, Variable) else new, part)
+                vector = self._write(vector, index, value_of(new), part)
         return vector
 
     def locate(self, index: int) -> tuple[str, tuple[int, ...]]:
-        """The path of the parameter that an entry of the vector belongs to, and the position within it."""
+        """Find what an entry of the vector is.
+
+        Args:
+            index: A place in the vector.
+
+        Returns:
+            The path of its parameter, and its position within that.
+        """
         if not -self.size <= operator.index(index) < self.size:
             raise IndexError(f"Index {index} is outside a vector of length {self.size}.")
         index = operator.index(index) % self.size
@@ -174,7 +222,8 @@ class Rebuild:
         if jnp.iscomplexobj(value) and not jnp.issubdtype(self._dtypes[number], jnp.complexfloating):
             raise TypeError(f"{path} is real, but the new value is complex.")
         on_host = isinstance(vector, np.ndarray) and not is_traced(value)
-        stored = apply_view((np if on_host else jnp).broadcast_to(value, shape), invert(part.view(index)))
+        shown = np.broadcast_to(value, shape) if on_host else jnp.broadcast_to(value, shape)
+        stored = apply_view(shown, invert(part.view(index)))
         entries = apply_view(stored, self._layout.view(index)).ravel().astype(vector.dtype)
         if on_host:
             vector[self.slices[path]] = entries  # `set` has made a copy.
@@ -182,7 +231,8 @@ class Rebuild:
         return jnp.asarray(vector).at[self.slices[path]].set(entries)
 
     def _checked(self, vector: Any) -> Any:
-        vector = vector if isinstance(vector, jax.Array | np.ndarray) else jnp.asarray(vector)
+        if not isinstance(vector, jax.Array | np.ndarray):
+            vector = jnp.asarray(vector)
         if vector.shape != (self.size,):
             found = f"length {len(vector)}" if vector.ndim == 1 else f"shape {vector.shape}"
             raise ValueError(f"The model needs a vector of length {self.size}, got {found}.")
@@ -216,7 +266,7 @@ class Rebuild:
         return list(itertools.accumulate(map(math.prod, self._shapes), initial=0))
 
     @functools.cached_property
-    def _homes(self) -> list[Any]:
+    def _homes(self) -> list[jax.sharding.Sharding | None]:
         return [getattr(concrete(array), "sharding", None) for array in self._originals]
 
     @functools.cached_property
@@ -224,13 +274,13 @@ class Rebuild:
         return len(set().union(*(home.device_set for home in self._homes if home))) > 1
 
     @functools.cached_property
-    def _placement(self) -> Any:
+    def _placement(self) -> jax.Device | None:
         """The first parameter's device; None if it lies unplaced on the default device."""
         first = concrete(self._originals[0]) if self._originals else None
         return first_device(first) if first is not None and first.committed else None
 
     @functools.cached_property
-    def _split(self) -> Any:
+    def _split(self) -> Callable[[jax.Array], list[jax.Array]]:
         shapes = list(self._shapes)
         for number, view in self._viewed:
             shapes[number] = view_shape(shapes[number], view)

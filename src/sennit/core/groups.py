@@ -2,21 +2,25 @@
 
 from typing import Any
 
-from sennit.core.arrays import as_jax_array
 from sennit.core.layout import Node, Site
 from sennit.core.module import Module
 from sennit.core.param import variable
 from sennit.core.paths import Where
 from sennit.core.surgery import freeze, wrapped
 from sennit.core.traversal import KEEP, Flat, flatten
+from sennit.core.types import PyTree
 
 
 class Group(Module):
     """Named parts in one module. Plain JAX keeps a tie between two models only if they sit in one.
 
-    >>> encoder = sn.Dense(4, 2)
-    >>> sn.ties(jax.device_put(sn.Group(encoder=encoder, decoder=encoder.transposed())))
-    [['encoder.weight', 'decoder.weight']]
+    Args:
+        **parts: Anything that a module can hold. Each is a field, and `group[name]` gives it too.
+
+    Example:
+        >>> encoder = sn.Dense(4, 2)
+        >>> sn.ties(jax.device_put(sn.Group(encoder=encoder, decoder=encoder.transposed())))
+        [['encoder.weight', 'decoder.weight']]
     """
 
     def __init__(self, **parts: Any) -> None:
@@ -29,27 +33,32 @@ class Group(Module):
 class Adopt(Module):
     """Any pytree as a module, in which one array in two places is a tie that plain JAX keeps.
 
-    Calling it calls the tree, `.tree` gives the tree back, and paths are those of the tree. Floating
-    arrays become parameters, frozen unless `where` picks them; other arrays become `State`.
+    Calling it calls the tree, `.tree` gives the tree back, and paths are those of the tree.
 
-    >>> s = jnp.ones(2)
-    >>> doubled = jax.jit(lambda m: jax.tree.map(lambda a: 2 * a, m))(sn.Adopt({"x": s, "z": s})).tree
-    >>> doubled["x"] is doubled["z"]
-    True
+    Args:
+        tree: Such as a dict of arrays or another library's model. Floating arrays become parameters, and other
+            arrays become `State`.
+        where: Freeze all parameters except these.
+
+    Example:
+        >>> s = jnp.ones(2)
+        >>> doubled = jax.jit(lambda m: jax.tree.map(lambda a: 2 * a, m))(sn.Adopt({"x": s, "z": s})).tree
+        >>> doubled["x"] is doubled["z"]
+        True
     """
 
     _unlabelled = "held"
 
-    def __init__(self, tree: Any, where: Where = None) -> None:
-        layout, cells = flatten(tree)
-        for cell, path in zip(cells, layout.paths):
-            cell.array = as_jax_array(cell.array, path)
+    def __init__(self, tree: PyTree, where: Where = None) -> None:
+        flat = flatten(tree)
+        layout = flat.layout
+        cells = [cell.holding(array) for cell, array in zip(flat.cells, flat.device_arrays())]
         held = Flat(wrapped(layout, range(len(cells))), cells).build()
         left_out = set(layout.trainable()) - set(layout.trainable(where))
         self.held = freeze(held, [layout.paths[index] for index in left_out])
 
     @property
-    def tree(self) -> Any:
+    def tree(self) -> PyTree:
         """The adopted tree, with plain arrays."""
         flat = flatten(self.held)
         values: dict[Node, Any] = {}

@@ -1,5 +1,6 @@
 """The layout: everything about a model except its arrays, in a form that `jit` can hash."""
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from sennit.core.cell import Slot
 from sennit.core.constants import Constant
 from sennit.core.containers import Kind
 from sennit.core.paths import Where, join, select
+from sennit.core.running import Loan
 from sennit.core.views import View
 
 
@@ -20,6 +22,8 @@ class Site(NamedTuple):
 
 
 class Branch(NamedTuple):
+    """A container or a module. Each label is what a child adds to the path."""
+
     kind: Kind
     labels: tuple[str, ...]
     children: tuple["Node", ...]
@@ -29,7 +33,13 @@ Node = Site | Branch | Constant
 
 
 class Layout:
-    """A tree of nodes whose sites point into a list of slots, one per distinct array."""
+    """A tree of nodes whose sites point into a list of slots, one per distinct array.
+
+    Attributes:
+        loan: Links the `State` of a tree that is built from this layout to a running model. Equality ignores it.
+    """
+
+    loan: Loan | None = None
 
     def __init__(self, root: Node, slots: tuple[Slot, ...]) -> None:
         self.root, self.slots = root, slots
@@ -49,8 +59,10 @@ class Layout:
             self._equals = other._equals
         return True
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Layout, (self.root, self.slots)
+    def __copy__(self) -> "Layout":
+        twin = object.__new__(Layout)
+        vars(twin).update(vars(self))
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Layout":
         return self
@@ -62,6 +74,11 @@ class Layout:
     def nodes(self) -> dict[str, Node]:
         """Every node by its path, parents first."""
         return dict(descend(self.root))
+
+    @cached_property
+    def modules(self) -> list[Branch]:
+        """The node of every module, parents first."""
+        return [node for node in self.nodes.values() if isinstance(node, Branch) and is_module(node)]
 
     @cached_property
     def uses(self) -> list[list[tuple[str, Site]]]:
@@ -79,7 +96,27 @@ class Layout:
 
     @cached_property
     def paths(self) -> list[str]:
+        """The path that names each slot."""
         return [path for path, _ in self.homes]
+
+    @cached_property
+    def site_paths(self) -> list[str]:
+        return [path for uses in self.uses for path, _ in uses]
+
+    @cached_property
+    def state_slots(self) -> list[int]:
+        return [index for index, slot in enumerate(self.slots) if slot.is_state]
+
+    @cached_property
+    def random_slots(self) -> list[int]:
+        """The slots that hold the random state of a layer such as `Dropout`."""
+        fields = [
+            child
+            for module in self.modules
+            for key, child in zip(module.kind.keys, module.children)
+            if key == module.kind.detail._random_field
+        ]
+        return sorted({field.slot for field in fields if isinstance(field, Site)})
 
     @cached_property
     def shown_through_views(self) -> frozenset[int]:
@@ -103,21 +140,32 @@ class Layout:
 
     def view(self, index: int, site: Site | None = None) -> View:
         """The view from a slot's stored array to a site, by default its home. Sparse values have none."""
-        return () if self.slots[index].pattern else (site or self.homes[index][1]).view
+        if self.slots[index].pattern:
+            return ()
+        if site is None:
+            _, site = self.homes[index]
+        return site.view
 
     def selected(self, where: Where) -> list[int]:
         """The slots with at least one use that `where` picks."""
-        chosen = select((path for uses in self.uses for path, _ in uses), where)
+        chosen = select(self.site_paths, where)
         return [index for index, uses in enumerate(self.uses) if any(path in chosen for path, _ in uses)]
 
     def trainable(self, where: Where = None) -> list[int]:
-        return list(self._trainable) if where is None else sorted({*self._trainable} & {*self.selected(where)})
+        if where is None:
+            return list(self._trainable)
+        return sorted(set(self._trainable) & set(self.selected(where)))
 
     @cached_property
     def _trainable(self) -> list[int]:
         return [index for index, slot in enumerate(self.slots) if slot.trainable]
 
-    def mapped(self, change: Callable[[Any], Node]) -> "Layout":
+    def with_loan(self, loan: Loan | None) -> "Layout":
+        twin = copy.copy(self)
+        twin.loan = loan
+        return twin
+
+    def mapped(self, change: Callable[[Node], Node]) -> "Layout":
         """This layout with `change` applied to every node, children first."""
 
         def visit(node: Node) -> Node:
@@ -133,10 +181,13 @@ def is_module(node: Node) -> bool:
 
 
 def _leaves(node: Node) -> list[Node]:
-    return [leaf for child in node.children for leaf in _leaves(child)] if isinstance(node, Branch) else [node]
+    if not isinstance(node, Branch):
+        return [node]
+    return [leaf for child in node.children for leaf in _leaves(child)]
 
 
 def descend(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
+    """Each node at or below `node` with its path, parents first."""
     yield path, node
     if isinstance(node, Branch):
         for label, child in zip(node.labels, node.children):

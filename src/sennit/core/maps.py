@@ -3,55 +3,106 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
+
+import jax
 
 from sennit.core.alignment import values_at_sites
+from sennit.core.cell import Cell
 from sennit.core.errors import TieError
 from sennit.core.layout import Layout
 from sennit.core.paths import Where
-from sennit.core.traversal import flatten, unflatten
+from sennit.core.random import branched_for_a_clone
+from sennit.core.traversal import Flat, flatten
+from sennit.core.types import Model, PyTree
 
-T = TypeVar("T")
 Merge = Literal["sum"] | Callable[[list[Any]], Any] | None
 
 
-def params(tree: Any, where: Where = None) -> dict[str, Any]:
-    """The trainable parameters by path, each once. A sparse parameter gives its stored values.
+def params(tree: PyTree, where: Where = None) -> dict[str, jax.Array]:
+    """List the trainable parameters, each once.
 
-    >>> list(sn.params(sn.Chain(sn.Dense(2, 3), sn.Dense(3, 1, bias=False))))
-    ['layers[0].weight', 'layers[0].bias', 'layers[1].weight']
+    Args:
+        tree: Any model.
+        where: A path prefix, a list of them, or a predicate on the path. By default, all.
+
+    Returns:
+        The arrays by path. A sparse parameter gives its stored values.
+
+    Example:
+        >>> list(sn.params(sn.Chain(sn.Dense(2, 3), sn.Dense(3, 1, bias=False))))
+        ['layers[0].weight', 'layers[0].bias', 'layers[1].weight']
     """
     flat = flatten(tree)
     return {flat.layout.paths[index]: flat.shown(index) for index in flat.layout.trainable(where)}
 
 
-def ties(tree: Any) -> list[list[str]]:
-    """The groups of paths that hold one parameter."""
+def ties(tree: PyTree) -> list[list[str]]:
+    """List the ties of a model.
+
+    Args:
+        tree: Any model.
+
+    Returns:
+        For each parameter that is used in several places, the paths of those places.
+    """
     return [[path for path, _ in uses] for uses in flatten(tree).layout.uses if len(uses) > 1]
 
 
-def clone(tree: T) -> T:
-    """A copy with new parameters: tied within itself as `tree` is, and not tied to `tree`."""
+def clone(tree: Model) -> Model:
+    """Make an independent copy of a model.
+
+    Args:
+        tree: Any model.
+
+    Returns:
+        A model with new parameters of the same values, tied within itself as `tree` is, and not tied to `tree`.
+        Its `Dropout` layers draw masks of their own.
+    """
     flat = flatten(tree)
-    return unflatten(flat.layout, [array.copy() for array in flat.arrays])
+    arrays = [array.copy() for array in flat.arrays]
+    for index in flat.layout.random_slots:
+        arrays[index] = branched_for_a_clone(arrays[index])
+    return Flat(flat.layout, list(map(Cell, arrays, flat.layout.slots))).build()
 
 
-def fmap(f: Callable[..., Any], tree: T, *others: Any, merge: Merge = None, where: Where = None) -> T:
-    """Call `f` once per distinct parameter of `tree`, frozen or not, and keep its ties. `State` stays as it is.
+def fmap(f: Callable[..., Any], tree: Model, *others: PyTree, merge: Merge = None, where: Where = None) -> Model:
+    """Call `f` once for each distinct parameter of a model, frozen or not, and keep its ties.
 
-    `f` also gets the value at the same path in each of `others`, or None where that tree has None for the
-    leaf or a branch above it. Where `tree` has a tie and another tree holds separate arrays at its sites,
-    `merge` combines them: `"sum"`, or a function of the list. Without `merge` that is a `TieError`.
+    Args:
+        f: Gets a parameter's array, then the value at the same path in each of `others`, and returns the new array.
+        tree: Any model.
+        *others: Trees of the same shape. Where one has None for a leaf or a branch above it, `f` gets None.
+        merge: Where `tree` has a tie and another tree holds separate arrays at its sites, how to combine them:
+            `"sum"`, or a function of the list. Without it that is a `TieError`.
+        where: A path prefix, a list of them, or a predicate on the path. By default, all.
 
-    >>> s = jnp.ones(2)
-    >>> sn.fmap(lambda p, g: p - g, {"x": s, "z": s}, {"x": 3 * s, "z": 13 * s}, merge="sum")["z"]
-    Array([-15., -15.], dtype=float32)
+    Returns:
+        A model of the results. `State` stays as it is.
+
+    Example:
+        >>> s = jnp.ones(2)
+        >>> sn.fmap(lambda p, g: p - g, {"x": s, "z": s}, {"x": 3 * s, "z": 13 * s}, merge="sum")["z"]
+        Array([-15., -15.], dtype=float32)
     """
     return fmap_with_path(lambda _, *values: f(*values), tree, *others, merge=merge, where=where)
 
 
-def fmap_with_path(f: Callable[..., Any], tree: T, *others: Any, merge: Merge = None, where: Where = None) -> T:
-    """Like `fmap`, with the parameter's path as the first argument of `f`."""
+def fmap_with_path(
+    f: Callable[..., Any], tree: Model, *others: PyTree, merge: Merge = None, where: Where = None
+) -> Model:
+    """`fmap` for a function that also needs each parameter's path.
+
+    Args:
+        f: Gets the path, and then what it would get from `fmap`.
+        tree: Any model.
+        *others: As for `fmap`.
+        merge: As for `fmap`.
+        where: As for `fmap`.
+
+    Returns:
+        A model of the results.
+    """
     if not (merge in (None, "sum") or callable(merge)):
         raise ValueError(f"merge must be 'sum', a function of a list or None, not {merge!r}.")
     flat = flatten(tree)
@@ -59,12 +110,11 @@ def fmap_with_path(f: Callable[..., Any], tree: T, *others: Any, merge: Merge = 
     # The model that an optimiser is shown has None for its frozen parameters.
     indices = [i for i in layout.selected(where) if not layout.slots[i].is_state and flat.cells[i].array is not None]
     columns = [merged_values(layout, other, indices, merge) for other in others]
-    return flat.with_shown(
-        {index: f(layout.paths[index], flat.shown(index), *values) for index, *values in zip(indices, *columns)}
-    )
+    results = {index: f(layout.paths[index], flat.shown(index), *values) for index, *values in zip(indices, *columns)}
+    return flat.with_shown(results)
 
 
-def merged_values(layout: Layout, other: Any, indices: list[int], merge: Merge) -> list[Any]:
+def merged_values(layout: Layout, other: PyTree, indices: list[int], merge: Merge) -> list[Any]:
     """For each of some slots of `layout`, the one value that `other` has for it."""
     values = []
     for index, (found, identical) in zip(indices, values_at_sites(layout, other, indices)):
@@ -76,6 +126,8 @@ def merged_values(layout: Layout, other: Any, indices: list[int], merge: Merge) 
                 f"{' and '.join(path for path, _ in layout.uses[index])} are tied, but the other tree holds "
                 "different values there. For a gradient from plain jax.grad, pass merge='sum' to add them."
             )
+        elif merge == "sum":
+            values.append(functools.reduce(operator.add, present))
         else:
-            values.append(functools.reduce(operator.add, present) if merge == "sum" else merge(present))
+            values.append(merge(present))
     return values

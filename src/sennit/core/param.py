@@ -7,12 +7,12 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.sparse import BCOO
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from sennit.core.arrays import X64_SWITCH, is_array, is_inexact, is_traced, signature
+from sennit.core.arrays import X64_SWITCH, is_array, is_inexact, is_traced, signature, snapshot
 from sennit.core.cell import Cell, Slot
-from sennit.core.sparse import Pattern, split_sparse
+from sennit.core.sparse import Pattern, is_sparse, split_sparse
+from sennit.core.types import ArrayInput
 from sennit.core.views import Step, View, apply_view, compose, describe_view, invert, view_shape
 
 _ARRAY_METHODS = frozenset(
@@ -50,12 +50,14 @@ class Variable:
                 f"{type(self).__name__}(p) of an existing parameter would be an untied copy. "
                 "Use p itself for a tie, or sn.clone(p) for a copy."
             )
-        if isinstance(array, BCOO):
+        if is_sparse(array):
             array, pattern = split_sparse(array)
             slot = slot._replace(pattern=pattern)
-        array = array if isinstance(array, jax.Array) else _converted(array)
-        # A weak type would turn strong at the first update and force a second compilation.
-        self._cell = Cell(array.astype(array.dtype) if jax.typeof(array).weak_type else array, slot)
+        if not isinstance(array, jax.Array):
+            array = _converted(array)
+        if jax.typeof(array).weak_type:  # It would turn strong at the first update and force a second compilation.
+            array = array.astype(array.dtype)
+        self._cell = Cell(array, slot)
         self._view = ()
 
     @property
@@ -67,7 +69,7 @@ class Variable:
     @value.setter
     def value(self, new: Any) -> None:
         cell = self._cell
-        new = new.data if isinstance(new, BCOO) else as_array(new)
+        new = new.data if is_sparse(new) else as_array(new)
         expected = cell.array.shape if cell.slot.pattern else self.shape
         if new.shape != expected:
             raise ValueError(f"Cannot write shape {new.shape} into a {type(self).__name__} of shape {expected}.")
@@ -78,13 +80,15 @@ class Variable:
         cell.write(new if cell.slot.pattern else apply_view(new, invert(self._view)))
 
     @property
-    def stored(self) -> Any:
+    def stored(self) -> jax.Array:
         """The array before any view; of a sparse parameter, the vector of its stored values."""
         cell = self._cell
-        if isinstance(cell.array, np.ndarray):  # As `jax.device_get` leaves a model.
-            return jnp.asarray(cell.array)
-        constant = is_traced(cell.array) and not (cell.slot.trainable or cell.written)
-        return jax.lax.stop_gradient(cell.array) if constant else cell.array
+        array = cell.array
+        if isinstance(array, np.ndarray):  # As `jax.device_get` leaves a model.
+            return jnp.asarray(array)
+        if is_traced(array) and not (cell.slot.trainable or cell.written):
+            return jax.lax.stop_gradient(array)
+        return array
 
     @property
     def pattern(self) -> Pattern | None:
@@ -94,19 +98,25 @@ class Variable:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        array, pattern = self._cell.array, self._cell.slot.pattern
-        return view_shape(array.shape[:-1] + pattern.shape if pattern else array.shape, self._view)
+        """The shape of `value`."""
+        shape, pattern = self._cell.array.shape, self._cell.slot.pattern
+        if pattern:
+            shape = shape[:-1] + pattern.shape
+        return view_shape(shape, self._view)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
+        """The dtype of `value`."""
         return self._cell.array.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of entries, the zeros of a sparse parameter included."""
         return int(np.prod(self.shape))
 
     @property
@@ -114,8 +124,15 @@ class Variable:
         """A tied view with the axes reversed."""
         return self.transpose()
 
-    def transpose(self, *axes: Any) -> Self:
-        """A tied view with the axes permuted."""
+    def transpose(self, *axes: int | Sequence[int] | None) -> Self:
+        """A tied view with the axes permuted.
+
+        Args:
+            *axes: The new order, as for a NumPy array. By default, the reverse.
+
+        Returns:
+            The same parameter, seen in that order.
+        """
         rank = self.ndim
         order = normalize_axis_tuple(_unpack(axes) or range(rank)[::-1], rank)
         if len(order) != rank:
@@ -124,17 +141,31 @@ class Variable:
             return self
         return self._through(Step("transpose", tuple(axis - rank for axis in order)))
 
-    def reshape(self, *shape: Any) -> Self:
-        """A tied view with another shape."""
+    def reshape(self, *shape: int | Sequence[int]) -> Self:
+        """A tied view with another shape.
+
+        Args:
+            *shape: The new shape, in which one length may be -1.
+
+        Returns:
+            The same parameter, seen in that shape.
+        """
         new_shape = np.broadcast_to(False, self.shape).reshape(_unpack(shape)).shape
         return self if new_shape == self.shape else self._through(Step("reshape", new_shape, self.shape))
 
     def flip(self, axis: int | Sequence[int] | None = None) -> Self:
-        """A tied view that runs backwards along some axes."""
+        """A tied view that runs backwards along some axes.
+
+        Args:
+            axis: One axis or several. By default, all.
+
+        Returns:
+            The same parameter, seen reversed.
+        """
         axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
         return self._through(Step("flip", tuple(sorted(index - self.ndim for index in axes))))
 
-    def _through(self, step: Step) -> Any:
+    def _through(self, step: Step) -> Self:
         return variable(self._cell, compose(self._view, (step,)))
 
     def __getattr__(self, name: str) -> Any:
@@ -151,10 +182,7 @@ class Variable:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.value)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return variable, (self._cell, self._view)
-
-    def __copy__(self) -> Any:
+    def __copy__(self) -> Self:
         return variable(Cell(self._cell.array, self._cell.slot), self._view)
 
     def __repr__(self) -> str:
@@ -180,16 +208,19 @@ class Param(Variable):
     """A trained array. The same `Param`, or a view of it, in two places is a tie.
 
     It works in arithmetic and in `jax.numpy` calls; `jax.lax` and `jax.nn` need `.value`.
-    Given a `BCOO` matrix, only the stored values are parameters.
 
-    >>> w = sn.Param(jnp.ones((2, 3)))
-    >>> sn.ties(sn.Group(up=w, down=w.T))
-    [['up', 'down']]
+    Args:
+        array: Floating or complex values of any shape. Of a `BCOO` matrix, only the stored values are parameters.
+
+    Example:
+        >>> w = sn.Param(jnp.ones((2, 3)))
+        >>> sn.ties(sn.Group(up=w, down=w.T))
+        [['up', 'down']]
     """
 
     __slots__ = ()
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: ArrayInput) -> None:
         self._hold(array, Slot())
         if not is_inexact(self):
             raise TypeError(
@@ -206,13 +237,16 @@ class Param(Variable):
 class State(Variable):
     """An array that is moved and saved with its model, but never trained.
 
-    Assign to `.value` inside `sn.apply` or a `Trainer`. With `full_precision=True`, casts to half
-    precision leave it float32.
+    Assign to `.value` inside `sn.apply` or a `Trainer`.
+
+    Args:
+        array: The first value, of any shape and dtype. Later values must have the same shape.
+        full_precision: Stay float32 when the model is cast to half precision.
     """
 
     __slots__ = ()
 
-    def __init__(self, array: Any, *, full_precision: bool = False) -> None:
+    def __init__(self, array: ArrayInput, *, full_precision: bool = False) -> None:
         self._hold(array, Slot(is_state=True, full_precision=full_precision))
 
 
@@ -227,12 +261,16 @@ def value_of(value: Any) -> Any:
     return value.value if isinstance(value, Variable) else value
 
 
-def as_array(value: Any) -> jax.Array:
+def as_array(value: ArrayInput) -> jax.Array:
+    """An input as a JAX array, which later changes to a NumPy array do not reach."""
+    if isinstance(value, np.ndarray):
+        return jnp.asarray(snapshot(value))
     return jnp.asarray(value_of(value))
 
 
-def is_bare(value: Any) -> bool:
-    return is_array(value) or isinstance(value, BCOO)
+def is_bare(value: object) -> bool:
+    """Whether it is a dense or sparse array that no `Param` or `State` holds."""
+    return is_array(value) or is_sparse(value)
 
 
 def bare_array_error(path: str, array: Any) -> TypeError:
@@ -245,11 +283,14 @@ def bare_array_error(path: str, array: Any) -> TypeError:
 
 def _converted(values: Any) -> jax.Array:
     """As `jnp.array`, which may round, but without letting a value overflow."""
+    if isinstance(values, np.ndarray):
+        values = snapshot(values)
     with np.errstate(over="ignore"):
         array = jnp.array(values)
     if isinstance(values, np.ndarray) and array.dtype != values.dtype and not is_traced(array):
         found = np.asarray(array)
-        if (np.isfinite(values) > np.isfinite(found) if is_inexact(array) else found != values).any():
+        overflowed = np.isfinite(values) & ~np.isfinite(found) if is_inexact(array) else found != values
+        if overflowed.any():
             raise ValueError(f"The array holds values beyond the range of {array.dtype}. Rescale it, or {X64_SWITCH}.")
     return array
 

@@ -2,9 +2,11 @@
 
 import difflib
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 Where = str | Sequence[str] | Callable[[str], bool] | None
+"""A path prefix, a list of them, a predicate on the path, or None for all."""
 
 
 def join(path: str, label: str) -> str:
@@ -27,12 +29,16 @@ def select(paths: Iterable[str], where: Where) -> set[str]:
         return set(paths)
     if callable(where):
         return set(filter(where, paths))
+    below: dict[str, list[str]] = defaultdict(list)
+    for path in paths:
+        ends = {0, len(path), *(boundary.start() for boundary in re.finditer(r"[.[]", path))}
+        for end in ends:
+            below[path[:end]].append(path)
     chosen: set[str] = set()
     for prefix in map(normalise, [where] if isinstance(where, str) else where):
-        below = [path for path in paths if is_under(path, prefix)]
-        if not below:
+        if prefix not in below:
             raise unknown_path(prefix, paths)
-        chosen.update(below)
+        chosen.update(below[prefix])
     return chosen
 
 

@@ -1,20 +1,29 @@
 """The fixed pattern of a sparse parameter. It lives in the layout, so only the values are leaves."""
 
-from typing import Any
+import sys
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.sparse import BCOO
+from numpy.typing import ArrayLike
 
 from sennit.core.arrays import committed_device, is_traced
 from sennit.core.views import View, view_shape
+
+if TYPE_CHECKING:
+    from jax.experimental.sparse import BCOO
+
+
+def is_sparse(value: object) -> bool:
+    """Whether it is a `BCOO` matrix. None can exist until its module has been imported."""
+    return isinstance(value, getattr(sys.modules.get("jax.experimental.sparse"), "BCOO", ()))
 
 
 class Pattern:
     """The positions of the stored values, as an `(entries, rank)` matrix, and the dense shape."""
 
-    def __init__(self, indices: Any, shape: tuple[int, ...]) -> None:
+    def __init__(self, indices: ArrayLike, shape: tuple[int, ...]) -> None:
         self.indices = np.array(indices, np.int32)
         self.indices.flags.writeable = False
         self.shape = tuple(int(length) for length in shape)
@@ -28,6 +37,8 @@ class Pattern:
 
     def viewed(self, view: View) -> "Pattern":
         """Where the same values, in the same order, lie after a view."""
+        if not view:
+            return self
         indices, shape = self.indices, self.shape
         # BCOO pads with entries past the edge, and those must stay past it.
         padding = (indices >= shape).any(axis=1, keepdims=True)
@@ -42,9 +53,11 @@ class Pattern:
                 indices = indices.copy()
                 indices[:, axes] = np.array(shape)[axes] - 1 - indices[:, axes]
             shape = new_shape
-        return Pattern(np.where(padding, shape, indices), shape) if view else self
+        return Pattern(np.where(padding, shape, indices), shape)
 
-    def matrix(self, values: Any) -> BCOO:
+    def matrix(self, values: jax.Array) -> "BCOO":
+        from jax.experimental.sparse import BCOO
+
         with jax.ensure_compile_time_eval():
             device = None if is_traced(values) else committed_device(values)
             indices = jnp.asarray(self.indices, device=device)
@@ -52,7 +65,7 @@ class Pattern:
         return BCOO((values, indices.reshape((1,) * len(stack) + indices.shape)), shape=stack + self.shape)
 
 
-def split_sparse(matrix: BCOO) -> tuple[Any, Pattern]:
+def split_sparse(matrix: "BCOO") -> tuple[jax.Array, Pattern]:
     if matrix.n_batch or matrix.n_dense:
         raise ValueError(
             "A sparse parameter must have no batch or dense axes. "

@@ -1,63 +1,144 @@
 """Running a model whose `State` changes, and switching between training and test mode."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-from sennit.core.cell import Scope
+import jax
+from jax.extend.core import set_current_trace
+
+from sennit.core.cell import Cell
 from sennit.core.constants import Constant
 from sennit.core.layout import Branch, Layout, Node, is_module
+from sennit.core.random import branched, made_distinct
+from sennit.core.running import Run, RunningCell, like
+from sennit.core.transformations import can_reach, outside_vmaps
 from sennit.core.traversal import Flat, flatten, unflatten
+from sennit.core.types import Model, PyTree
 
-T = TypeVar("T")
+Writes = dict[int, jax.Array]
+"""New values, by slot."""
+
+
+def apply(model: Model, /, *args: Any, **kwargs: Any) -> tuple[Any, Model]:
+    """Call a model that writes `State`, such as one with `BatchNorm` or `Dropout` in training mode.
+
+    Inside a `Trainer` or another `apply`, the writes also reach the model that is running. That holds for a cast or
+    mapped copy of it, and from inside a `scan`, `vmap`, `cond` or `jax.checkpoint` whose function refers to the layer.
+
+    Args:
+        model: Any callable model.
+        *args: Passed to the model.
+        **kwargs: Passed to the model.
+
+    Returns:
+        The model's output, and the model with its new state.
+
+    Example:
+        >>> class Counter(sn.Module):
+        ...     def __init__(self):
+        ...         self.calls = sn.State(0)
+        ...
+        ...     def __call__(self, x):
+        ...         self.calls.value += 1
+        ...         return x
+        >>> y, counter = sn.apply(Counter(), 1.0)
+        >>> int(counter.calls)
+        1
+    """
+    flat = flatten(model)
+    if _is_running_here(flat):
+        return model(*args, **kwargs), model  # type: ignore[operator]
+    arrays = [_latest(cell) for cell in flat.cells]
+    with private_copy(flat.layout, with_distinct_streams(flat.layout, arrays)) as copy:
+        output = copy.build()(*args, **kwargs)
+    writes = written(copy)
+    for index, array in writes.items():
+        _pass_on(flat.cells[index], array, is_random=index in flat.layout.random_slots)
+    return output, unflatten(flat.lent_layout(writes), copy.arrays)
+
+
+def trainmode(model: Model) -> Model:
+    """The model with dropout on and normalisation by batch statistics. Call it through `apply`.
+
+    Args:
+        model: Any model.
+
+    Returns:
+        The model with `training=True` in every module that has that field.
+    """
+    return _switched(model, training=True)
+
+
+def testmode(model: Model) -> Model:
+    """The model with dropout off and normalisation by running statistics, as layers are built.
+
+    Args:
+        model: Any model.
+
+    Returns:
+        The model with `training=False` in every module that has that field.
+    """
+    return _switched(model, training=False)
+
+
+# pytest would otherwise collect this from any test file that imports it.
+testmode.__test__ = False  # type: ignore[attr-defined]
+
+
+def in_mode(layout: Layout, *, training: bool) -> Layout:
+    wanted, other = Constant(training), Constant(not training)
+
+    def switch(node: Node) -> Node:
+        if not (isinstance(node, Branch) and is_module(node) and "training" in node.kind.keys):
+            return node
+        children = list(node.children)
+        place = node.kind.keys.index("training")
+        if children[place] == other:
+            children[place] = wanted
+        return node._replace(children=tuple(children))
+
+    return layout.mapped(switch)
+
+
+def with_distinct_streams(layout: Layout, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """The arrays of a model in which no two layers draw the same random numbers."""
+    result = list(arrays)
+    for index, state in zip(layout.random_slots, made_distinct([arrays[i] for i in layout.random_slots])):
+        result[index] = state
+    return result
 
 
 @contextlib.contextmanager
-def private_copy(layout: Layout, arrays: Sequence[Any], *, parameters: bool = False) -> Iterator[Flat]:
+def private_copy(layout: Layout, arrays: Sequence[jax.Array], *, parameters: bool = False) -> Iterator[Flat]:
     """New cells whose `State`, and on request whose parameters, can be written until the block ends."""
-    flat, scope = Flat.of(layout, arrays), Scope(parameters=parameters)
-    for cell in flat.cells:
-        cell.scope = scope
+    run = Run()
+    cells = [
+        RunningCell(array, slot, run) if slot.is_state or parameters else Cell(array, slot, is_derived=True)
+        for array, slot in zip(arrays, layout.slots, strict=True)
+    ]
+    flat = Flat(layout, cells)
     try:
         yield flat
+        _settle(flat)
     finally:
-        scope.open = False
+        run.end()
 
 
-def written(flat: Flat) -> dict[int, Any]:
+def written(flat: Flat) -> Writes:
     return {index: cell.array for index, cell in enumerate(flat.cells) if cell.written}
 
 
-def apply(model: T, /, *args: Any, **kwargs: Any) -> tuple[Any, T]:
-    """Call a model that writes `State`. Returns the output and the model with its new state.
-
-    >>> class Counter(sn.Module):
-    ...     def __init__(self):
-    ...         self.calls = sn.State(0)
-    ...
-    ...     def __call__(self, x):
-    ...         self.calls.value += 1
-    ...         return x
-    >>> y, counter = sn.apply(Counter(), 1.0)
-    >>> int(counter.calls)
-    1
-    """
+def call_pure(model: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, Writes]:
+    """Call a model and return its writes, for `call_through` to carry out of a transformation."""
     flat = flatten(model)
-    if _is_private(flat):  # Writes to a second copy would never reach the `Trainer` that made the first.
-        return model(*args, **kwargs), model  # type: ignore[operator]
     with private_copy(flat.layout, flat.arrays) as copy:
         output = copy.build()(*args, **kwargs)
-    return output, unflatten(flat.layout, copy.arrays)
+    return output, written(copy)
 
 
-def call_pure(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[int, Any]]:
-    """Call a model and return its writes, by slot, for `call_through` to carry out of a transformation."""
-    flat = flatten(model)
-    with private_copy(flat.layout, flat.arrays) as copy:
-        return copy.build()(*args, **kwargs), written(copy)
-
-
-def call_through(transformed: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_through(transformed: Callable[..., tuple[Any, Writes]], model: PyTree, /, *args: Any, **kwargs: Any) -> Any:
     """Call a model by way of a transformed `call_pure`, such as `jax.checkpoint(call_pure)`, keeping its writes."""
     output, writes = transformed(model, *args, **kwargs)
     cells = flatten(model).cells
@@ -66,38 +147,66 @@ def call_through(transformed: Callable[..., Any], model: Any, /, *args: Any, **k
     return output
 
 
-def trainmode(model: T) -> T:
-    """The model with dropout on and normalisation by batch statistics. Call it through `apply`."""
-    return _switched(model, training=True)
-
-
-def testmode(model: T) -> T:
-    """The model with dropout off and normalisation by running statistics, as layers are built."""
-    return _switched(model, training=False)
-
-
-# pytest would otherwise collect this from any test file that imports it.
-testmode.__test__ = False  # type: ignore[attr-defined]
-
-
-def _is_private(flat: Flat) -> bool:
-    return any(cell.slot.is_state for cell in flat.cells) and all(cell.is_private for cell in flat.cells)
-
-
-def _switched(model: Any, *, training: bool) -> Any:
+def _switched(model: Model, *, training: bool) -> Model:
     flat = flatten(model)
-    layout = in_mode(flat.layout, training=training)
-    return Flat(layout, flat.cells).build() if _is_private(flat) else unflatten(layout, flat.arrays)
+    switched = Flat(in_mode(flat.layout, training=training), flat.cells)
+    return switched.build() if _is_running_here(flat) else switched.with_arrays(flat.arrays)
 
 
-def in_mode(layout: Layout, *, training: bool) -> Layout:
-    def switch(node: Node) -> Node:
-        if not (isinstance(node, Branch) and is_module(node)):
-            return node
-        children = (
-            Constant(training) if key == "training" and child == Constant(not training) else child
-            for key, child in zip(node.kind.keys, node.children)
-        )
-        return node._replace(children=tuple(children))
+def _is_running_here(flat: Flat) -> bool:
+    """Whether the model has `State`, and all of it can be written as it is."""
+    cells = [flat.cells[index] for index in flat.layout.state_slots]
+    return bool(cells) and all(isinstance(c, RunningCell) and not c.run.is_over and c.run.is_here for c in cells)
 
-    return layout.mapped(switch)
+
+def _can_pass_on(cell: Cell) -> bool:
+    claim = cell.claim()
+    if claim is None or claim.is_argument or cell.array.shape != claim.origin.array.shape:
+        return False
+    return claim.origin.run.is_here or can_reach(claim.origin.run.trace)
+
+
+def _latest(cell: Cell) -> jax.Array:
+    """A cell's array, or that of the running model if it has been written since the cell was copied from it."""
+    claim = cell.claim()
+    if claim is None or not _can_pass_on(cell):
+        return cell.array
+    if not claim.origin.run.is_here:
+        claim.origin.open_mailbox()
+    return cell.array if claim.writes == claim.origin.writes else like(claim.origin.array, cell.array)
+
+
+def _pass_on(cell: Cell, array: jax.Array, *, is_random: bool) -> None:
+    """Give the running model, if there is one, a value that was written to a copy of its `State`."""
+    claim = cell.claim()
+    if claim is None:
+        return
+    origin = claim.origin
+    if _can_pass_on(cell) and outside_vmaps(origin.accept, array, origin.run.trace):
+        return
+    if is_random:
+        # A stream need not go on from where the copy left it. It must only not repeat.
+        with set_current_trace(origin.run.trace):
+            origin.accept(branched(origin.array, 0))
+    if not (is_random and claim.is_argument):
+        origin.has_lost_a_write = True
+
+
+def _settle(flat: Flat) -> None:
+    """At the end of a run, make up for the writes that copies could not pass on, or report them."""
+    layout = flat.layout
+    for index in layout.state_slots:
+        cell = flat.cells[index]
+        assert isinstance(cell, RunningCell)
+        cell.close_mailbox()
+        if index in layout.random_slots and cell.was_lent and not cell.written:
+            # A trace that JAX took from its cache may have drawn from the copy unseen.
+            cell.accept(branched(cell.array, 0))
+        if cell.has_lost_a_write:
+            warnings.warn(
+                f"A write to the State {layout.paths[index]} was lost inside a jit, grad, vmap, scan or cond. It is "
+                "carried out only if that function refers to the layer, as in `y, _ = sn.apply(self.layer, x)`, and "
+                "does not take it as an argument; never out of a loop within a vmap, nor if it differs along a vmap. "
+                "Otherwise return the layer from there and assign its new values to .value, or use sn.testmode.",
+                stacklevel=5,
+            )

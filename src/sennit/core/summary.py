@@ -2,19 +2,26 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
-from sennit.core.arrays import is_array, location, signature
+from sennit.core.arrays import is_array, location
 from sennit.core.constants import Constant
 from sennit.core.layout import Branch, Node, Site, is_module
 from sennit.core.param import variable
 from sennit.core.paths import join
 from sennit.core.traversal import Flat, flatten
+from sennit.core.types import PyTree
 from sennit.core.views import compose, describe_view, invert
 
 
-def summary(tree: Any) -> str:
-    """Any model as a tree of shapes, dtypes, devices, ties and frozen parts. Totals count a tie once."""
+def summary(tree: PyTree) -> str:
+    """Describe any model as text. Printing a `Module` shows the same.
+
+    Args:
+        tree: Any model.
+
+    Returns:
+        A tree of shapes, dtypes, devices, ties and frozen parts, and totals that count a tie once.
+    """
     return describe(flatten(tree))
 
 
@@ -62,9 +69,11 @@ def _describe(flat: Flat, node: Node, path: str) -> str:
     return node.kind.detail.__name__ + (f"({', '.join(settings)})" if settings else "")
 
 
-def _setting(node: Any) -> str:
+def _setting(node: Node) -> str:
     if isinstance(node, Branch):
-        return f"({', '.join(map(_setting, node.children))}{',' * (len(node.children) == 1)})"
+        items = ", ".join(map(_setting, node.children))
+        return f"({items},)" if len(node.children) == 1 else f"({items})"
+    assert isinstance(node, Constant)
     value = node.value
     if isinstance(value, functools.partial):
         arguments = [*map(repr, value.args), *(f"{key}={item!r}" for key, item in value.keywords.items())]
@@ -77,24 +86,28 @@ def _describe_site(flat: Flat, site: Site, path: str) -> str:
     if not is_array(cell.array):
         return repr(cell.array)
     home_path, home = flat.layout.homes[site.slot]
-    shape = variable(cell, site.view).shape
-    notes = [
-        f"{cell.array.dtype}{list(shape)}" if site.view or cell.slot.pattern else signature(cell.array),
-        cell.slot.pattern and f"sparse with {cell.array.size:,} values",
-        location(cell.array),
-        cell.slot.is_state and "state",
-        cell.slot.frozen and "frozen",
-        path != home_path and f"tied to {home_path}{describe_view(compose(invert(home.view), site.view))}",
-    ]
-    return ", ".join(note for note in notes if note)
+    notes = [f"{cell.array.dtype}{list(variable(cell, site.view).shape)}"]
+    if cell.slot.pattern:
+        notes.append(f"sparse with {cell.array.size:,} values")
+    if place := location(cell.array):
+        notes.append(place)
+    if cell.slot.is_state:
+        notes.append("state")
+    if cell.slot.frozen:
+        notes.append("frozen")
+    if path != home_path:
+        notes.append(f"tied to {home_path}{describe_view(compose(invert(home.view), site.view))}")
+    return ", ".join(notes)
 
 
 def _totals(flat: Flat) -> str:
-    counts = {"trainable": 0, "frozen": 0, "state": 0}
-    for cell in flat.cells:
-        role = "state" if cell.slot.is_state else "frozen" if cell.slot.frozen else "trainable"
-        counts[role] += cell.array.size if is_array(cell.array) else 0
-    text = f"{counts['trainable'] + counts['frozen']:,} parameters"
-    if counts["frozen"]:
-        text += f" ({counts['trainable']:,} trainable, {counts['frozen']:,} frozen)"
-    return text + (f", {counts['state']:,} values of state" if counts["state"] else "")
+    sizes = [(cell.slot, cell.array.size) for cell in flat.cells if is_array(cell.array)]
+    trainable = sum(size for slot, size in sizes if slot.trainable)
+    state = sum(size for slot, size in sizes if slot.is_state)
+    frozen = sum(size for slot, size in sizes if slot.frozen and not slot.is_state)
+    text = f"{trainable + frozen:,} parameters"
+    if frozen:
+        text += f" ({trainable:,} trainable, {frozen:,} frozen)"
+    if state:
+        text += f", {state:,} values of state"
+    return text

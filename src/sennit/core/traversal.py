@@ -1,21 +1,22 @@
 """The one traversal, from any tree to its distinct arrays and a layout, and the way back."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
-from jax.experimental.sparse import BCOO
 
 from sennit.core.arrays import as_jax_array, is_array, is_inexact, location
 from sennit.core.cell import Cell, Slot
-from sennit.core.constants import Constant, concealed, is_hashable
+from sennit.core.concealment import concealed
+from sennit.core.constants import Constant, is_hashable
 from sennit.core.containers import Record, close_container, open_container
 from sennit.core.errors import TieError
 from sennit.core.layout import Branch, Layout, Node, Site, is_module
 from sennit.core.param import Variable, bare_array_error, is_bare, variable
 from sennit.core.paths import join
-from sennit.core.sparse import split_sparse
+from sennit.core.sparse import is_sparse, split_sparse
+from sennit.core.types import PyTree
 from sennit.core.views import apply_view, invert
 
 KEEP = object()
@@ -32,44 +33,67 @@ class Flat(NamedTuple):
     @classmethod
     def of(cls, layout: Layout, arrays: Iterable[Any]) -> "Flat":
         """New parameters that hold `arrays`."""
-        return cls(layout, [Cell(array, slot) for array, slot in zip(arrays, layout.slots, strict=True)])
+        pairs = zip(arrays, layout.slots, strict=True)
+        if layout.loan is None:
+            return cls(layout, [Cell(array, slot, object(), (), True) for array, slot in pairs])
+        cells = [layout.loan.cell(index, array, slot) for index, (array, slot) in enumerate(pairs)]
+        return cls(layout.with_loan(None), cells)
 
     @property
     def arrays(self) -> list[Any]:
         return [cell.array for cell in self.cells]
 
-    def device_arrays(self) -> list[Any]:
+    def device_arrays(self) -> list[jax.Array]:
         return [as_jax_array(cell.array, path) for cell, path in zip(self.cells, self.layout.paths)]
 
     def shown(self, index: int) -> Any:
         """A slot's array as it looks at the path that names it."""
         return apply_view(self.cells[index].array, self.layout.view(index))
 
-    def with_shown(self, changes: dict[int, Any]) -> Any:
+    def lent_layout(self, up_to_date: Collection[int] = ()) -> Layout:
+        """The layout to build a copy from, so that the copy of a running model can pass its writes on.
+
+        Args:
+            up_to_date: The slots in which the copy will have the running model's latest values.
+        """
+        claims = {index: claim for index in self.layout.state_slots if (claim := self.cells[index].claim())}
+        if not claims:
+            return self.layout
+        for index, claim in claims.items():
+            claim.origin.was_lent = True
+            if index in up_to_date:
+                claims[index] = claim._replace(writes=claim.origin.writes)
+        return self.layout.with_loan(claim.origin.run.lend(claims))
+
+    def with_arrays(self, arrays: Iterable[Any]) -> PyTree:
+        """A tree of the same shape, with new parameters that hold `arrays`."""
+        return unflatten(self.lent_layout(), arrays)
+
+    def with_shown(self, changes: dict[int, Any]) -> PyTree:
         """A new tree in which some slots show other arrays."""
         arrays = self.arrays
         for index, array in changes.items():
             arrays[index] = apply_view(array, invert(self.layout.view(index))) if is_array(array) else array
-        return unflatten(self.layout, arrays)
+        return self.with_arrays(arrays)
 
-    def build(self, edit: Edit | None = None) -> Any:
+    def build(self, edit: Edit | None = None) -> PyTree:
         """The tree again, with these very cells."""
         if edit is None and self.layout.is_module:
             return self.layout.root.kind.detail._from_flat(self)  # type: ignore[union-attr]
         return Builder(self.cells, edit).build(self.layout.root, "", False)
 
 
-def flatten(tree: Any) -> Flat:
+def flatten(tree: PyTree) -> Flat:
     return tree._flat() if isinstance(tree, Record) else walk(tree)
 
 
-def unflatten(layout: Layout, arrays: Iterable[Any]) -> Any:
+def unflatten(layout: Layout, arrays: Iterable[Any]) -> PyTree:
     if layout.is_module:
         return layout.root.kind.detail._from_leaves(layout, list(arrays))  # type: ignore[union-attr]
     return Flat.of(layout, arrays).build()
 
 
-def walk(tree: Any, name: str = "") -> Flat:
+def walk(tree: PyTree, name: str = "") -> Flat:
     """Traverse `tree` afresh. `name` is what errors call its root."""
     walker = _Walker()
     root = walker.visit(tree, name, False)
@@ -119,6 +143,7 @@ class _Walker:
 
 
 def _form(cell: Cell) -> tuple[str | None, ...]:
+    """What all uses of one parameter must agree on, in words."""
     roundings = ", then ".join(map(str, cell.precisions[1:]))
     return (
         location(cell.array),
@@ -129,19 +154,27 @@ def _form(cell: Cell) -> tuple[str | None, ...]:
 
 
 def _bare_cell(value: Any) -> Cell:
-    value = np.asarray(value) if isinstance(value, np.generic) else value  # A scalar has no identity to tie by.
-    array, pattern = split_sparse(value) if isinstance(value, BCOO) else (value, None)
+    if isinstance(value, np.generic):  # A scalar has no identity to tie by.
+        value = np.asarray(value)
+    array, pattern = value, None
+    if is_sparse(value):
+        array, pattern = split_sparse(value)
     return Cell(array, Slot(is_state=not is_inexact(array), pattern=pattern), identity=value)
 
 
 def _constant(value: Any, path: str, in_module: bool) -> Constant:
-    hidden = concealed(value)
+    hidden = next(concealed(value), None)
     if hidden is not None:
         what = "an array" if is_bare(hidden) else f"a {type(hidden).__name__}"
         raise TypeError(
             f"{path or 'The model'} is a {type(value).__name__} that conceals {what}, which would never be "
             "trained, moved or saved. Hold it in a field of an sn.Module and use it in __call__ "
             "(for jax.checkpoint(layer), write sn.Remat(layer))."
+        )
+    if in_module and isinstance(value, Iterator):
+        raise TypeError(
+            f"{path} is a {type(value).__name__}, which can be read only once, so any layers in it would never be "
+            "trained. Make it a list."
         )
     if in_module and not is_hashable(value):
         raise TypeError(
@@ -170,7 +203,9 @@ class Builder:
                 self._made[node] = self._bare(cell) if node.bare else variable(cell, node.view)
             return self._made[node]
         made = close_container(node.kind, self.children(node, path, in_module), in_module)
-        return self._made.setdefault(node, made) if is_module(node) and not self._edit else made
+        if is_module(node) and not self._edit:
+            return self._made.setdefault(node, made)
+        return made
 
     def children(self, node: Branch, path: str = "", in_module: bool = False) -> list[Any]:
         in_module = in_module or is_module(node)
@@ -182,7 +217,7 @@ class Builder:
         if is_array(array) and cell.slot.pattern:
             return cell.slot.pattern.matrix(array)
         # One object in two slots would read as a tie the next time the tree is traversed.
-        if id(array) in self._bare_ids and isinstance(array, jnp.ndarray | np.ndarray):
+        if id(array) in self._bare_ids and isinstance(array, jax.Array | np.ndarray):
             array = array.copy()
         self._bare_ids.add(id(array))
         return array

@@ -37,7 +37,8 @@ def apply_view(array: Any, view: View) -> Any:
         elif step.name == "reshape":
             array = array.reshape(view_shape(array.shape, (step,)))
         else:
-            array = (np if isinstance(array, np.ndarray) else jnp).flip(array, step.argument)
+            flip = np.flip if isinstance(array, np.ndarray) else jnp.flip
+            array = flip(array, step.argument)
     return array
 
 
@@ -48,12 +49,20 @@ def invert(view: View) -> View:
 def compose(first: View, second: View) -> View:
     """`first`, then `second`, less the steps that undo each other, so that `w.T.T` is `w` again."""
     for step in second:
-        first = first[:-1] if first and first[-1] == _invert_step(step) else (*first, step)
+        undoes_the_last = bool(first) and first[-1] == _invert_step(step)
+        first = first[:-1] if undoes_the_last else (*first, step)
     return first
 
 
 def describe_view(view: View) -> str:
-    return "".join(".T" if step[:2] == ("transpose", (-1, -2)) else f".{step.name}{step.argument}" for step in view)
+    """The view as a user would write it."""
+    return "".join(map(_describe_step, view))
+
+
+def _describe_step(step: Step) -> str:
+    if step.name == "transpose" and step.argument == (-1, -2):
+        return ".T"
+    return f".{step.name}{step.argument}"
 
 
 def _invert_step(step: Step) -> Step:

@@ -1,120 +1,175 @@
 """Moving and casting."""
 
-import dataclasses
 import functools
 import logging
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, Sharding
+from jax.typing import DTypeLike
 
-from sennit.core.arrays import X64_SWITCH, as_jax_array, committed_device, is_traced
+from sennit.core.arrays import X64_SWITCH, as_jax_array, committed_device, is_traced, snapshot
 from sennit.core.cell import Cell
 from sennit.core.names import built_in
 from sennit.core.param import Variable, as_array
 from sennit.core.traversal import Flat, flatten
+from sennit.core.types import ArrayInput, Model
 
-T = TypeVar("T")
-Device = Any  # A `jax.Device`, a `Sharding` or a name.
+Device = jax.Device | Sharding | str
+"""A JAX device or sharding, or a name: `"cpu"`, `"gpu"`, `"gpu:1"`."""
 
 
-def to(tree: T, device: Device | None = None, dtype: Any = None) -> T:
-    """Move every array to `device` and cast the floating ones to `dtype`. Parameters keep their identity.
+def to(tree: Model, device: Device | None = None, dtype: DTypeLike | None = None) -> Model:
+    """Move a model or a batch to a device, cast it, or both.
 
-    `device` is a JAX device or sharding, or a name: `"cpu"`, `"gpu"`, `"gpu:1"`. A cast that would turn a
-    finite value into infinity raises.
+    Args:
+        tree: Any model, or arrays.
+        device: A JAX device or sharding, or a name: `"cpu"`, `"gpu"`, `"gpu:1"`.
+        dtype: A floating dtype for the floating arrays. A cast that would turn a finite value into infinity raises.
 
-    >>> sn.to(sn.Dense(2, 3), "cpu", jnp.bfloat16).weight.dtype
-    dtype(bfloat16)
+    Returns:
+        The moved and cast model. Its parameters keep their identity, so parts that are moved apart stay tied.
+
+    Example:
+        >>> sn.to(sn.Dense(2, 3), "cpu", jnp.bfloat16).weight.dtype
+        dtype(bfloat16)
     """
     target = None if device is None else find_device(device)
-    dtype = None if dtype is None else _floating_dtype(dtype)
     layout, cells = flatten(tree)
     if dtype is not None:
-        cells = [_cast(cell, dtype, path) for cell, path in zip(cells, layout.paths)]
+        floating = _floating_dtype(dtype)
+        cells = [_cast(cell, floating, path) for cell, path in zip(cells, layout.paths)]
     if target is not None:
-        # A lone NumPy array is data, which enters JAX in the usual way.
-        arrays = [cells[0].array] if isinstance(tree, np.ndarray) else Flat(layout, cells).device_arrays()
-        moved = [_moved(array, target) for array in arrays]
-        cells = [dataclasses.replace(cell, array=array, scope=None) for cell, array in zip(cells, moved)]
+        if isinstance(tree, np.ndarray) and cells[0].array is tree:  # Data enters JAX in the usual way.
+            arrays: list[Any] = [snapshot(tree)]
+        else:
+            arrays = Flat(layout, cells).device_arrays()
+        cells = [cell.holding(_moved(array, target)) for cell, array in zip(cells, arrays)]
     return Flat(layout, cells).build()
 
 
 @built_in
-def cpu(tree: T) -> T:
-    """`to(tree, "cpu")`. Also a stage of a `Chain`."""
+def cpu(tree: Model) -> Model:
+    """Move to the CPU. This is also a stage of a `Chain`.
+
+    Args:
+        tree: Any model, or arrays.
+
+    Returns:
+        `to(tree, "cpu")`.
+    """
     return to(tree, "cpu")
 
 
 @built_in
-def gpu(tree: T) -> T:
-    """`to(tree, "gpu")`. Also a stage of a `Chain`. With no GPU it means the default device, and logs that once."""
+def gpu(tree: Model) -> Model:
+    """Move to the first GPU, or with none to the default device, which is logged once. Also a stage of a `Chain`.
+
+    Args:
+        tree: Any model, or arrays.
+
+    Returns:
+        `to(tree, "gpu")`.
+    """
     return to(tree, "gpu")
 
 
 @built_in
-def f16(tree: T) -> T:
-    """Cast floating arrays to float16."""
+def f16(tree: Model) -> Model:
+    """Cast floating arrays to float16.
+
+    Args:
+        tree: Any model, or arrays.
+
+    Returns:
+        `to(tree, dtype=jnp.float16)`.
+    """
     return to(tree, dtype=jnp.float16)
 
 
 @built_in
-def bf16(tree: T) -> T:
-    """Cast floating arrays to bfloat16."""
+def bf16(tree: Model) -> Model:
+    """Cast floating arrays to bfloat16.
+
+    Args:
+        tree: Any model, or arrays.
+
+    Returns:
+        `to(tree, dtype=jnp.bfloat16)`.
+    """
     return to(tree, dtype=jnp.bfloat16)
 
 
 @built_in
-def f32(tree: T) -> T:
-    """Cast floating arrays to float32."""
+def f32(tree: Model) -> Model:
+    """Cast floating arrays to float32.
+
+    Args:
+        tree: Any model, or arrays.
+
+    Returns:
+        `to(tree, dtype=jnp.float32)`.
+    """
     return to(tree, dtype=jnp.float32)
 
 
 @built_in
-def f64(tree: T) -> T:
-    """Cast floating arrays to float64, which needs `jax_enable_x64`."""
+def f64(tree: Model) -> Model:
+    """Cast floating arrays to float64, which needs `jax_enable_x64`.
+
+    Args:
+        tree: Any model, or arrays.
+
+    Returns:
+        `to(tree, dtype=jnp.float64)`.
+    """
     return to(tree, dtype=jnp.float64)
 
 
-def find_device(device: Device) -> Any:
-    if isinstance(device, jax.Device | jax.sharding.Sharding):
+def find_device(device: Device) -> jax.Device | Sharding:
+    if isinstance(device, jax.Device | Sharding):
         return device
     if not isinstance(device, str):
         raise TypeError(f"Expected a device or its name, got {device!r}. For a cast, pass dtype=.")
     if device == "gpu":
         return _gpu_or_default()
     platform, _, number = device.partition(":")
+    number = number or "0"
     candidates = _local_devices(platform) if platform else []
-    if not (number or "0").isdecimal() or int(number or 0) >= len(candidates):
+    if not number.isdecimal() or int(number) >= len(candidates):
         known = ", ".join(f"{kind}:{i}" for kind in ("cpu", "gpu", "tpu") for i in range(len(_local_devices(kind))))
         raise ValueError(f"There is no device {device!r}. This machine has {known}.")
-    return candidates[int(number or 0)]
+    return candidates[int(number)]
 
 
-def find_devices(devices: Any) -> list[Any]:
+def find_devices(devices: Mesh | Iterable[Device]) -> list[jax.Device]:
     """The devices of a mesh, or of a list of devices and names."""
-    listed = list(devices.devices.flat if isinstance(devices, jax.sharding.Mesh) else map(find_device, devices))
+    listed = list(devices.devices.flat if isinstance(devices, Mesh) else map(find_device, devices))
     if not listed or len(set(listed)) < len(listed):
         raise ValueError(f"devices must list one or more distinct devices, got {listed}.")
     return listed
 
 
-def on_device_of(x: Any, other: Any) -> jax.Array:
+def on_device_of(x: ArrayInput, other: object) -> jax.Array:
     """`x` as an array, moved to the device on which a parameter or another array was put."""
-    x = as_array(x)
+    array = as_array(x)
     home = committed_device(other._cell.array if isinstance(other, Variable) else other)
-    return x if home is None or committed_device(x) in (None, home) else jax.device_put(x, home)
+    if home is None or committed_device(array) in (None, home):
+        return array
+    return jax.device_put(array, home)
 
 
-def _moved(array: Any, target: Any) -> jax.Array:
+def _moved(array: jax.Array, target: jax.Device | Sharding) -> jax.Array:
     moved = jax.device_put(array, target)
     if isinstance(target, jax.Device) and not is_traced(moved) and jax.typeof(moved).sharding.mesh.size > 1:
         return moved.addressable_data(0)  # The same buffer, with a type that no longer names the mesh it left.
     return moved
 
 
-def _local_devices(platform: str) -> list[Any]:
+def _local_devices(platform: str) -> list[jax.Device]:
     try:
         return jax.local_devices(backend=platform)
     except RuntimeError:
@@ -122,7 +177,7 @@ def _local_devices(platform: str) -> list[Any]:
 
 
 @functools.cache
-def _gpu_or_default() -> Any:
+def _gpu_or_default() -> jax.Device:
     if gpus := _local_devices("gpu"):
         return gpus[0]
     default = jax.local_devices()[0]
@@ -130,7 +185,7 @@ def _gpu_or_default() -> Any:
     return default
 
 
-def _floating_dtype(dtype: Any) -> np.dtype:
+def _floating_dtype(dtype: DTypeLike) -> np.dtype:
     dtype = jnp.dtype(dtype)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"Models are cast to a floating dtype, not to {dtype}.")
@@ -157,4 +212,4 @@ def _cast(cell: Cell, dtype: np.dtype, path: str) -> Cell:
     precisions = cell.precisions or (array.dtype,)
     if jnp.promote_types(precisions[-1], dtype) != dtype:
         precisions += (dtype,)
-    return dataclasses.replace(cell, array=cast, precisions=precisions, scope=None)
+    return cell.holding(cast, precisions)

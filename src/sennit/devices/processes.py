@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from sennit.core.arrays import is_key
+from sennit.core.types import Model
 
 
 def through_numpy(move: Callable[[np.ndarray], Any], array: Any) -> Any:
@@ -17,15 +17,16 @@ def through_numpy(move: Callable[[np.ndarray], Any], array: Any) -> Any:
     return move(np.asarray(array))
 
 
-def from_first(tree: Any) -> Any:
+def from_first(tree: Model) -> Model:
     """The first process's values, in every process."""
     if jax.process_count() == 1:
         return tree
+    from jax.experimental import multihost_utils
+
     arrays = jax.tree.map(lambda leaf: np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf), tree)
     # As bytes, since the broadcast is a sum, which would turn -0.0 into 0.0 and widen small integers.
-    received = multihost_utils.broadcast_one_to_all(
-        jax.tree.map(lambda a: np.frombuffer(a.tobytes(), np.uint8), arrays)
-    )
+    as_bytes = jax.tree.map(lambda array: np.frombuffer(array.tobytes(), np.uint8), arrays)
+    received = multihost_utils.broadcast_one_to_all(as_bytes)
 
     def like(leaf: Any, raw: np.ndarray) -> Any:
         return through_numpy(lambda own: raw.astype(np.uint8).view(own.dtype).reshape(own.shape), leaf)
@@ -33,9 +34,20 @@ def from_first(tree: Any) -> Any:
     return jax.tree.map(like, tree, received)
 
 
+def text_from_first(text: str) -> str:
+    """The first process's text, whatever the others pass."""
+    own = np.frombuffer(text.encode(), np.uint8)
+    length = int(from_first(np.array(len(own))))
+    return from_first(np.resize(own, length)).tobytes().decode()
+
+
 def from_all(array: np.ndarray) -> np.ndarray:
     """Every process's array, stacked."""
-    return array[None] if jax.process_count() == 1 else multihost_utils.process_allgather(array)
+    if jax.process_count() == 1:
+        return array[None]
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(array)
 
 
 def own_share(count: int) -> range:

@@ -6,40 +6,56 @@ device, and each stretch of work on one device is compiled by itself, with trans
 
 import dataclasses
 import functools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
-from jax.extend import core
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from sennit.core.arrays import committed_device, concrete, is_traced
 from sennit.core.layout import Layout
+from sennit.core.transformations import without_mailboxes
 from sennit.core.traversal import flatten, unflatten
+from sennit.devices.scheduling import Group, operands, schedule
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
-def jit(f: Callable[..., Any]) -> Callable[..., Any]:
+def jit(f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Like `jax.jit`, for a function whose arguments lie on several devices or that moves arrays between them.
 
-    Each operation runs where its parameters are. The result can be differentiated. Inside a `jax.jit`, `scan`
-    or `vmap` it is an ordinary function on that transformation's one device. Ties hold within and between the
-    arguments, and all that is not an array is static.
+    Each operation runs where its parameters are. Inside a `jax.jit`, `scan` or `vmap` the result is an ordinary
+    function on that transformation's one device.
 
-    >>> model = sn.Chain(sn.to(sn.Dense(1, 1), "cpu:1"), sn.cpu, sn.cpu(sn.Dense(1, 1)))
-    >>> sn.jit(lambda m, x: m(x))(model, jnp.ones((4, 1))).devices()
-    {CpuDevice(id=0)}
+    Args:
+        f: A function of any models and arrays. Ties hold within and between the arguments, and all that is not an
+            array is static.
+
+    Returns:
+        The compiled function, which can be differentiated.
+
+    Example:
+        >>> model = sn.Chain(sn.to(sn.Dense(1, 1), "cpu:1"), sn.cpu, sn.cpu(sn.Dense(1, 1)))
+        >>> sn.jit(lambda m, x: m(x))(model, jnp.ones((4, 1))).devices()
+        {CpuDevice(id=0)}
     """
 
     @staged
-    def on_arrays(given: _Taken) -> _Taken:
-        args, kwargs = unflatten(given.layout, given.arrays)
+    def on_arrays(parameters: dict[int, jax.Array], rest: _Parts) -> _Parts:
+        arrays = [parameters.get(index, array) for index, array in enumerate(rest.arrays)]
+        args, kwargs = unflatten(rest.layout, arrays)
         result = flatten(f(*args, **kwargs))
-        return _Taken(result.layout, result.arrays)
+        return _Parts(result.layout, result.arrays)
 
     @functools.wraps(f, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         given = flatten((args, kwargs))
-        result = on_arrays(_Taken(given.layout, given.arrays))
+        arrays = given.arrays
+        parameters = {index: arrays[index] for index, (_, site) in enumerate(given.layout.homes) if not site.bare}
+        rest = [None if index in parameters else array for index, array in enumerate(arrays)]
+        result = on_arrays(parameters, _Parts(given.lent_layout(), rest))
         return unflatten(result.layout, result.arrays)
 
     return call
@@ -47,31 +63,38 @@ def jit(f: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["arrays"], meta_fields=["layout"])
 @dataclasses.dataclass
-class _Taken:
+class _Parts:
     layout: Layout
     arrays: list[Any]
 
 
-def staged(f: Callable[..., Any], homes: Sequence[Any] = ()) -> Callable[..., Any]:
-    """`jit` for plain pytrees of arrays, with the first leaves of the result delivered to the devices in `homes`."""
-    programs: dict[Any, tuple[_Program, Any]] = {}
+def staged(f: Callable[..., Result], homes: Sequence[jax.Device | None] = ()) -> Callable[..., Result]:
+    """`jit` for plain pytrees of arrays.
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        leaves, treedef = jax.tree.flatten((args, kwargs))
+    Args:
+        f: A function whose first argument holds the parameters, to which the other arrays are brought.
+        homes: The devices to deliver the first leaves of the result to.
+    """
+    programs: dict[Hashable, tuple[_Program, Any]] = {}
+
+    def call(*args: Any) -> Result:
+        leaves, structure = jax.tree.flatten(args)
         if any(is_traced(leaf) and concrete(leaf) is None for leaf in leaves):
-            return f(*args, **kwargs)
+            return f(*args)
         devices = tuple(map(committed_device, leaves))
-        key = (treedef, devices, tuple(map(jax.typeof, leaves)))
+        key = structure, devices, tuple(map(jax.typeof, leaves)), _settings()
         if key not in programs:
-            traced, result = jax.make_jaxpr(f, return_shape=True)(*args, **kwargs)
-            programs[key] = _Program(traced, devices, homes), jax.tree.structure(result)
-        program, result_treedef = programs[key]
-        return result_treedef.unflatten(program(leaves))
+            with without_mailboxes():
+                traced, result = jax.make_jaxpr(f, return_shape=True)(*args)
+            parameter_count = len(jax.tree.leaves(args[:1]))
+            programs[key] = _Program(traced, devices, parameter_count, homes), jax.tree.structure(result)
+        program, result_structure = programs[key]
+        return result_structure.unflatten(program(leaves))
 
     return call
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
     """Every operation of a trace, those inside loops and calls included."""
     for equation in jaxpr.eqns:
         yield equation
@@ -80,122 +103,72 @@ def equations(jaxpr: Any) -> Iterator[Any]:
                 yield from equations(inner)
 
 
-def destination(equation: Any) -> Any:
-    """The one device that an operation moves its operands to, or None."""
-    if equation.primitive.name != "device_put":
-        return None
-    targets = [target for target in equation.params["devices"] if target is not None]
-    devices = {device for target in targets for device in getattr(target, "device_set", [target])}
-    return devices.pop() if len(devices) == 1 and isinstance(next(iter(devices)), jax.Device) else None
+def _settings() -> Hashable:
+    """The settings of JAX under which one function gives different traces."""
+    names = ("jax_default_matmul_precision", "jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
+    return tuple(getattr(jax.config, name, None) for name in names)
 
 
 class _Stage(NamedTuple):
-    device: Any
-    inputs: list[Any]
-    outputs: list[Any]
-    run: Callable[..., Any]
-    expired: list[Any]
+    """One compiled stretch of work. `expired` are the inputs that no later stage needs."""
+
+    device: jax.Device
+    inputs: list[Var]
+    outputs: list[Var]
+    run: Callable[..., list[jax.Array]]
+    expired: list[Var]
 
 
 class _Program:
-    def __init__(self, traced: Any, devices: Sequence[Any], homes: Sequence[Any]) -> None:
-        jaxpr, self._constants = traced.jaxpr, list(traced.consts)
-        self._inputs, self._outputs, self._homes = [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, homes
-        given = dict(zip(self._inputs, [*map(committed_device, self._constants), *devices]))
-        eqns = [part for equation in jaxpr.eqns for part in _one_move_each(equation)]
-        self._stages = _compile(jaxpr, _schedule(eqns, _assign(eqns, given)))
+    def __init__(
+        self,
+        traced: ClosedJaxpr,
+        devices: Sequence[jax.Device | None],
+        parameter_count: int,
+        homes: Sequence[jax.Device | None],
+    ) -> None:
+        jaxpr = traced.jaxpr
+        self._constants = list(traced.consts)
+        self._inputs = [*jaxpr.constvars, *jaxpr.invars]
+        self._outputs = jaxpr.outvars
+        self._homes = homes
+        all_devices = [*map(committed_device, self._constants), *devices]
+        places = {var: device for var, device in zip(self._inputs, all_devices) if device is not None}
+        self._stages = _compile(jaxpr, schedule(jaxpr.eqns, places, jaxpr.invars[:parameter_count]))
 
-    def __call__(self, arguments: list[Any]) -> list[Any]:
+    def __call__(self, arguments: list[jax.Array]) -> list[jax.Array]:
         values = dict(zip(self._inputs, [*self._constants, *arguments]))
         for stage in self._stages:
-            operands = [_moved(values[var], stage.device) for var in stage.inputs]
+            inputs = [_moved(values[var], stage.device) for var in stage.inputs]
             with jax.default_device(stage.device):
-                values.update(zip(stage.outputs, stage.run(*operands)))
+                values.update(zip(stage.outputs, stage.run(*inputs)))
             for var in stage.expired:
                 del values[var]
-        results = [
-            jax.numpy.asarray(var.val, getattr(var.aval, "dtype", None))
-            if isinstance(var, core.Literal)
-            else values[var]
-            for var in self._outputs
-        ]
+        results = [_array_of(var) if isinstance(var, Literal) else values[var] for var in self._outputs]
         results[: len(self._homes)] = map(_moved, results, self._homes)
         return results
 
 
-def _one_move_each(equation: Any) -> list[Any]:
-    if equation.primitive.name != "device_put":
-        return [equation]
-    return [
-        equation.replace(
-            invars=[source], outvars=[target], params={k: v[n : n + 1] for k, v in equation.params.items()}
-        )
-        for n, (source, target) in enumerate(zip(equation.invars, equation.outvars))
-    ]
+def _array_of(literal: Literal) -> jax.Array:
+    return jnp.asarray(literal.val, getattr(literal.aval, "dtype", None))
 
 
-def _moved(value: Any, device: Any) -> Any:
+def _moved(value: jax.Array, device: jax.Device | None) -> jax.Array:
     return value if committed_device(value) is device else jax.device_put(value, device)
 
 
-def _operands(equation: Any) -> list[Any]:
-    return [var for var in equation.invars if not isinstance(var, core.Literal)]
-
-
-def _assign(eqns: Sequence[Any], given: dict[Any, Any]) -> list[Any]:
-    """A device for each operation. The choice decides speed and memory, never the result.
-
-    An operation follows its oldest placed operand. Forwards that is a parameter rather than an activation, and
-    backwards a saved activation rather than a cotangent. Scalars are cheap to move, so they lead only each other.
-    """
-    where = {var: device for var, device in given.items() if device is not None}
-    age: dict[Any, int] = defaultdict(int)
-    devices = []
-    for equation in eqns:
-        operands = _operands(equation)
-        placed = [var for var in operands if var in where]
-        leader = min(placed, key=lambda var: (not getattr(var.aval, "shape", ()), age[var]), default=None)
-        device = destination(equation) or where.get(leader)
-        devices.append(device)
-        for var in equation.outvars:
-            # Rearranging one array, as a view does, leaves it as old as it was.
-            age[var] = max((age[operand] for operand in operands), default=0) + (len(operands) > 1)
-            if device is not None:
-                where[var] = device
-    # What depends on nothing placed is computed where it is needed, or by default if it is about to be moved.
-    default = jax.local_devices()[0]
-    wanted: dict[Any, Any] = {}
-    for index, equation in reversed(list(enumerate(eqns))):
-        devices[index] = devices[index] or next((wanted[v] for v in equation.outvars if v in wanted), default)
-        wanted.update(dict.fromkeys(_operands(equation), default if destination(equation) else devices[index]))
-    return devices
-
-
-def _schedule(eqns: Sequence[Any], devices: list[Any]) -> list[tuple[Any, list[Any]]]:
-    """Group operations by device and by the number of transfers that they must wait for."""
-    made: dict[Any, tuple[int, Any]] = {}
-    groups: dict[tuple[int, Any], list[Any]] = defaultdict(list)
-    for equation, device in zip(eqns, devices):
-        sources = [made[var] for var in _operands(equation) if var in made]
-        group = max((level + (source is not device) for level, source in sources), default=0), device
-        made.update(dict.fromkeys(equation.outvars, group))
-        if destination(equation):  # The transfer into the stage has done the move.
-            nowhere = (None,) * len(equation.invars)
-            equation = equation.replace(params={**equation.params, "devices": nowhere, "srcs": nowhere})
-        groups[group].append(equation)
-    return [(group[1], groups[group]) for group in sorted(groups, key=lambda group: group[0])]
-
-
-def _compile(jaxpr: Any, groups: list[tuple[Any, list[Any]]]) -> list[_Stage]:
-    needed = {var for var in jaxpr.outvars if not isinstance(var, core.Literal)}
+def _compile(jaxpr: Jaxpr, groups: list[Group]) -> list[_Stage]:
+    """Going backwards shows which of its values each stage must hand on."""
+    needed = {var for var in jaxpr.outvars if not isinstance(var, Literal)}
     stages = []
-    for device, eqns in reversed(groups):
-        made = dict.fromkeys(var for equation in eqns for var in equation.outvars)
-        inputs = list(dict.fromkeys(var for equation in eqns for var in _operands(equation) if var not in made))
+    for device, operations in reversed(groups):
+        made = dict.fromkeys(var for operation in operations for var in operation.outvars)
+        used = dict.fromkeys(var for operation in operations for var in operands(operation))
+        inputs = [var for var in used if var not in made]
         outputs = [var for var in made if var in needed]
-        effects = frozenset().union(*(equation.effects for equation in eqns))
-        part = jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=eqns, effects=effects)
+        effects = frozenset().union(*(operation.effects for operation in operations))
+        part = jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=operations, effects=effects)
         run = jax.jit(functools.partial(jax.core.eval_jaxpr, part, []))
-        stages.append(_Stage(device, inputs, outputs, run, [var for var in inputs if var not in needed]))
+        stages.append(_Stage(device, inputs, outputs, run, expired=[var for var in inputs if var not in needed]))
         needed.update(inputs)
     return stages[::-1]

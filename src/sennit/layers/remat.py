@@ -17,8 +17,12 @@ class Remat(Module):
 
     Outputs, gradients, dropout masks and writes to `State` are those of the layer itself.
 
-    >>> sn.Remat(sn.Chain(sn.Dense(4, 64, jnp.tanh), sn.Dense(64, 4)))(jnp.ones((2, 4))).shape
-    (2, 4)
+    Args:
+        layer: Any layer. A call's arguments are passed on to it.
+
+    Example:
+        >>> sn.Remat(sn.Chain(sn.Dense(4, 64, jnp.tanh), sn.Dense(64, 4)))(jnp.ones((2, 4))).shape
+        (2, 4)
     """
 
     def __init__(self, layer: Layer) -> None:

@@ -1,1 +1,1 @@
-"""Gradients, the trainer, curvature, the SciPy bridge, several devices and batching."""
+"""The step, the trainer, the loop, callbacks, checkpoints and batching."""

@@ -9,41 +9,64 @@ import jax
 import numpy as np
 
 from sennit.core.arrays import is_on_cpu
-from sennit.training.batches import DataLoader, padded
+from sennit.core.types import PyTree
+from sennit.training.batches import Batch, DataLoader, as_batch, padded
+from sennit.training.saved_states import is_resumable
 
 # The most that one call to the device is given.
 _STACK_BYTES, _STACK_STEPS = 8 << 20, 1024
 
 
 class Feed:
-    """Any iterable, one batch at a time. Nothing is read ahead, so a generator may reuse its buffers."""
+    """Any iterable, one batch at a time. Nothing is read ahead, so a generator may reuse its buffers.
+
+    Attributes:
+        length: The batches in an epoch, if that is known.
+        epoch: The epochs that are over.
+        index: The batches of this epoch that have been given.
+    """
 
     length: int | None = None
 
-    def __init__(self, data: Iterable[Any]) -> None:
+    def __init__(self, data: Iterable[PyTree]) -> None:
         self._data = data
-        self._batches: Iterator[Any] | None = None
-        self.epoch = self.index = 0
+        self._batches: Iterator[PyTree] | None = None
+        self._keeps_its_own_place = False
+        self.epoch = 0
+        self.index = 0
 
-    def peek(self) -> tuple[Any, ...] | None:
+    def state(self) -> dict[str, Any]:
+        """The position, and the data's own state if it offers one."""
+        data: Any = self._data
+        return {"epoch": self.epoch, "index": self.index, "data": [data.state()] if is_resumable(data) else None}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.epoch, self.index = state["epoch"], state["index"]
+        data: Any = self._data
+        self._keeps_its_own_place = state["data"] is not None and is_resumable(data)
+        if self._keeps_its_own_place:
+            data.restore(*state["data"])
+
+    def peek(self) -> Batch | None:
         """A batch like those that `stack` gives, or None if it gives none."""
         return None
 
-    def stack(self, limit: int) -> tuple[Any, int] | None:
+    def stack(self, limit: int) -> tuple[Batch, int] | None:
         """Up to `limit` batches stacked, and their number; None if the next batch must go alone."""
         return None
 
-    def next(self) -> tuple[Any, ...] | None:
+    def next(self) -> Batch | None:
         """The next batch; None if the epoch turned out to be over."""
         if self._batches is None:
             self._batches = self._from_position()
         for batch in self._batches:
             self.index += 1
-            # A step may still be reading NumPy memory when the next batch is written into it.
-            return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, _arguments(batch))
+            return as_batch(batch)
         if not self.index:
             raise ValueError(f"The data yielded no batches in epoch {self.epoch + 1}.")
-        self._batches, self.epoch, self.index = None, self.epoch + 1, 0
+        self._batches = None
+        self.epoch += 1
+        self.index = 0
         return None
 
     def identity(self) -> dict[str, Any]:
@@ -55,22 +78,28 @@ class Feed:
             return {"rows": loader._rows, "batch size": loader.batch_size, "shuffling": order, **identity}
         return identity
 
-    def _from_position(self) -> Iterator[Any]:
+    def _from_position(self) -> Iterator[PyTree]:
         if isinstance(self._data, DataLoader):  # A subclass, which may have its own `__iter__`.
             self._data._begin_epoch(self.epoch)
         batches = iter(self._data)
-        if (found := sum(1 for _ in itertools.islice(batches, self.index))) < self.index:
+        if self._keeps_its_own_place:
+            return batches
+        found = sum(1 for _ in itertools.islice(batches, self.index))
+        if found < self.index:
             raise ValueError(f"Cannot resume after batch {self.index} of an epoch: the data yields only {found}.")
         return batches
 
 
 class _IndexedFeed(Feed):
+    """Data in which any batch can be reached at once, so that several can be stacked."""
+
     length: int
 
     def _advance(self, count: int) -> None:
         self.epoch, self.index = divmod(self.epoch * self.length + self.index + count, self.length)
 
-    def _capacity(self, batch: Any) -> int:
+    def _capacity(self, batch: Batch) -> int:
+        """How many such batches go in a stack."""
         values = sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(batch))
         return max(1, min(_STACK_STEPS, _STACK_BYTES // (4 * max(values, 1))))
 
@@ -78,29 +107,23 @@ class _IndexedFeed(Feed):
 class _ListFeed(_IndexedFeed):
     def __init__(self, data: Any) -> None:
         super().__init__(data)
-        self._list, self.length = data, len(data)
+        self._list = data
+        self.length = len(data)
         if not self.length:
             raise ValueError("The data holds no batches.")
-        first = _arguments(data[0])
+        first = as_batch(data[0])
         leaves = jax.tree.leaves(first)
-        # Python scalars would lose their weak type in a stack, and arrays on a GPU would cross the bus twice.
-        is_stackable = all(
-            isinstance(leaf, np.ndarray | jax.Array)
-            and isinstance(leaf.dtype, np.dtype)
-            and getattr(leaf, "is_fully_addressable", True)
-            and is_on_cpu(leaf)
-            for leaf in leaves
-        )
-        self._first = first if leaves and is_stackable else None
-        self._form, self._room = _form(first)[0], self._capacity(first)
+        self._first = first if leaves and all(map(_is_stackable, leaves)) else None
+        self._form, _ = _form(first)
+        self._room = self._capacity(first)
 
-    def peek(self) -> tuple[Any, ...] | None:
+    def peek(self) -> Batch | None:
         return self._first if self._room > 1 else None
 
-    def stack(self, limit: int) -> tuple[Any, int] | None:
+    def stack(self, limit: int) -> tuple[Batch, int] | None:
         rows = []
         for offset in range(min(limit, self._room)):
-            form, leaves = _form(_arguments(self._list[(self.index + offset) % self.length]))
+            form, leaves = _form(as_batch(self._list[(self.index + offset) % self.length]))
             if form != self._form:
                 break
             rows.append(leaves)
@@ -108,29 +131,32 @@ class _ListFeed(_IndexedFeed):
             return None
         self._advance(len(rows))
         columns = [padded(np.array(list(map(np.asarray, column))), self._room - len(rows)) for column in zip(*rows)]
-        return self._form[0].unflatten(columns), len(rows)
+        structure, _ = self._form
+        return structure.unflatten(columns), len(rows)
 
-    def next(self) -> tuple[Any, ...]:
+    def next(self) -> Batch:
         batch = self._list[self.index]
         self._advance(1)
-        return _arguments(batch)
+        return as_batch(batch)
 
 
 class _LoaderFeed(_IndexedFeed):
     def __init__(self, loader: DataLoader) -> None:
         super().__init__(loader)
-        self._loader, self.length = loader, len(loader)
+        self._loader = loader
+        self.length = len(loader)
         self._first = loader._gather(loader._indices(0, 0, 1))
         self._size = min(loader.batch_size, loader._rows)
+        # A short last batch does not fit in a stack.
         self._full = loader._rows // self._size
         self._room = self._capacity(self._first)
         if self._full < self.length:
             self._room = min(self._room, self._full)
 
-    def peek(self) -> tuple[Any, ...] | None:
+    def peek(self) -> Batch | None:
         return self._first if self._room > 1 else None
 
-    def stack(self, limit: int) -> tuple[Any, int] | None:
+    def stack(self, limit: int) -> tuple[Batch, int] | None:
         parts, room = [], min(limit, self._room)
         while room and self.index < self._full:
             count = min(room, self._full - self.index)
@@ -142,22 +168,28 @@ class _LoaderFeed(_IndexedFeed):
         indices = np.concatenate(parts).reshape(-1, self._size)
         return self._loader._gather(indices, self._room), len(indices)
 
-    def next(self) -> tuple[Any, ...]:
+    def next(self) -> Batch:
         indices = self._loader._indices(self.epoch, self.index, 1)
         self._advance(1)
         return self._loader._gather(indices)
 
 
-def feed_for(data: Iterable[Any]) -> Feed:
+def feed_for(data: Iterable[PyTree]) -> Feed:
     if type(data) is DataLoader:
         return _LoaderFeed(data)
-    return _ListFeed(data) if isinstance(data, list | tuple | np.ndarray | jax.Array) else Feed(data)
+    if isinstance(data, list | tuple | np.ndarray | jax.Array):
+        return _ListFeed(data)
+    return Feed(data)
 
 
-def _arguments(batch: Any) -> tuple[Any, ...]:
-    return tuple(batch) if type(batch) in (tuple, list) else (batch,)
+def _is_stackable(leaf: object) -> bool:
+    """A Python scalar would lose its weak type in a stack, and an array on a GPU would cross the bus twice."""
+    if isinstance(leaf, jax.Array):
+        return isinstance(leaf.dtype, np.dtype) and leaf.is_fully_addressable and is_on_cpu(leaf)
+    return isinstance(leaf, np.ndarray) and not isinstance(leaf, np.ma.MaskedArray)
 
 
-def _form(batch: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Any]]:
-    leaves, treedef = jax.tree.flatten(batch)
-    return (treedef, [(getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves]), leaves
+def _form(batch: Batch) -> tuple[tuple[Any, list[Any]], list[Any]]:
+    """What batches must share to be stacked, and this one's arrays."""
+    leaves, structure = jax.tree.flatten(batch)
+    return (structure, [(getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves]), leaves

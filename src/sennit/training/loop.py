@@ -10,10 +10,12 @@ from typing import Any
 import jax
 import optax
 
-from sennit.training.callbacks import Callback, Progress, ProgressBar
+from sennit.core.types import Model, PyTree
+from sennit.training.callbacks import Callback, Interval, Progress, ProgressBar
 from sennit.training.feeds import feed_for
-from sennit.training.stopping import EarlyStopping
+from sennit.training.loss import Loss
 from sennit.training.trainer import Trainer
+from sennit.training.validation import Validation
 
 # How long one call to the device should last, so that callbacks and Ctrl-C get their turn.
 _SECONDS_PER_CALL = 0.1
@@ -22,75 +24,113 @@ _STEPS_PER_SHARED_CALL = 32
 
 
 def train(
-    loss: Callable[..., Any],
-    model: Any,
-    data: Iterable[Any],
+    loss: Loss,
+    model: Model,
+    data: Iterable[PyTree],
     optimizer: optax.GradientTransformation,
     *,
     epochs: int | None = None,
     steps: int | None = None,
-    callbacks: Sequence[Callable[[Progress], Any]] = (),
+    callbacks: Sequence[Callable[[Progress[Model]], object]] = (),
     progress_bar: bool | None = None,
+    validation: Iterable[PyTree] | None = None,
+    validate_every: Interval = "epoch",
     **options: Any,
-) -> Progress:
-    """Train `model` on the batches of `data`, which are arrays or tuples. The result has `.model` and `.losses`.
-
-    A `DataLoader` or a list of batches runs many steps to each call to the device.
+) -> Progress[Model]:
+    """Train a model on batches.
 
     Args:
+        loss: `loss(model, *batch)`, which may return metrics and take a `key` and a `step`; see `Trainer`.
+        model: Any model. It stays valid.
+        data: Batches, each an array or a tuple: a `DataLoader`, a list, a generator or PyTorch's loader. The first
+            two run many steps in each call to the device.
+        optimizer: Any Optax optimiser.
         epochs: Passes over the data: one by default, or as many as `steps` needs.
         steps: Stop after this many steps.
         callbacks: Functions of the run's `Progress`; see `Callback`, `throttle`, `EarlyStopping` and `Checkpoint`.
         progress_bar: By default there is one if standard error is a terminal.
-        options: `where`, `devices`, `shard` and `curvature`, as for `Trainer`.
+        validation: Other batches, on which the loss is taken as by `evaluate`.
+        validate_every: Validate after this many steps, or after each `"epoch"`; and at the end.
+        **options: `where`, `devices`, `shard`, `curvature` and `key`, as for `Trainer`.
 
-    >>> data = sn.DataLoader(jnp.eye(6), batch_size=4, shuffle=True)
-    >>> result = sn.train(lambda m, x: sn.losses.mse(m(x), x), sn.Dense(6, 6), data, optax.adam(0.1), epochs=5)
-    >>> len(result.losses)
-    10
+    Returns:
+        The finished run, with its `.model`, `.losses`, `.metrics` and `.validation_losses`.
+
+    Example:
+        >>> data = sn.DataLoader(jnp.eye(6), batch_size=4, shuffle=True)
+        >>> result = sn.train(lambda m, x: sn.losses.mse(m(x), x), sn.Dense(6, 6), data, optax.adam(0.1), epochs=5)
+        >>> len(result.losses)
+        10
     """
-    for name, count in {"epochs": epochs, "steps": steps}.items():
-        if count is not None and (count != int(count) or count < 0):
-            raise ValueError(f"{name} must be a whole number that is not negative, got {count}.")
-    last_epoch = epochs if epochs is not None else 1 if steps is None else math.inf
-    if isinstance(data, Iterator):
-        if epochs is not None and epochs > 1:
-            raise ValueError(
-                f"An iterator can be read only once, not for {epochs} epochs. Pass a list or a DataLoader."
-            )
-        last_epoch = min(last_epoch, 1)
+    last_epoch = _last_epoch(data, epochs, steps)
     feed = feed_for(data)
-    last_step = min(math.inf if steps is None else steps, last_epoch * feed.length if feed.length else math.inf)
+    last_step = math.inf if steps is None else steps
+    if feed.length:
+        last_step = min(last_step, last_epoch * feed.length)
     total = None if last_step == math.inf else int(last_step)
     progress = Progress(Trainer(loss, model, optimizer, **options), feed, total)
-    callbacks = [callbacks] if callable(callbacks) else callbacks
-    hooks = [callback if isinstance(callback, Callback) else Callback(callback) for callback in callbacks]
-    if sys.stderr.isatty() if progress_bar is None else progress_bar:
+
+    given = [callbacks] if callable(callbacks) else callbacks
+    hooks = [callback if isinstance(callback, Callback) else Callback(callback) for callback in given]
+    if validation is not None:
+        progress._validation = Validation(progress.trainer, validation, validate_every)
+        hooks.insert(0, progress._validation)
+    elif validate_every != "epoch":
+        raise ValueError("validate_every needs validation= data.")
+    if progress_bar is None:
+        progress_bar = sys.stderr.isatty()
+    if progress_bar:
         hooks.append(ProgressBar())
     progress._callbacks = hooks
+
+    for hook in hooks:
+        hook._start(progress)
     with contextlib.ExitStack() as stack:
-        # A checkpoint restores an `EarlyStopping` that has started, and saves what every callback made of the step.
-        for hook in sorted(hooks, key=lambda hook: not isinstance(hook, EarlyStopping)):
+        for hook in hooks:
             stack.enter_context(hook._during(progress))
+        # A checkpoint saves what every other callback has made of the step.
         _run(progress, sorted(hooks, key=lambda hook: hook._runs_last), last_epoch, last_step)
     return progress
 
 
-def _run(progress: Progress, hooks: list[Callback], last_epoch: float, last_step: float) -> None:
+def _last_epoch(data: Iterable[PyTree], epochs: int | None, steps: int | None) -> float:
+    for name, count in {"epochs": epochs, "steps": steps}.items():
+        if count is not None and (count != int(count) or count < 0):
+            raise ValueError(f"{name} must be a whole number that is not negative, got {count}.")
+    is_read_once = isinstance(data, Iterator)
+    if epochs is None:
+        return 1 if steps is None or is_read_once else math.inf
+    if is_read_once and epochs > 1:
+        raise ValueError(f"An iterator can be read only once, not for {epochs} epochs. Pass a list or a DataLoader.")
+    return epochs
+
+
+def _run(progress: Progress[Any], hooks: list[Callback], last_epoch: float, last_step: float) -> None:
     trainer, feed = progress.trainer, progress._feed
-    intervals = [interval for hook in hooks if (interval := feed.length if hook.every == "epoch" else hook.every)]
+    intervals = _intervals(hooks, feed.length)
     sample = None if 1 in intervals else feed.peek()
     loops = sample is not None and trainer._can_loop(sample)
-    pace = 1 if jax.process_count() == 1 else _STEPS_PER_SHARED_CALL
+    is_alone = jax.process_count() == 1
+    pace = 1 if is_alone else _STEPS_PER_SHARED_CALL
     while not progress.stopped and progress.step < last_step and feed.epoch < last_epoch:
         step, epoch, started = progress.step, feed.epoch, time.perf_counter()
-        limit = int(min(pace, last_step - step, *(n - step % n for n in intervals)))  # type: ignore[operator]
+        until_a_callback = [interval - step % interval for interval in intervals]
+        limit = int(min(pace, last_step - step, *until_a_callback))
         if loops and (stacked := feed.stack(limit)):
-            progress._record(trainer._run(*stacked))
-            if jax.process_count() == 1:
-                pace = math.ceil(_SECONDS_PER_CALL * stacked[1] / (time.perf_counter() - started))
+            stack, count = stacked
+            progress._record(trainer._run(stack, count))
+            if is_alone:
+                pace = math.ceil(_SECONDS_PER_CALL * count / (time.perf_counter() - started))
         elif (batch := feed.next()) is not None:
-            progress._record(trainer.step(*trainer._read(batch)))
+            trainer.step(*batch)
+            assert trainer._latest is not None
+            progress._record(trainer._latest)
         for hook in hooks:
-            hook._at_pause(progress, progress.step > step, feed.epoch > epoch)
+            hook._at_pause(progress, stepped=progress.step > step, ended_epoch=feed.epoch > epoch)
     trainer._settle()
+
+
+def _intervals(hooks: list[Callback], steps_per_epoch: int | None) -> list[int]:
+    """The numbers of steps at whose multiples some callback must run."""
+    intervals = [steps_per_epoch if hook.every == "epoch" else hook.every for hook in hooks]
+    return [int(interval) for interval in intervals if interval]

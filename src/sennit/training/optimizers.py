@@ -1,113 +1,120 @@
-"""Showing an Optax optimiser the trainable parameters, each once, and nothing else."""
+"""Fitting any Optax optimiser to the trainer."""
 
+import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from sennit.core.constants import Constant
-from sennit.core.errors import TieError
-from sennit.core.layout import Layout, Node, Site
-from sennit.core.maps import merged_values
-from sennit.core.paths import Where
-from sennit.core.traversal import KEEP, Flat, flatten, unflatten
-from sennit.core.views import apply_view, invert
-from sennit.training.gradients import gradient_tree, substituted
+from sennit.core.types import PyTree
+from sennit.training.curvature import Curvature
+from sennit.training.trainables import Trainables, trainable_only
+
+__all__ = ["Optimizer", "trainable_only"]
 
 
-class Trainables:
-    """Converts between the values of some slots and the model-shaped tree that an optimiser works on.
+class Optimizer:
+    """The user's optimiser, followed by the `Curvature` rule and by the care that half precision needs, if any."""
 
-    The tree has None for everything else, so masks and labels can be written against the model's own paths.
-    """
+    def __init__(
+        self,
+        optimizer: optax.GradientTransformation,
+        trained: Trainables,
+        dtypes: Sequence[np.dtype],
+        curvature: Curvature | None,
+    ) -> None:
+        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+            raise TypeError(f"Expected an Optax optimiser such as optax.adam(1e-3), got {optimizer!r}.")
+        self._is_lookahead = getattr(optimizer.init, "__qualname__", "").startswith("lookahead.")
+        self._whole = _with_slow_weights(optimizer) if self._is_lookahead else _taking_extra_arguments(optimizer)
+        followers = [] if curvature is None else [curvature._rates()]
+        if any(dtype.itemsize < 4 for dtype in dtypes):
+            followers.append(_carrying_rounding(dtypes, trained))
+        for follower in followers:
+            self._whole = optax.chain(self._whole, follower)
+        self._depth = len(followers)
 
-    def __init__(self, layout: Layout, where: Where = None) -> None:
-        self.layout, self.indices = layout, layout.trainable(where)
-        self._order = jax.tree.leaves(self.tree(range(len(self.indices))))
-
-    def tree(self, values: Sequence[Any]) -> Any:
-        layout = self.layout
-        arrays = substituted([None] * len(layout.slots), self.indices, values)
-        if layout.is_module:
-            return unflatten(layout, arrays)
-
-        # Outside a module JAX would see a tie twice, and a constant as a leaf.
-        def once(path: str, node: Node, in_module: bool) -> Any:
-            if isinstance(node, Constant):
-                return KEEP if in_module else None
-            if not isinstance(node, Site):
-                return KEEP
-            return None if path != layout.paths[node.slot] else arrays[node.slot] if node.bare else KEEP
-
-        return Flat.of(layout, arrays).build(once)
-
-    def values(self, tree: Any) -> list[Any]:
-        return substituted(self._order, self._order, jax.tree.leaves(tree))
-
-
-def trainable_only(optimizer: optax.GradientTransformation, where: Where = None) -> optax.GradientTransformation:
-    """For hand-written loops: `optimizer`, leaving frozen parameters and `State` alone, weight decay included.
-
-    >>> model = sn.freeze(sn.Dense(2, 2), "weight")
-    >>> optimizer = sn.trainable_only(optax.adamw(0.1, weight_decay=0.5))
-    >>> gradients = jax.tree.map(jnp.ones_like, model)
-    >>> updates, _ = optimizer.update(gradients, optimizer.init(model), model)
-    >>> bool(updates.weight.any()), bool(updates.bias.all())
-    (False, True)
-    """
-    inner = optax.with_extra_args_support(optimizer)
-
-    def init(model: Any) -> Any:
-        flat = flatten(model)
-        part = Trainables(flat.layout, where)
-        # The ties ride along as the keys of a dict with no leaves.
-        return inner.init(part.tree([flat.cells[index].array for index in part.indices])), _ties(flat.layout)
-
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        # The parameters say what is tied and frozen; a gradient from plain JAX may have forgotten.
-        flat = flatten(updates if params is None else params)
-        layout, arrays = flat.layout, flat.arrays
-        part, (state, ties) = Trainables(layout, where), state
-        if lost := ties.keys() - _ties(layout).keys():
-            raise TieError(f"Plain JAX has untied {min(lost)}. Wrap the model in sn.Adopt, which keeps its ties.")
-
-        def narrowed(tree: Any) -> Any:
-            shown = merged_values(layout, tree, part.indices, None)
-            return part.tree([apply_view(v, invert(layout.view(i))) for i, v in zip(part.indices, shown)])
-
-        if "grad" in extra:
-            extra["grad"] = narrowed(extra["grad"])
-        if whole := extra.get("value_fn"):
-            extra["value_fn"] = lambda tree, **kwargs: whole(
-                unflatten(layout, substituted(arrays, part.indices, part.values(tree))), **kwargs
+    def init(self, params: PyTree) -> optax.OptState:
+        try:
+            return self._whole.init(params)
+        except Exception as error:
+            error.add_note(
+                "The optimiser is shown the model with None for all that is not trained, and Optax would call a model "
+                "of labels or masks as a function. Give it a function of that tree, such as "
+                "`lambda tree: sn.fmap_with_path(lambda path, array: 'label', tree)`."
             )
-        steps, state = inner.update(narrowed(updates), state, None if params is None else narrowed(params), **extra)
-        return gradient_tree(layout, arrays, part.indices, part.values(steps)), (state, ties)
+            raise
+
+    def update(self, gradients: PyTree, state: optax.OptState, params: PyTree, **extra: Any) -> tuple[PyTree, Any]:
+        return self._whole.update(gradients, state, params, **extra)
+
+    def own_state(self, state: Any) -> optax.OptState:
+        """The part of the state that belongs to the user's optimiser."""
+        for _ in range(self._depth):
+            state, _ = state
+        return state
+
+    def skips_bad_steps(self, state: optax.OptState) -> bool:
+        """Whether the user has chosen an optimiser that passes over gradients that are not finite."""
+        return any(map(_is_of_a_skipping_optimiser, jax.tree.leaves(state, _is_of_a_skipping_optimiser)))
+
+
+def _is_of_a_skipping_optimiser(state: object) -> bool:
+    if isinstance(state, optax.MultiStepsState):
+        return isinstance(state.skip_state, dict) and "should_skip" in state.skip_state
+    return isinstance(state, optax.ApplyIfFiniteState | optax.ZeroNansState)
+
+
+def _taking_extra_arguments(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """`optax.MultiSteps` passes extra arguments on, but is not of the class by which Optax would know that."""
+    parameters = inspect.signature(optimizer.update).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        is_marked_plain = type(optimizer) is optax.GradientTransformation
+        if not is_marked_plain or isinstance(getattr(optimizer.update, "__self__", None), optax.MultiSteps):
+            return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)  # type: ignore[arg-type]
+    return optax.with_extra_args_support(optimizer)
+
+
+class LookaheadState(NamedTuple):
+    """The state of `optax.lookahead`, and its slow weights. The model holds the fast ones."""
+
+    inner: optax.OptState
+    slow: PyTree
+
+
+def _with_slow_weights(lookahead: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    def init(params: PyTree) -> LookaheadState:
+        return LookaheadState(lookahead.init(optax.LookaheadParams(params, params)), params)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, LookaheadState]:
+        both: Any
+        both, inner = lookahead.update(updates, state.inner, optax.LookaheadParams(params, state.slow))
+        return both.fast, LookaheadState(inner, optax.apply_updates(state.slow, both.slow))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _ties(layout: Layout) -> dict[str, None]:
-    return {" and ".join(path for path, _ in uses): None for uses in layout.uses if len(uses) > 1}
-
-
-def carrying_rounding(dtypes: Sequence[Any], part: Trainables) -> optax.GradientTransformation:
+def _carrying_rounding(dtypes: Sequence[np.dtype], trained: Trainables) -> optax.GradientTransformation:
     """Keep what a half-precision parameter cannot take of an update, so that small updates still add up."""
 
-    def init(params: Any) -> list[Any]:
-        return [jnp.zeros_like(p) if dtype.itemsize < 4 else None for p, dtype in zip(part.values(params), dtypes)]
+    def init(params: PyTree) -> list[jax.Array | None]:
+        values = trained.values(params)
+        return [jnp.zeros_like(value) if dtype.itemsize < 4 else None for value, dtype in zip(values, dtypes)]
 
-    def update(updates: Any, remainders: Any, params: Any = None) -> tuple[Any, list[Any]]:
-        steps, remainders = part.values(updates), list(remainders)
-        for index, (value, dtype) in enumerate(zip(part.values(params), dtypes)):
-            if remainders[index] is not None:
-                wanted, limits = steps[index] + remainders[index], jnp.finfo(dtype)
-                # XLA may skip a cast that is undone at once, but not this.
-                rounded = jax.lax.reduce_precision(value + wanted, limits.nexp, limits.nmant)
-                steps[index] = jnp.where(jnp.isfinite(value), rounded - value, wanted)
-                remainders[index] = wanted - steps[index]
-        return part.tree(steps), remainders
+    def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, list[jax.Array | None]]:
+        steps, remainders = trained.values(updates), list(state)
+        for index, (value, dtype) in enumerate(zip(trained.values(params), dtypes)):
+            if remainders[index] is None:
+                continue
+            wanted = steps[index] + remainders[index]
+            limits = jnp.finfo(dtype)
+            # XLA may skip a cast that is undone at once, but not this.
+            rounded = jax.lax.reduce_precision(value + wanted, limits.nexp, limits.nmant)
+            steps[index] = jnp.where(jnp.isfinite(value), rounded - value, wanted)
+            remainders[index] = wanted - steps[index]
+        return trained.tree(steps), remainders
 
     return optax.GradientTransformation(init, update)

@@ -1,9 +1,7 @@
-"""One training step as a pure function of a flat list of arrays."""
+"""One training step, as a pure function from a `TrainState` and a batch to the next state."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,113 +9,175 @@ import optax
 
 from sennit.core.arrays import widened
 from sennit.core.constraints import constraint_writes
+from sennit.core.gradient_trees import substituted
 from sennit.core.layout import Layout
-from sennit.core.param import value_of
 from sennit.core.paths import Where
-from sennit.core.stateful import in_mode, private_copy, written
+from sennit.core.random import next_key
+from sennit.core.stateful import Writes, in_mode, private_copy, written
+from sennit.core.transformations import is_differentiated
 from sennit.core.traversal import Flat, flatten, unflatten
+from sennit.core.types import PyTree
 from sennit.training.curvature import Curvature
-from sennit.training.gradients import substituted
-from sennit.training.optimizers import Trainables, carrying_rounding
+from sennit.training.loss import CheckedLoss, Loss, typed_key
+from sennit.training.optimizers import Optimizer
+from sennit.training.state import Fault, StepOutput, TrainState
+from sennit.training.trainables import Trainables
 
-FAULTS = {1: "The loss is not finite", 2: "The loss is finite, but its gradient or the update is not,"}
+Arrays = list[jax.Array]
 
 
 class Step:
-    """Maps a carry and a batch to the next carry and the loss.
+    """Differentiates the loss, updates the parameters, applies `after_step`, and guards against NaN.
 
-    The carry is the model's arrays, the leaves of the optimiser's state, and a fault code. Once a step meets a
-    value that is not finite, the code stays set and the model's arrays no longer change.
+    "Values" are the trainable arrays, in at least float32: in half precision, Adam's epsilon would be zero.
     """
 
-    state_treedef: Any
-
     def __init__(
-        self, loss: Callable[..., Any], layout: Layout, optimizer: Any, where: Where, curvature: Curvature | None
+        self,
+        loss: Loss,
+        model: Flat,
+        optimizer: optax.GradientTransformation,
+        where: Where,
+        curvature: Curvature | None,
+        key: jax.Array | None,
     ) -> None:
-        self._loss, self._curvature = loss, curvature
-        self._layout, self._test_layout = in_mode(layout, training=True), in_mode(layout, training=False)
-        self._part = Trainables(layout, where)
-        if not self._part.indices:
+        self.loss = CheckedLoss(loss)
+        if key is not None and not self.loss.takes_key:
+            raise ValueError("key= is for a loss that takes a key: loss(model, x, *, key). This one does not.")
+        self._first_key = typed_key(next_key(key)) if self.loss.takes_key else None
+        self._layout: Layout = in_mode(model.layout, training=True)
+        self._curvature = curvature
+        self.trained = Trainables(model.layout, where)
+        if not self.trained.indices:
             raise ValueError(
                 "The model has no trainable parameters: they are all frozen, or it holds no floating arrays."
             )
-        self._given = optax.with_extra_args_support(optimizer)
-        if curvature is not None:
-            self._given = optax.chain(self._given, curvature._rates())
+        dtypes = [jax.dtypes.canonicalize_dtype(model.cells[index].array.dtype) for index in self.trained.indices]
+        self.optimizer = Optimizer(optimizer, self.trained, dtypes, curvature)
 
-    def start(self, arrays: Sequence[Any]) -> list[Any]:
-        """The rest of the first carry, after the model's arrays."""
-        dtypes = [arrays[index].dtype for index in self._part.indices]
-        self._optimizer = self._given
-        if any(dtype.itemsize < 4 for dtype in dtypes):
-            self._optimizer = optax.chain(self._given, carrying_rounding(dtypes, self._part))
-        state = self._optimizer.init(self._part.tree(self._widened(arrays)))
-        leaves, self.state_treedef = jax.tree.flatten(state)
+    def start(self, arrays: Arrays) -> TrainState:
+        """The state before the first step."""
+        optimizer = self.optimizer.init(self.trained.tree(self.values(arrays)))
         # An explicit dtype drops weak typing, which would force a second compilation.
-        return [jnp.asarray(leaf, jnp.asarray(leaf).dtype) for leaf in leaves] + [jnp.zeros((), jnp.int32)]
+        optimizer = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), optimizer)
+        key = None if self._first_key is None else jax.random.key_data(self._first_key)
+        return TrainState(arrays, optimizer, key, step=jnp.int32(0), fault=jnp.int32(Fault.NONE))
 
-    def __call__(self, carry: list[Any], *batch: Any) -> tuple[list[Any], jax.Array]:
-        part, count = self._part, len(self._layout.slots)
-        arrays, state, fault = carry[:count], carry[count:-1], carry[-1]
+    def __call__(self, state: TrainState, *batch: PyTree) -> tuple[TrainState, StepOutput]:
+        values = self.values(state.arrays)
 
-        def objective(values: list[Any]) -> tuple[Any, dict[int, Any]]:
-            with private_copy(self._layout, self._with(arrays, values)) as model:
-                tree = model.build()
-                before = None if self._layout.is_module else flatten(tree)
-                loss = value_of(self._loss(tree, *batch))
-            if not (hasattr(loss, "shape") or isinstance(loss, float)) or jnp.shape(loss) != ():
-                found = f"shape {loss.shape}" if hasattr(loss, "shape") else f"a {type(loss).__name__}"
-                raise TypeError(f"The loss must return one number, but it returned {found}. Take its mean.")
-            return loss, written(model) | ({} if before is None else _mutated(before, flatten(tree)))
+        def objective(values: Arrays) -> tuple[jax.Array, tuple[StepOutput, Writes]]:
+            output, writes = self._evaluate(state, values, batch)
+            if not (is_differentiated(output.loss) or writes):
+                raise ValueError(
+                    "The loss does not depend on any trainable parameter of its first argument, so nothing would be "
+                    "trained. Use that argument, as in `lambda m, x: m(x).sum()`, not a model from outside."
+                )
+            return output.loss, (output, writes)
 
-        values = self._widened(arrays)
-        (loss, writes), gradients = jax.value_and_grad(objective, has_aux=True)(values)
+        gradients, (output, writes) = jax.grad(objective, has_aux=True)(values)
         # JAX's gradient of a complex parameter is the conjugate of the uphill direction.
-        uphill = part.tree([gradient.conj() for gradient in gradients])
-        extra = {"value": loss, "grad": uphill, "value_fn": lambda tree: objective(part.values(tree))[0]}
-        if self._curvature is not None:
-            estimate = functools.partial(self._curvature._estimate, unflatten(self._test_layout, arrays), batch)
-            extra["diagonal_fn"] = lambda key: part.tree(estimate(part.indices, key))
-        updates, new_state = self._optimizer.update(
-            uphill, self.state_treedef.unflatten(state), part.tree(values), **extra
+        uphill = self.trained.tree([gradient.conj() for gradient in gradients])
+        updates, optimizer = self.optimizer.update(
+            uphill,
+            state.optimizer,
+            self.trained.tree(values),
+            value=output.loss,
+            grad=uphill,
+            value_fn=lambda tree: self._evaluate(state, self.trained.values(tree), batch)[0].loss,
+            **self._for_curvature(state.arrays, batch),
         )
-        steps = part.values(updates)
-        free = self._with(arrays, list(map(operator.add, values, steps)))
-        stepped = self._constrain(substituted(free, list(writes), list(writes.values())))
-        # The steps are tested, not their results, since a parameter may be infinite on purpose, as a mask is.
-        tested = [step if stepped[i] is free[i] else stepped[i] + 0 * step for i, step in zip(part.indices, steps)]
+        if self.optimizer.skips_bad_steps(state.optimizer):
+            is_loss_bad = jnp.bool_(False)
+            writes = self._unless_spoilt(writes, state.arrays, output.loss)
+        else:
+            is_loss_bad = ~jnp.isfinite(output.loss)
+        arrays, is_update_bad = self._updated(state.arrays, values, self.trained.values(updates), writes)
 
-        new_fault = jnp.where(jnp.isfinite(loss), 2 * ~_all_finite(tested), 1)
-        fault = jnp.where(fault == 0, new_fault, fault).astype(jnp.int32)
-        arrays = [old if new is old else jax.lax.select(fault == 0, new, old) for new, old in zip(stepped, arrays)]
-        state = [jnp.asarray(new, old.dtype) for new, old in zip(jax.tree.leaves(new_state), state, strict=True)]
-        return [*arrays, *state, fault], jnp.where(fault == 0, loss, jnp.nan)
+        fault = jnp.where(is_update_bad, jnp.int32(Fault.UPDATE_NOT_FINITE), jnp.int32(Fault.NONE))
+        fault = jnp.where(is_loss_bad, jnp.int32(Fault.LOSS_NOT_FINITE), fault)
+        fault = jnp.where(state.fault == Fault.NONE.value, fault, state.fault)
+        is_good = fault == Fault.NONE.value
+        new_state = state._replace(
+            arrays=[old if new is old else jax.lax.select(is_good, new, old) for new, old in zip(arrays, state.arrays)],
+            optimizer=_with_dtypes_of(optimizer, state.optimizer),
+            step=state.step + is_good.astype(jnp.int32),
+            fault=fault,
+        )
+        return new_state, output._replace(loss=jnp.where(is_good, output.loss, jnp.nan))
 
-    def _widened(self, arrays: Sequence[Any]) -> list[Any]:
-        """The trainable arrays in at least float32: in half precision, Adam's epsilon is zero."""
-        return [widened(arrays[i]) for i in self._part.indices]
+    def key_from(self, data: jax.Array) -> jax.Array:
+        """The key whose data a `TrainState` holds."""
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(self._first_key))  # type: ignore[arg-type]
 
-    def _with(self, arrays: Sequence[Any], values: list[Any]) -> list[Any]:
-        indices = self._part.indices
+    def values(self, arrays: Sequence[jax.Array]) -> Arrays:
+        return [widened(arrays[index]) for index in self.trained.indices]
+
+    def with_values(self, arrays: Sequence[jax.Array], values: Arrays) -> Arrays:
+        indices = self.trained.indices
         return substituted(arrays, indices, [value.astype(arrays[i].dtype) for i, value in zip(indices, values)])
 
-    def _constrain(self, arrays: list[Any]) -> list[Any]:
-        writes = constraint_writes(self._layout, arrays, set(self._part.indices))
-        return substituted(arrays, list(writes), list(writes.values()))
+    def _evaluate(self, state: TrainState, values: Arrays, batch: Sequence[PyTree]) -> tuple[StepOutput, Writes]:
+        key = None if state.key is None else jax.random.fold_in(self.key_from(state.key), state.step)
+        with private_copy(self._layout, self.with_values(state.arrays, values)) as running:
+            model = running.build()
+            if self._layout.is_module:
+                output, changes = self.loss(model, batch, key, state.step), {}
+            else:
+                before = flatten(model)
+                arrays_before = before.arrays
+                output = self.loss(model, batch, key, state.step)
+                changes = _changes_to_a_mutable_tree(before.layout, arrays_before, flatten(model))
+        return output, changes | written(running)
+
+    def _for_curvature(self, arrays: Arrays, batch: Sequence[PyTree]) -> dict[str, Callable[[jax.Array], PyTree]]:
+        curvature, trained = self._curvature, self.trained
+        if curvature is None:
+            return {}
+        model = unflatten(in_mode(self._layout, training=False), arrays)
+        return {"diagonal_fn": lambda key: trained.tree(curvature._estimate(model, batch, trained.indices, key))}
+
+    def _unless_spoilt(self, writes: Writes, arrays: Arrays, loss: jax.Array) -> Writes:
+        """A batch that the optimiser skips must not reach the running statistics either. Random streams go on."""
+        floating = [array for array in writes.values() if jnp.issubdtype(array.dtype, jnp.inexact)]
+        is_sound = _are_all_finite([loss, *floating])
+        return {
+            index: new if index in self._layout.random_slots else jax.lax.select(is_sound, new, arrays[index])
+            for index, new in writes.items()
+        }
+
+    def _updated(self, arrays: Arrays, values: Arrays, steps: Arrays, writes: Writes) -> tuple[Arrays, jax.Array]:
+        """The model's next arrays, and whether any trained one has met a value that is not finite."""
+        stepped = self.with_values(arrays, list(map(operator.add, values, steps)))
+        result = substituted(stepped, list(writes), list(writes.values()))
+        constraints = constraint_writes(self._layout, result, set(self.trained.indices))
+        result = substituted(result, list(constraints), list(constraints.values()))
+        # The steps are tested, not their results, since a parameter may be infinite on purpose, as a mask is.
+        tested = list(steps)
+        for number, index in enumerate(self.trained.indices):
+            if result[index] is not stepped[index]:
+                tested[number] = result[index] + 0 * steps[number]
+        return result, ~_are_all_finite(tested)
 
 
-def _mutated(before: Flat, after: Flat) -> dict[int, Any]:
-    """What the loss changed in a mutable tree, as Flax NNX does with its statistics and random counters."""
-    if before.layout.paths != after.layout.paths:
+def _changes_to_a_mutable_tree(layout: Layout, arrays: Arrays, after: Flat) -> Writes:
+    """What the loss assigned to, as Flax NNX does with its statistics and random counters."""
+    if layout.paths != after.layout.paths:
         raise ValueError("The loss added, removed or untied arrays of the model, which a training step cannot keep.")
-    pairs = enumerate(zip(before.arrays, after.arrays))
+    pairs = enumerate(zip(arrays, after.arrays))
     return {index: new.astype(old.dtype) for index, (old, new) in pairs if new is not old}
 
 
-def _all_finite(arrays: list[jax.Array]) -> jax.Array:
+def _with_dtypes_of(new: optax.OptState, old: optax.OptState) -> optax.OptState:
+    old_leaves, structure = jax.tree.flatten(old)
+    pairs = zip(jax.tree.leaves(new), old_leaves, strict=True)
+    return jax.tree.unflatten(structure, [jnp.asarray(leaf, like.dtype) for leaf, like in pairs])
+
+
+def _are_all_finite(arrays: Arrays) -> jax.Array:
     """Zero times an array sums to NaN unless it is finite. Arrays of one shape share that sum, the costly part."""
     by_shape: dict[tuple[int, ...], jax.Array] = {}
     for array in arrays:
-        by_shape[array.shape] = by_shape[array.shape] + 0 * array if array.shape in by_shape else 0 * array
+        zeros = 0 * array
+        by_shape[array.shape] = by_shape[array.shape] + zeros if array.shape in by_shape else zeros
     return jnp.isfinite(sum(zeros.sum() for zeros in by_shape.values()))

@@ -1,67 +1,139 @@
-"""`EarlyStopping`, and the record from which it goes on after a checkpoint."""
+"""`EarlyStopping`."""
 
+import contextlib
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, SupportsFloat
 
 import jax
 import numpy as np
 
 from sennit.core.traversal import flatten, unflatten
+from sennit.core.types import PyTree
 from sennit.training.callbacks import Callback, Interval, Progress
 
 
 class EarlyStopping(Callback):
-    """Stop when `metric(model)` has not fallen by more than `min_delta` for `patience` checks in a row.
+    """A callback that stops the run when a value has not improved for several checks in a row.
 
-    Without a metric it watches the mean training loss since the last check. The best value and the model that
-    reached it are `.best` and `.best_model`. A `Checkpoint` holds both, and the count of checks.
+    Args:
+        metric: What to watch. By default the loss; or the name of a metric that the loss returns; or a function of
+            the model. The first two are taken on `train`'s `validation` data if there is any, and are otherwise the
+            mean over the steps since the last check.
+        patience: How many checks may pass without improvement.
+        min_delta: The least change that counts as one.
+        every: Check after this many steps, or after each `"epoch"`.
+        mode: `"max"` for a value that should rise, such as an accuracy.
+        restore_best: Make `best_model` the `.model` of `train`'s result.
+
+    Attributes:
+        best: The best value so far.
+        best_model: The model that reached it.
+
+    Example:
+        >>> loss = lambda m, target: (m["w"] - target).mean() ** 2
+        >>> stop = sn.EarlyStopping(patience=2, restore_best=True)
+        >>> model, data, held_out = {"w": jnp.zeros(())}, [jnp.array([8.0])], [jnp.array([6.0])]
+        >>> result = sn.train(loss, model, data, optax.sgd(0.25), epochs=99, validation=held_out, callbacks=[stop])
+        >>> result.step, float(result.model["w"])
+        (4, 6.0)
     """
 
     def __init__(
         self,
-        metric: Callable[[Any], Any] | None = None,
+        metric: Callable[[Any], SupportsFloat] | str | None = None,
         *,
         patience: int = 3,
         min_delta: float = 0.0,
         every: Interval = "epoch",
+        mode: Literal["min", "max"] = "min",
+        restore_best: bool = False,
     ) -> None:
         super().__init__(self._check, every)
         if patience < 1:
             raise ValueError(f"patience must be at least 1, got {patience}.")
-        self._metric, self._patience, self._min_delta = metric, patience, min_delta
-        self._start_at(0)
+        if mode not in ("min", "max"):
+            raise ValueError(f"mode must be 'min' or 'max', not {mode!r}.")
+        self._metric = metric
+        self._patience = patience
+        self._min_delta = min_delta
+        self._sign = 1 if mode == "min" else -1
+        self._restore_best = restore_best
+        self._forget(step=0)
 
-    def _during(self, progress: Progress) -> AbstractContextManager[Any]:
-        self._start_at(progress.step)
-        return super()._during(progress)
+    def state(self) -> dict[str, Any]:
+        """What a `Checkpoint` saves.
 
-    def _start_at(self, step: int) -> None:
-        self.best, self._waited, self._checked = math.inf, 0, step
-        self.best_model: Any = None
+        Returns:
+            The best value, the counts, and the arrays of the best model.
+        """
+        arrays = [] if self.best_model is None else flatten(self.best_model).arrays
+        return {"best": self.best, "waited": self._waited, "checked": self._checked, "arrays": arrays}
 
-    def _check(self, progress: Progress) -> None:
+    def restore(self, state: dict[str, Any]) -> None:
+        """Go on from a checkpoint. A run that was stopped stays stopped, unless `patience` has been raised.
+
+        Args:
+            state: What `state()` returned.
+        """
+        self.best, self._waited, self._checked = state["best"], state["waited"], state["checked"]
+        current = flatten(self._progress.model)
+        if state["arrays"]:
+            homes = [array.sharding if array.committed else None for array in current.arrays]
+            self.best_model = unflatten(current.layout, jax.device_put(state["arrays"], homes))
+        if self._waited >= self._patience:
+            self._progress.stop()
+
+    def _start(self, progress: Progress[Any]) -> None:
+        self._progress = progress
+        self._forget(progress.step)
+
+    @contextlib.contextmanager
+    def _during(self, progress: Progress[Any]) -> Iterator[None]:
+        yield
+        if self._restore_best:
+            # Steps since the last check may have found a better model still.
+            self._consider(progress)
+            progress._chosen_model = self.best_model
+
+    def _forget(self, step: int) -> None:
+        self.best = self._sign * math.inf
+        self.best_model: PyTree = None
+        self._waited = 0
+        self._checked = step
+
+    def _check(self, progress: Progress[Any]) -> None:
         if progress.step == self._checked:  # A resumed iterable may find its epoch over before it yields a batch.
             return
-        value = float(self._metric(progress.model) if self._metric else progress.losses[self._checked :].mean())
-        self._checked, self._waited = progress.step, self._waited + 1
-        if value < self.best - self._min_delta:
-            self.best, self.best_model, self._waited = value, progress.model, 0
+        has_improved = self._consider(progress)
+        self._waited = 0 if has_improved else self._waited + 1
+        self._checked = progress.step
         if self._waited >= self._patience:
             progress.stop()
 
-    def _record(self, progress: Progress) -> list[Any]:
-        """The counts, then the best model's arrays. The shapes never change, so that processes can exchange it."""
-        model = progress.model if self.best_model is None else self.best_model
-        return [np.array([self.best, self._waited, self._checked]), *flatten(model).arrays]
+    def _consider(self, progress: Progress[Any]) -> bool:
+        """Keep the current model if it is the best so far, and say whether it is."""
+        if progress.step == self._checked:
+            return False
+        value = self._measure(progress)
+        is_best = self._sign * value < self._sign * self.best - self._min_delta
+        if is_best:
+            self.best, self.best_model = value, progress.trainer.model
+        return is_best
 
-    def _resume(self, progress: Progress, record: list[Any]) -> None:
-        (best, waited, checked), *arrays = record
-        self.best, self._waited, self._checked = float(best), int(waited), int(checked)
-        if self.best < math.inf:
-            current = flatten(progress.model)
-            homes = [array.sharding if array.committed else None for array in current.arrays]
-            self.best_model = unflatten(current.layout, jax.device_put(arrays, homes))
-        if self._waited >= self._patience:
-            progress.stop()
+    def _measure(self, progress: Progress[Any]) -> float:
+        if callable(self._metric):
+            return float(self._metric(progress.trainer.model))
+        if progress._validation is not None:
+            return float(self._pick(*progress._validation.measure(progress)))
+        since = slice(self._checked, None)
+        values = self._pick(progress.losses, progress.metrics)[since]
+        values = values[np.isfinite(values)]  # The optimiser may have skipped some steps.
+        return float(values.mean()) if values.size else math.nan
+
+    def _pick(self, loss: Any, metrics: dict[str, Any]) -> Any:
+        if self._metric in metrics:
+            return metrics[self._metric]  # type: ignore[index]
+        if self._metric in (None, "loss"):
+            return loss
+        raise ValueError(f"EarlyStopping watches {self._metric!r}, but the loss returns only {['loss', *metrics]}.")

@@ -2,103 +2,142 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from sennit.core.arrays import signature
 from sennit.core.paths import Where
+from sennit.core.stateful import with_distinct_streams
 from sennit.core.traversal import flatten, unflatten
-from sennit.devices.placement import find_devices
+from sennit.core.types import Model, PyTree
+from sennit.devices.placement import Device, find_devices
+from sennit.training.batches import Batch, as_input
 from sennit.training.curvature import Curvature
 from sennit.training.engines import Engine, MeshEngine, SplitEngine
-from sennit.training.step import FAULTS, Step
+from sennit.training.loss import Loss, typed_key
+from sennit.training.state import Fault, StepOutput, TrainState
+from sennit.training.step import Step
 
-Devices = jax.sharding.Mesh | Sequence[Any] | None
+Devices = jax.sharding.Mesh | Sequence[Device] | None
+
+_WHAT_WENT_WRONG = {
+    Fault.LOSS_NOT_FINITE: "The loss is not finite",
+    Fault.UPDATE_NOT_FINITE: "The loss is finite, but its gradient or the update is not,",
+}
 
 
 class NonFiniteError(FloatingPointError):
-    """Training met NaN or infinity at `.step`, counted from 1. `.model` is the model from before that step."""
-
-    def __init__(self, message: str, step: int = 0, model: Any = None) -> None:
-        super().__init__(message)
-        self.step, self.model = step, model
-
-
-class Trainer:
-    """Trains `model` to lower `loss(model, *batch)` with any Optax optimiser.
-
-    The model may be any pytree, on one device or several. It trains in training mode, and the model that you
-    pass in stays valid. Updates to half-precision parameters are computed and accumulated in float32.
+    """Training met NaN or infinity.
 
     Args:
+        message: What was not finite.
+        step: The step at which it happened, counted from 1.
+        model: The model from before that step.
+    """
+
+    def __init__(self, message: str, step: int = 0, model: PyTree = None) -> None:
+        super().__init__(message)
+        self.step = step
+        self.model = model
+
+
+class Trainer(Generic[Model]):
+    """Trains a model one step at a time.
+
+    It trains in training mode, and the model that you pass in stays valid. Updates to half-precision parameters are
+    computed and accumulated in float32.
+
+    Args:
+        loss: `loss(model, *batch)`, which returns one number, or that and a dict of scalar metrics. If it has a
+            required keyword-only argument `key`, it gets a new random key at each step; if `step`, the number of the
+            step, from 0.
+        model: Any model, on one device or several.
+        optimizer: Any Optax optimiser.
         where: Train only these paths.
         devices: A mesh or a list of devices to split each batch over. Across processes, each passes its own
             part of the batch.
         shard: Also split parameters and optimiser state over `devices`.
         curvature: Give each parameter its own rate; see `Curvature`.
+        key: What the loss's keys are made from. By default it comes from `sn.seed`'s stream.
 
-    >>> trainer = sn.Trainer(lambda m, x: sn.losses.mse(m(x), x), sn.Dense(3, 3), optax.sgd(0.1))
-    >>> first, second = trainer.step(jnp.ones((4, 3))), trainer.step(jnp.ones((4, 3)))
-    >>> bool(second < first), trainer.steps
-    (True, 2)
+    Example:
+        >>> trainer = sn.Trainer(lambda m, x: sn.losses.mse(m(x), x), sn.Dense(3, 3), optax.sgd(0.1))
+        >>> first, second = trainer.step(jnp.ones((4, 3))), trainer.step(jnp.ones((4, 3)))
+        >>> bool(second < first), trainer.steps
+        (True, 2)
     """
 
     def __init__(
         self,
-        loss: Callable[..., Any],
-        model: Any,
+        loss: Loss,
+        model: Model,
         optimizer: optax.GradientTransformation,
         *,
         where: Where = None,
         devices: Devices = None,
         shard: bool = False,
         curvature: Curvature | None = None,
+        key: jax.Array | None = None,
     ) -> None:
-        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-            raise TypeError(f"Expected an Optax optimiser such as optax.adam(1e-3), got {optimizer!r}.")
         flat = flatten(model)
         self._layout = flat.layout
-        self._step = Step(loss, flat.layout, optimizer, where, curvature)
-        self._engine = _engine(self._step, flat.device_arrays(), devices, shard)
+        self._step = Step(loss, flat, optimizer, where, curvature, key)
+        self._engine = _engine(self._step, with_distinct_streams(flat.layout, flat.device_arrays()), devices, shard)
+        self._is_engine_chosen = False
         self._steps = 0
+        self._fault = Fault.NONE
+        self._latest: StepOutput | None = None
         self._unchecked: jax.Array | None = None
-        self._is_inspected = False
-        self._fault = 0
-        self._model: tuple[int, Any] | None = None
+        self._model_at_step: tuple[int, Model] | None = None
 
-    def step(self, *batch: Any) -> jax.Array:
-        """Take one step and return the loss from before it.
+    def step(self, *batch: PyTree) -> jax.Array:
+        """Take one step.
 
-        A loss or update that is not finite raises `NonFiniteError` and ends training. On a GPU, and for a large
-        model, the step does not wait for its result, so the error comes from the next use of the trainer.
+        Args:
+            *batch: The loss's arguments after the model. A NumPy array may be refilled as soon as this returns.
+
+        Returns:
+            The loss from before the step. Its metrics are in `metrics`.
+
+        Raises:
+            NonFiniteError: If the loss or the update is not finite, unless the optimiser skips such steps, as
+                `optax.apply_if_finite` does. On a GPU, and for a large model, the step does not wait for its result,
+                so the error comes from the next use of the trainer.
         """
-        if self._fault or not self._is_inspected:
+        if self._fault or not self._is_engine_chosen:
             self._prepare(batch)
         engine = self._engine
-        engine.carry, loss = engine.one(engine.carry, *engine.place(batch))
+        engine.carry, output = engine.one(engine.carry, *engine.place(batch))
+        self._latest = output
         if engine.waits:
-            self._check(loss)
+            self._check(output.loss)
         else:
             self._settle()
-            self._unchecked = loss
-        return loss
+            self._unchecked = output.loss
+        return output.loss
 
     @property
-    def model(self) -> Any:
+    def model(self) -> Model:
         """A copy of the current model, in the mode it was given. After a `NonFiniteError`, the last good one."""
         self._settle()
-        if self._model is None or self._model[0] != self._steps:
-            self._model = self._steps, unflatten(self._layout, self._engine.read(len(self._layout.slots)))
-        return self._model[1]
+        if self._model_at_step is None or self._model_at_step[0] != self._steps:
+            self._model_at_step = self._steps, unflatten(self._layout, self._engine.read(lambda state: state.arrays))
+        return self._model_at_step[1]
+
+    @property
+    def metrics(self) -> dict[str, jax.Array]:
+        """The metrics that the loss returned at the latest step."""
+        return {} if self._latest is None else dict(self._latest.metrics)
 
     @property
     def optimizer_state(self) -> Any:
         """A copy of the optimiser's current state."""
         self._settle()
-        return self._step.state_treedef.unflatten(self._engine.read()[len(self._layout.slots) : -1])
+        return self._engine.read(lambda state: state.optimizer)
 
     @property
     def steps(self) -> int:
@@ -106,68 +145,106 @@ class Trainer:
         self._settle()
         return self._steps
 
-    def restore(self, model: Any, optimizer_state: Any, steps: int) -> None:
-        """Continue from an earlier `model`, `optimizer_state` and `steps` of this trainer or its like."""
-        flat = flatten(model)
-        arrays = [*flat.arrays, *jax.tree.leaves(optimizer_state), np.zeros((), np.int32)]
+    @property
+    def key(self) -> jax.Array | None:
+        """The key that is folded with each step's number to give the loss its key; None if the loss takes none."""
+        data = self._engine.read(lambda state: state.key)
+        return None if data is None else self._step.key_from(jnp.asarray(np.asarray(data)))
+
+    def model_from(self, choose: Callable[[Any, Any], PyTree]) -> Model:
+        """The current model with other parameters that the optimiser keeps, such as an average.
+
+        Args:
+            choose: `choose(optimizer_state, params)` returns a tree like `params`, which is the model as the optimiser
+                sees it. `optax.contrib.schedule_free_eval_params` is such a function.
+
+        Returns:
+            The model with those parameters, and its own `State` and frozen parts.
+        """
+        step, arrays = self._step, flatten(self.model).arrays
+        chosen = choose(step.optimizer.own_state(self.optimizer_state), step.trained.tree(step.values(arrays)))
+        return unflatten(self._layout, step.with_values(arrays, step.trained.values(chosen)))
+
+    def restore(self, model: Model, optimizer_state: Any, steps: int, key: jax.Array | None = None) -> None:
+        """Continue from an earlier point of this trainer or its like.
+
+        Args:
+            model: What `model` was then.
+            optimizer_state: What `optimizer_state` was then.
+            steps: What `steps` was then.
+            key: What `key` was then. By default this trainer keeps its own.
+        """
+        flat, specs = flatten(model), self._engine.specs
         if (flat.layout.paths, flat.layout.slots) != (self._layout.paths, self._layout.slots):
             raise ValueError("The model to restore does not have the trainer's parameters, frozen and sparse alike.")
-        if len(arrays) != len(self._engine.specs):
+        leaves, expected = jax.tree.leaves(optimizer_state), jax.tree.leaves(specs.optimizer)
+        if len(leaves) != len(expected):
             raise ValueError("The optimiser state to restore comes from a different optimiser.")
-        for index, (array, spec) in enumerate(zip(arrays, self._engine.specs)):
+        names = [*self._layout.paths, *["The optimiser state"] * len(leaves)]
+        for name, array, spec in zip(names, [*flat.arrays, *leaves], [*specs.arrays, *expected]):
             if signature(array) != signature(spec):
-                name = self._layout.paths[index] if index < len(flat.cells) else "The optimiser state"
                 raise ValueError(f"{name} is {signature(spec)} in the trainer, but {signature(array)} to restore.")
-        self._engine.write(arrays)
-        self._steps, self._fault, self._unchecked, self._model = steps, 0, None, None
+        key_data = self._engine.read(lambda state: state.key)
+        if key is not None and key_data is not None:
+            key_data = jax.random.key_data(typed_key(key))
+        arrays = with_distinct_streams(self._layout, flat.arrays)
+        state = TrainState(arrays, leaves, key_data, np.int32(steps), np.int32(Fault.NONE))  # type: ignore[arg-type]
+        self._engine.write(jax.tree.map(as_input, state))
+        self._steps = steps
+        self._fault = Fault.NONE
+        self._latest = self._unchecked = self._model_at_step = None
 
-    def _prepare(self, batch: Any) -> None:
+    def _prepare(self, batch: Batch) -> None:
+        """Only a trace of the loss shows whether it moves arrays to another device."""
         if self._fault:
             raise self._error()
-        if self._engine.moves_away(self._engine.place(batch)):
-            carry = self._engine.read()
-            self._engine = SplitEngine(self._step, carry[: len(self._layout.slots)])
-            self._engine.write(carry)
-        self._is_inspected = True
+        if self._engine.needs_several_devices(self._engine.place(batch)):
+            state = self._engine.read(lambda state: state)
+            self._engine = SplitEngine(self._step, state.arrays)
+            self._engine.write(state)
+        self._is_engine_chosen = True
 
-    def _can_loop(self, batch: Any) -> bool:
-        batch = self._read(batch)
+    def _can_loop(self, batch: Batch) -> bool:
         self._prepare(batch)
-        return self._engine.can_loop(batch)
+        return self._engine.can_loop(self._engine.place(batch))
 
-    def _read(self, batch: Any) -> Any:
-        """A batch from a `Feed`, of which each process reads only its own rows."""
-        return self._engine.place(batch, unread=True)
-
-    def _run(self, stack: Any, count: int) -> np.ndarray:
-        """Take `count` steps in one call, on the first batches of `stack`, and return their losses."""
+    def _run(self, stack: Batch, count: int) -> StepOutput:
+        """Take `count` steps in one call, on the first batches of `stack`."""
         self._settle()
         engine = self._engine
-        engine.carry, losses = engine.many(engine.carry, engine.place(stack, stacked=True), count)
-        losses = np.asarray(losses)[:count].copy()
-        good = int(np.isfinite(losses).sum())
-        self._steps += good
-        if good < count:
-            self._fail()
-        return losses
+        engine.carry, outputs = engine.many(engine.carry, engine.place(stack, stacked=True), count)
+        outputs = jax.tree.map(lambda column: np.asarray(column)[:count].copy(), outputs)
+        if not np.isfinite(outputs.loss).all():
+            self._raise_any_fault()
+        self._steps += count
+        self._latest = jax.tree.map(lambda column: column[-1], outputs)
+        return outputs
 
     def _settle(self) -> None:
+        """Check the step that was not waited for."""
         if self._unchecked is not None:
             loss, self._unchecked = self._unchecked, None
             self._check(loss)
 
     def _check(self, loss: jax.Array) -> None:
         if not math.isfinite(np.asarray(loss)):
-            self._fail()
+            self._raise_any_fault()
         self._steps += 1
 
-    def _fail(self) -> None:
-        self._fault = int(self._engine.read()[-1])
-        raise self._error()
+    def _raise_any_fault(self) -> None:
+        """A loss that is not finite is no fault if the optimiser has skipped its step."""
+        fault, steps = self._engine.read(lambda state: (state.fault, state.step))
+        self._fault = Fault(int(fault))
+        if self._fault:
+            self._steps = int(steps)
+            raise self._error()
 
     def _error(self) -> NonFiniteError:
+        what = _WHAT_WENT_WRONG[self._fault]
+        if self._step.optimizer.skips_bad_steps(self._engine.specs.optimizer):
+            what = "The optimiser let through an update that is not finite"
         message = (
-            f"{FAULTS[self._fault]} at step {self._steps + 1}, so training has stopped. Look for NaN in the data, "
+            f"{what} at step {self._steps + 1}, so training has stopped. Look for NaN in the data, "
             "or lower the learning rate. The last good model is this error's .model."
         )
         return NonFiniteError(message, self._steps + 1, self.model)

@@ -1,0 +1,68 @@
+"""Spreading arrays over a row of devices, which may belong to several processes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from sennit.core.types import Model
+from sennit.devices.processes import through_numpy
+
+
+def copied(arrays: Model, placement: Any = None) -> Model:
+    """Copies that share no buffer with `arrays`. `placement` is a device or a sharding, or a tree of them."""
+    # In two moves, since one that spreads an array over more devices keeps its first buffer despite `may_alias`.
+    return jax.device_put(jax.device_put(arrays, placement), placement, may_alias=False)
+
+
+class DeviceRow:
+    """A mesh with one axis, along which batches are cut.
+
+    Args:
+        devices: The devices in order.
+        shard: Cut parameters too, in place of giving each device a copy.
+    """
+
+    def __init__(self, devices: Sequence[jax.Device], shard: bool) -> None:
+        self.mesh = Mesh(np.array(devices), ("samples",))
+        self.spans_processes = len({device.process_index for device in devices}) > 1
+        self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        self._shard = shard
+
+    def cut_along(self, axis: int) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, "samples"))
+
+    def for_parameter(self, shape: tuple[int, ...]) -> NamedSharding:
+        """A parameter is cut along its longest axis that divides evenly, if it is to be cut at all."""
+        axes = [axis for axis, length in enumerate(shape) if length % self.mesh.size == 0]
+        if not (self._shard and axes):
+            return self.replicated
+        return self.cut_along(max(axes, key=shape.__getitem__))
+
+    def for_batch(self, shape: tuple[int, ...], axis: int) -> NamedSharding:
+        """A batch that does not divide evenly, such as a short last one, is computed whole on every device."""
+        divides = len(shape) > axis and shape[axis] % self.mesh.size == 0
+        return self.cut_along(axis) if divides else self.replicated
+
+    def spread(self, array: jax.Array, sharding: Sharding) -> jax.Array:
+        """A copy of an array that every process holds whole."""
+        spread = functools.partial(copied, placement=sharding)
+        # From NumPy, JAX checks that all processes hold the same values.
+        return through_numpy(spread, array) if self.spans_processes else spread(array)
+
+    def spread_batch(self, array: Any, axis: int) -> jax.Array:
+        """Cut an array whose samples lie along `axis`. With several processes, it holds this process's samples."""
+        shape = np.shape(array)
+        if isinstance(array, jax.Array) and not array.is_fully_addressable:
+            return array
+        if not self.spans_processes:
+            return jax.device_put(array, self.for_batch(shape, axis))
+        if len(shape) <= axis:
+            return jax.device_put(np.asarray(array), self.replicated)
+        local = len(self.mesh.local_devices)
+        if shape[axis] % local:
+            raise ValueError(f"This process's {shape[axis]} samples do not divide among its {local} devices.")
+        return jax.make_array_from_process_local_data(self.cut_along(axis), np.asarray(array))

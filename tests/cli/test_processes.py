@@ -1,6 +1,7 @@
 """Real processes: killed, signalled, out of room, and two at once on the loopback interface."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -130,6 +131,11 @@ def pair(start, out, *flags, **options):
 
 @on_loopback
 def test_two_processes_survive_the_death_of_either_and_equal_one(start, matrix, tmp_path):
+    # Each process finds the outliers in its own share, and here one share is empty.
+    rows, matrix = np.load(matrix), tmp_path / "outliers.npy"
+    rows[[5, 300, 599]] *= 100
+    np.save(matrix, rows)
+    start = functools.partial(start, data=matrix)
     for victim in (1, 0):
         goal, processes = saved_step(tmp_path / "0") + 20, pair(start, tmp_path, "--resume", "--checkpoint-every", 5)
         wait_for_step(tmp_path / "0", goal, processes[0])
@@ -139,6 +145,7 @@ def test_two_processes_survive_the_death_of_either_and_equal_one(start, matrix, 
         assert "another process" in errors
     steps = str(saved_step(tmp_path / "0") + 50)
     assert [finish(process)[0] for process in pair(start, tmp_path, "--resume", "--steps", steps)] == [0, 0]
+    assert json.loads((tmp_path / "0/metrics.json").read_text())["outliers"] == 3
     assert run(["train", str(matrix), "--out", str(tmp_path / "one"), *OPTIONS, "--steps", steps]) == 0
     assert_same(sn.load(tmp_path / "0/model.safetensors"), sn.load(tmp_path / "one/model.safetensors"), atol=1e-4)
 

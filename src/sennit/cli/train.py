@@ -55,7 +55,8 @@ def train(
     samples: Annotated[int | None, Option(min=10, help="Patches to draw from images.", show_default="50000")] = None,
     rows: flags.AsRows = None,
     validation: Annotated[
-        list[Path] | None, Option(help="Data to judge the model on.", show_default="a tenth is held out")
+        list[Path] | None,
+        Option(metavar="PATH", help="Data to judge the model on.", show_default="a tenth is held out"),
     ] = None,
     columns: Annotated[
         list[str] | None, Option(metavar="A,B", help="The columns of a table to use.", show_default="all numbers")

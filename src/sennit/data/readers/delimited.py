@@ -21,7 +21,7 @@ from sennit.data.tables import Column, Table, cells_on_disk
 _SEPARATORS = "\t;|,"
 _RECORDS_FOR_SEPARATOR = 50
 _RECORDS_FOR_LAYOUT = 200
-_CELLS_AT_ONCE = 1 << 17
+_CELLS_AT_ONCE = 1 << 14
 
 
 class _Record(NamedTuple):
@@ -110,7 +110,7 @@ class _ColumnParser:
         if self._notation is DECIMAL_COMMA or "_" in "".join(cells):  # Python would read the label 12_34 as 1234.
             return None
         try:
-            return np.array(cells, float)
+            return np.fromiter(map(float, cells), float, len(cells))
         except ValueError:
             return None
 
@@ -125,7 +125,7 @@ class _ColumnParser:
 
 def _blocks(path: Path, records: Iterator[_Record], parsers: list[_ColumnParser]) -> Iterator[np.ndarray]:
     width = len(parsers)
-    while block := list(itertools.islice(records, max(64, _CELLS_AT_ONCE // width))):
+    while block := list(itertools.islice(records, max(256, _CELLS_AT_ONCE // width))):
         lines = [record.line for record in block]
         columns = zip(*(_of_width(path, record, width) for record in block))
         yield np.stack([parser.parse(cells, lines) for parser, cells in zip(parsers, columns)], axis=1)

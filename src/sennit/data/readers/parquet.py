@@ -19,9 +19,12 @@ _NUMBERS = {"boolean", "float", "double", "decimal", *_INTEGERS, *(f"u{name}" fo
 
 
 def connect(path: Path) -> "DuckDBPyConnection":
-    """A database in memory that fetches no extension, and writes no file of its own."""
-    config = {"autoinstall_known_extensions": False, "temp_directory": ""}
-    return library("duckdb", "parquet", path).connect(config=config)
+    """A database in memory that fetches no extension, writes no file of its own, and keeps little of what it reads."""
+    config = {"autoinstall_known_extensions": False, "temp_directory": "", "threads": 1}
+    database = library("duckdb", "parquet", path).connect(config=config)
+    database.execute("SET enable_progress_bar = false")
+    database.execute("SET enable_external_file_cache = false")
+    return database
 
 
 def as_pattern(path: Path) -> str:

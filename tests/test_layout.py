@@ -86,3 +86,13 @@ def test_imports_run_one_way():
 )
 def test_each_way_of_importing_is_seen(text, upward):
     assert upward_imports("sennit.data.example", text, "sennit.data") == upward
+
+
+def test_a_renamed_experimental_name_of_jax_cannot_break_the_import():
+    eager = {
+        f"{name} imports {imported}"
+        for name, path in FILES.items()
+        for imported in imports(run_on_import(ast.parse(path.read_text("utf-8"))), package_of(path))
+        if imported.startswith("jax.experimental")
+    }
+    assert eager == set()

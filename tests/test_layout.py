@@ -58,9 +58,10 @@ def upward_imports(module, text, package):
 
 
 def run_on_import(node):
-    """The statements outside functions."""
+    """The statements outside functions, less those that only a type checker reads."""
     for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.FunctionDef):
+        is_for_types = isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING"
+        if not isinstance(child, ast.FunctionDef) and not is_for_types:
             yield child
             yield from run_on_import(child)
 

@@ -33,6 +33,7 @@ nav:
   - writing-a-penalty.md
   - preprocessing.md
   - estimators.md
+  - restoration.md
   - command-line.md
   - data.md
   - writing-a-reader.md

@@ -13,6 +13,7 @@ SUITES = {
     "conv": "convolutional networks",
     "sparse": "lasso, convolutional lasso, dictionary learning and ConvPSD",
     "encoders": "PSD and LISTA against the solvers, with pictures",
+    "restoration": "denoising and inpainting",
     "defaults": "each model of the command line with its defaults, with pictures",
     "scale": "time and memory of the command line at ten times the data",
 }

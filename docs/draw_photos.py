@@ -1,4 +1,4 @@
-"""Draws the pictures of photos.md and prints the tables of choosing.md. Run it as `python docs/draw_photos.py`."""
+"""Draws the pictures of photos.md, choosing.md and restoration.md, and prints the tables of choosing.md."""
 
 import contextlib
 import re
@@ -33,7 +33,7 @@ def sheet(tiles, columns, signed=True):
 
 
 def save(name, panels, zoom):
-    gap = np.ones((len(panels[0]), 6))
+    gap = np.ones_like(panels[0][:, :6])
     picture = np.hstack([part for panel in panels for part in (gap, panel)][1:])
     pixels = np.uint8(np.round(picture.clip(0, 1) * 255)).repeat(zoom, axis=0).repeat(zoom, axis=1)
     Image.fromarray(pixels).save(DOCS / "pictures" / name, optimize=True)
@@ -46,6 +46,11 @@ def draw_the_walk(page):
     used = np.count_nonzero(page.codes, axis=1).reshape(58, 58)
     use = np.pad(np.kron(used / used.max(), np.ones((4, 4))), 4, mode="edge")
     save("photos-codes.png", [page.photo, page.rebuilt, use], 1)
+
+
+def draw_restoration(page):
+    save("restoration-denoise.png", [image / 255 for image in (page.noisy, page.denoised, page.photo)], 1)
+    save("restoration-inpaint.png", [image / 255 for image in (page.damaged, page.filled, page.photo)], 1)
 
 
 def sweep(page):
@@ -73,3 +78,4 @@ if __name__ == "__main__":
     walk = run_page("photos.md")
     draw_the_walk(walk)
     sweep(walk)
+    draw_restoration(run_page("restoration.md"))

@@ -10,6 +10,7 @@ SOURCE = Path(__file__).parent.parent / "src"
 FROM_THE_TOP = [
     {"cli"},
     {"recipes"},
+    {"unsup.restoration"},
     {"unsup.models"},
     {"unsup.solvers"},
     {"unsup.preprocessing"},

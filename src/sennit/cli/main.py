@@ -10,7 +10,9 @@ import jax
 import typer
 
 from sennit.cli.decode import decode
+from sennit.cli.denoise import denoise
 from sennit.cli.encode import encode
+from sennit.cli.inpaint import inpaint
 from sennit.cli.inspect import inspect
 from sennit.cli.messages import logged_warnings_shown, printable, say
 from sennit.cli.train import train
@@ -25,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     help="Learn sparse codes from images, arrays and tables.",
 )
-for command in (train, encode, decode, inspect):
+for command in (train, encode, decode, inspect, denoise, inpaint):
     app.command()(command)
 
 

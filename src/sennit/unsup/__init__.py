@@ -15,6 +15,9 @@ from sennit.unsup.preprocessing.components import PCA, pca
 from sennit.unsup.preprocessing.contrast import LocalContrastNorm, PatchNorm
 from sennit.unsup.preprocessing.patches import assemble_patches, grid_patches, sample_patches
 from sennit.unsup.preprocessing.whitening import pca_whitening, standardization, zca_whitening
+from sennit.unsup.restoration.denoising import denoise
+from sennit.unsup.restoration.inpainting import inpaint
+from sennit.unsup.restoration.noise import estimate_noise
 from sennit.unsup.solvers.backtracking import FistaResult, fista
 from sennit.unsup.solvers.convergence import ConvergenceWarning
 from sennit.unsup.solvers.lassos import conv_lasso, lasso
@@ -58,8 +61,11 @@ __all__ = [
     "Whitening",
     "assemble_patches",
     "conv_lasso",
+    "denoise",
+    "estimate_noise",
     "fista",
     "grid_patches",
+    "inpaint",
     "kmeans",
     "lasso",
     "learn_dictionary",

@@ -1,0 +1,52 @@
+"""Working on a large picture one tile at a time, so that the memory needed does not grow with it."""
+
+import contextlib
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+TILE = 1024
+# Farther than a patch is sought, so that a pixel at a tile's edge has all the company it would have with no tiles.
+MARGIN = 40
+
+Region = tuple[slice, slice]
+
+
+class Tile(NamedTuple):
+    """A part of a picture."""
+
+    core: Region  # The pixels that this tile is responsible for.
+    context: Region  # Those with their margin.
+    core_in_context: Region
+
+
+def tiles(height: int, width: int) -> list[Tile]:
+    """Tiles of nearly equal size whose cores cover the picture once, row by row."""
+    spans = itertools.product(_spans(height), _spans(width))
+    return [Tile(*zip(down, across)) for down, across in spans]
+
+
+def _spans(length: int) -> Iterator[tuple[slice, slice, slice]]:
+    count = math.ceil(length / TILE)
+    for start, stop in itertools.pairwise(length * n // count for n in range(count + 1)):
+        first = max(start - MARGIN, 0)
+        yield slice(start, stop), slice(first, min(stop + MARGIN, length)), slice(start - first, stop - first)
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int, show: bool | None) -> Iterator[Callable[[], None]]:
+    """A function to call after each of `total` steps. By default there is a bar if standard error is a terminal."""
+    if show is None:
+        show = sys.stderr.isatty()
+    if not show:
+        yield lambda: None
+        return
+
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True)) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda: bar.advance(task)

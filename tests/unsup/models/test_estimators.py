@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from sklearn.base import clone
-from sklearn.linear_model import Lasso, LogisticRegression
+from sklearn.linear_model import ElasticNet, Lasso, LogisticRegression, orthogonal_mp
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
@@ -125,6 +125,38 @@ def test_dictionary_codes_are_those_of_the_lasso(center):
     np.testing.assert_allclose(estimator.transform(x), expected, atol=5e-3)
     rebuilt = expected @ estimator.components_ + estimator.intercept_
     np.testing.assert_allclose(estimator.inverse_transform(expected), rebuilt, atol=1e-5)
+
+
+def test_elastic_net_codes_are_those_of_scikit_learn():
+    x = ROWS[:100] + 10
+    estimator = DictionaryEstimator(8, alpha=0.2, l2=0.6, steps=10, tol=1e-6, random_state=0).fit(x)
+    net = ElasticNet(0.8 / 16, l1_ratio=0.25, fit_intercept=False, tol=1e-10)
+    expected = net.fit(np.float64(estimator.components_.T), (x - x.mean(axis=0)).T).coef_
+    np.testing.assert_allclose(estimator.transform(x), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [({"k": 3}, {"n_nonzero_coefs": 3}), ({"error": 0.3}, {"tol": 0.3})])
+def test_greedy_codes_are_those_of_scikit_learn(ours, theirs):
+    x = ROWS[:100] + 10
+    estimator = DictionaryEstimator(32, steps=10, random_state=0, **ours).fit(x)
+    expected = orthogonal_mp(np.float64(estimator.components_.T), (x - x.mean(axis=0)).T, **theirs).T
+    np.testing.assert_allclose(estimator.transform(x), expected, atol=1e-3)
+    with pytest.raises(ValueError, match="alpha and l2 must be left out"):
+        estimator.set_params(alpha=1.0).fit(x)
+
+
+def test_greedy_codes_pass_the_checks_of_scikit_learn():
+    results = check_estimator(DictionaryEstimator(3, k=2, steps=3, batch_size=8), on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 40
+
+
+@pytest.mark.parametrize("atoms_too", [True, False])
+def test_codes_and_atoms_are_kept_nonnegative(atoms_too):
+    x = ROWS + 0.1
+    estimator = DictionaryEstimator(8, nonnegative=True, nonnegative_atoms=atoms_too, steps=10, random_state=0).fit(x)
+    assert estimator.transform(x).min() == 0
+    assert not estimator.intercept_.any()
+    assert (estimator.components_.min() >= 0) == atoms_too
 
 
 def test_a_few_outliers_do_not_set_the_default_alpha():

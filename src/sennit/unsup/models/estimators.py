@@ -36,6 +36,7 @@ from sennit.unsup.preprocessing.affine import Standardize
 from sennit.unsup.preprocessing.samples import require_unmasked
 from sennit.unsup.preprocessing.units import Units, natural_units
 from sennit.unsup.preprocessing.whitening import as_state
+from sennit.unsup.solvers.lassos import lasso
 
 Coder: TypeAlias = SparseCoder | SparseAutoEncoder
 RandomState: TypeAlias = int | np.random.RandomState | None
@@ -159,14 +160,21 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
 class DictionaryEstimator(_Estimator):
     """`learn_dictionary` as a scikit-learn transformer. The code z of a row x minimises
 
-        ½‖x − intercept_ − z · components_‖² + alpha ‖z‖₁
+        ½‖x − intercept_ − z · components_‖² + alpha ‖z‖₁ + ½ l2 ‖z‖²
+
+    With `k` or `error` there is no penalty, and the code comes from `omp`.
 
     Args:
         n_components: The number of atoms; by default, of features.
         alpha: The penalty's weight, in the data's units. By default it is the deviation of a feature.
+        l2: The elastic net's weight, which shares a code among like atoms. It applies in `transform` alone.
+        k: In place of `alpha`: the most atoms for a row.
+        error: In place of `alpha`: the squared residual at which a row takes no more atoms.
         nonnegative: Keep the codes at zero or above.
-        center: Whether `intercept_` is the mean row, or zero. By default it is the mean, except with `nonnegative`,
-            or if `alpha` is given and the mean is at most five times as long as the rows' distance from it.
+        nonnegative_atoms: Keep the atoms so. By default they are with `nonnegative`, unless the data is signed.
+        center: Whether `intercept_` is the mean row, or zero. By default it is the mean, except if anything is kept
+            non-negative, or if `alpha` is given and the mean is at most five times as long as the rows' distance
+            from it.
         steps: How many batches to learn from.
         batch_size: Rows to a batch.
         tol: The relative error of the objective that `transform` allows.
@@ -177,12 +185,22 @@ class DictionaryEstimator(_Estimator):
         (4, 6)
     """
 
+    # A pickle may lack these settings.
+    l2: float = 0.0
+    k: int | None = None
+    error: float | None = None
+    nonnegative_atoms: bool | None = None
+
     def __init__(
         self,
         n_components: int | None = None,
         *,
         alpha: float | None = None,
+        l2: float = 0.0,
+        k: int | None = None,
+        error: float | None = None,
         nonnegative: bool = False,
+        nonnegative_atoms: bool | None = None,
         center: bool | None = None,
         steps: int = 200,
         batch_size: int = 512,
@@ -191,7 +209,11 @@ class DictionaryEstimator(_Estimator):
     ) -> None:
         self.n_components = n_components
         self.alpha = alpha
+        self.l2 = l2
+        self.k = k
+        self.error = error
         self.nonnegative = nonnegative
+        self.nonnegative_atoms = nonnegative_atoms
         self.center = center
         self.steps = steps
         self.batch_size = batch_size
@@ -201,22 +223,33 @@ class DictionaryEstimator(_Estimator):
     def _learn(self, rows: np.ndarray, n_code: int, seed: int) -> SparseCoder:
         _require_weight("tol", self.tol)
         check_scalar(self.nonnegative, "nonnegative", (bool, np.bool_, Integral))
-        origin, scale = self._units(rows, keep_origin=self.nonnegative)
+        _require_weight("l2", self.l2, may_be_zero=True)
+        is_pursuit = self.k is not None or self.error is not None
+        if is_pursuit and (self.alpha is not None or self.l2):
+            raise ValueError("k and error give codes with no penalty, so alpha and l2 must be left out.")
+        origin, scale = self._units(rows, keep_origin=bool(self.nonnegative or self.nonnegative_atoms))
         if origin.any():
             rows = rows - origin.astype(rows.dtype)
         model = learn_dictionary(
             rows,
             n_code,
-            self._alpha(default=scale),
+            None if is_pursuit else self._alpha(default=scale),
+            k=self.k,
+            error=self.error,
             steps=self.steps,
             batch_size=self.batch_size,
             nonnegative=self.nonnegative,
+            nonnegative_atoms=self.nonnegative_atoms,
             seed=seed,
         )
         return _with_intercept(model, origin)
 
     def _encode(self, rows: np.ndarray) -> jax.Array:
-        return self.model_.infer(rows, tol=self.tol)
+        model = self.model_
+        if not self.l2:
+            return model.infer(rows, tol=self.tol)
+        centred = rows - self.intercept_
+        return lasso(centred, model.atoms, model.lam, l2=self.l2, nonnegative=model.nonnegative, tol=self.tol)
 
 
 class PSDEstimator(_Estimator):

@@ -11,7 +11,9 @@ import sennit as sn
 
 def solution(network, x):
     """u at one point. The factor makes both boundary values exact."""
-    return x * (1 - x) * network(jnp.reshape(2 * x - 1, (1, 1)))[0, 0]
+    # By default a GPU multiplies matrices to about three digits, and this answer is good to five.
+    with jax.default_matmul_precision("highest"):
+        return x * (1 - x) * network(jnp.reshape(2 * x - 1, (1, 1)))[0, 0]
 
 
 def loss(network, points):

@@ -23,6 +23,8 @@ nav:
   - Tour: index.md
   - ties.md
   - training.md
+  - writing-a-callback.md
+  - recipes.md
   - layers.md
   - writing-a-layer.md
   - devices.md

@@ -35,9 +35,9 @@ class _Refinement(NamedTuple):
 _FIRST_GROUPING = Grouping(size=7, members=64, stride=6, radius=12)
 _FIRST_SHARPENINGS = 5
 _GREY = (
-    _Refinement(Grouping(size=8, members=48, stride=5, radius=26), feedback=0.6, caution=1.4),
-    _Refinement(Grouping(size=7, members=56, stride=5, radius=26), feedback=0.3, caution=2.0),
-    _Refinement(Grouping(size=6, members=64, stride=5, radius=26), feedback=0.15, caution=2.8),
+    _Refinement(Grouping(size=8, members=48, stride=6, radius=26), feedback=0.6, caution=1.4),
+    _Refinement(Grouping(size=7, members=56, stride=6, radius=26), feedback=0.3, caution=2.0),
+    _Refinement(Grouping(size=6, members=64, stride=6, radius=26), feedback=0.15, caution=2.8),
 )
 _COLOR = (
     _Refinement(Grouping(size=8, members=48, stride=6, radius=26), feedback=0.6, caution=1.4),

@@ -137,6 +137,29 @@ def test_constraints_are_honoured(constraints):
     assert (result.success, float(result.model["w"])) == (True, pytest.approx(1, abs=1e-4))
 
 
+@pytest.mark.parametrize("unit", [1e-6, 1e-9])
+def test_tiny_data_is_fitted_like_any_other(unit):
+    x = unit * jnp.array([[1.0, -4.0], [3.0, 2.0]])
+    result = sn.minimize(lambda m, x: jnp.mean((m["w"][None] - x) ** 2), {"w": jnp.zeros(2)}, x)
+    assert result.success
+    np.testing.assert_allclose(result.model["w"] / unit, [2, -1], rtol=1e-3)
+
+
+@pytest.mark.parametrize("start", [0.0, 2.0])
+def test_a_tiny_loss_is_minimised_under_constraints(start):
+    def loss(model):
+        return 1e-8 * jnp.sum((model["w"] - 2) ** 2)
+
+    result = sn.minimize(loss, {"w": jnp.full(2, start)}, constraints=LinearConstraint([[1.0, 0]], ub=1))
+    assert (result.success, result.loss) == (True, pytest.approx(1e-8, rel=1e-3))
+    np.testing.assert_allclose(result.model["w"], [1, 2], atol=1e-2)
+
+
+def test_scipys_own_way_to_pass_arguments_is_answered_with_ours():
+    with pytest.raises(TypeError, match=r"args= itself.*minimize\(loss, model, \*args\)"):
+        sn.minimize(rosenbrock, start(), args=(1,))
+
+
 def test_a_method_that_would_ignore_a_restriction_is_refused():
     with pytest.raises(ValueError, match="L-BFGS-B would ignore constraints.*SLSQP"):
         sn.minimize(rosenbrock, start(), method="L-BFGS-B", constraints=LinearConstraint([[1.0, 0]], ub=0))

@@ -22,6 +22,7 @@ _WITHOUT_GRADIENT = {"nelder-mead", "powell", "cobyla", "cobyqa"}
 _WITH_PRODUCTS = {"newton-cg", "trust-ncg", "trust-krylov", "trust-constr"}
 _WITH_HESSIAN = {"dogleg", "trust-exact"}
 _MOST_RESTARTS = 5
+_SMALL_CHANGE = 1e-2
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Minimum(Generic[Model]):
         success: Whether that is a minimum.
         message: Why the search ended.
         iterations: SciPy's iterations, over all restarts.
-        scipy: SciPy's own last result.
+        scipy: SciPy's own last result. Under constraints, SciPy is shown a very small loss scaled up.
     """
 
     model: Model
@@ -71,6 +72,11 @@ def minimize(
     """
     from scipy import optimize
 
+    if taken := sorted(scipy.keys() & {"args", "jac", "x0"}):
+        raise TypeError(
+            f"minimize sets SciPy's {taken[0]}= itself. It starts from the model, finds the derivatives, and passes "
+            "the loss what follows the model: minimize(loss, model, *args)."
+        )
     objective = Objective(loss, model, args, where)
     if not objective.start.size:
         raise ValueError("The model has no trainable parameters to minimise over.")
@@ -86,20 +92,25 @@ def minimize(
         message = "The loss or its gradient is not finite at the start."
         return Minimum(model, float(first_value), success=False, message=message, iterations=0, scipy=None)
 
+    # With constraints SciPy's verdict stands, and its tolerances suit only a loss of about unit size.
+    unit = _unit_of_loss(evaluate, start, first_value) if scipy.get("constraints") else 1.0
+
     def guarded(vector: np.ndarray) -> float | tuple[float, np.ndarray]:
         value, gradient = evaluate(vector)
         if not (np.isfinite(value) and np.isfinite(gradient).all()):
             # A line search backs away from a high value, but loses its way on NaN.
             value, gradient = first_value + 1 + abs(first_value), np.zeros_like(gradient)
-        return float(value) if name in _WITHOUT_GRADIENT else (float(value), gradient)
+        if name in _WITHOUT_GRADIENT:
+            return float(value) / unit
+        return float(value) / unit, gradient / unit
 
     product = _for_scipy(objective.product, objective)
     derivatives: dict[str, Any] = {} if name in _WITHOUT_GRADIENT else {"jac": True}
     if name in _WITH_PRODUCTS:
-        derivatives["hessp"] = product
+        derivatives["hessp"] = lambda vector, direction: product(vector, direction) / unit
     elif name in _WITH_HESSIAN:
         derivatives["hess"] = _for_scipy(objective.hessian, objective)
-    check = MinimumCheck(evaluate, product, objective.epsilon, scipy)
+    check = MinimumCheck(evaluate, product, objective.epsilon, scipy, float(first_value))
     iterations = 0
     for _ in range(1 + _MOST_RESTARTS):
         result = optimize.minimize(guarded, start, method=method, **derivatives, **scipy)
@@ -112,6 +123,14 @@ def minimize(
     _warn_of_broken_constraints(fitted, where)
     value, _ = evaluate(result.x)
     return Minimum(fitted, float(value), verdict.success, verdict.message, iterations, result)
+
+
+def _unit_of_loss(evaluate: Callable[..., Any], start: Any, first_value: float) -> float:
+    """1, unless the loss changes very little around the start: then that change."""
+    direction = np.random.default_rng(0).normal(size=len(start))
+    move = direction / np.linalg.norm(direction) * (1 + np.linalg.norm(start))
+    change = np.abs([evaluate(point)[0] - first_value for point in (start + move, start - move)]).max()
+    return float(change) if 0 < change < _SMALL_CHANGE else 1.0
 
 
 def _value_and_gradient(objective: Objective, *, needs_gradient: bool) -> Callable[..., tuple[jax.Array, jax.Array]]:

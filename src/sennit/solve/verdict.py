@@ -27,6 +27,7 @@ class MinimumCheck:
         product: Gives the Hessian at a point times a direction.
         epsilon: The relative rounding error of the loss.
         options: SciPy's keywords.
+        first_value: The loss where the search began.
     """
 
     def __init__(
@@ -35,7 +36,9 @@ class MinimumCheck:
         product: Callable[[np.ndarray, np.ndarray], np.ndarray],
         epsilon: float,
         options: dict[str, Any],
+        first_value: float,
     ) -> None:
+        self._first_value = first_value
         self._evaluate = evaluate
         self._product = product
         self._epsilon = epsilon
@@ -51,13 +54,19 @@ class MinimumCheck:
         may_be_a_minimum = result.success or any(sign in message.lower() for sign in _ROUNDING_SIGNS)
         if self._is_constrained or not may_be_a_minimum:
             return Verdict(bool(result.success), message)
+        better_start = None
         for direction in (self._newton_step(result.x, gradient), -gradient):
-            if direction.any() and (objection := self._search(result.x, float(value), direction, message)):
-                return objection
-        return Verdict(True, message if result.success else "Converged as far as the model's precision allows.")
+            if direction.any() and (finding := self._search(result.x, float(value), direction, message)):
+                if not finding.success:
+                    return finding
+                if better_start is None:
+                    better_start = finding.better_start
+        if not result.success:
+            message = "Converged as far as the model's precision allows."
+        return Verdict(True, message, better_start)
 
     def _search(self, x: np.ndarray, value: float, direction: np.ndarray, message: str) -> Verdict | None:
-        """The reason why `x` is no minimum, if this direction shows one."""
+        """The reason why `x` is no minimum, or a point that is worth going on from, if this direction shows one."""
         longest = direction / np.linalg.norm(direction) * (1 + np.linalg.norm(x)) / 4
         moves = [direction, -longest, *(longest * 4.0**-power for power in range(_TRIAL_STEPS))]
         points = np.clip(x + np.array(moves), *self._limits)
@@ -67,11 +76,14 @@ class MinimumCheck:
             return Verdict(False, "SciPy stopped at the edge of the region where the loss is defined.")
         changes = np.nan_to_num(changes, nan=0, posinf=0, neginf=-np.inf)
         scale = np.abs(changes[1:3]).max()
-        negligible = min(self._tolerance * scale, 1e300) + 8 * self._epsilon * abs(value)
-        if -changes.min() <= negligible:
-            return None
-        better = points[changes.argmin()] if np.isfinite(changes.min()) else None
-        return Verdict(False, f"SciPy stopped with '{message}', but the loss still falls from there.", better)
+        fall = -changes.min() - 8 * self._epsilon * abs(value)
+        better = points[changes.argmin()] if np.isfinite(fall) else None
+        if fall > min(self._tolerance * scale, 1e300):
+            return Verdict(False, f"SciPy stopped with '{message}', but the loss still falls from there.", better)
+        # Where the parameters are tiny, so is the whole descent beside `scale`.
+        if fall > self._tolerance * abs(self._first_value - value):
+            return Verdict(True, message, better)
+        return None
 
     def _newton_step(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         """Conjugate gradients, which see the gentle slopes that a steep valley hides from the gradient."""

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from sennit.core.arrays import X64_SWITCH, concrete, is_traced
+from sennit.core.arrays import X64_SWITCH, concrete, is_traced, refuse_mask
 from sennit.core.param import value_of
 from sennit.core.types import ArrayInput
 
@@ -101,6 +101,7 @@ def _plain(value: Any) -> Any:
 def _positions(labels: Labels, position_of: dict[Hashable, int]) -> ArrayInput:
     """The position of each label among the classes, nested as the labels are."""
     if hasattr(labels, "__array__"):
+        refuse_mask(labels)
         array = np.asarray(labels)
         if array.dtype == object:
             return _positions(array.tolist(), position_of)

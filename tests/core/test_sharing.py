@@ -81,6 +81,8 @@ def test_a_result_does_not_change_with_the_array_that_it_was_made_from(keep):
         sn.Param,
         sn.Dense(2, 1),
         lambda a: next(iter(sn.DataLoader(a))),
+        lambda a: sn.onehot(a, 2),
+        lambda a: sn.from_torch({"weight": a}, sn.Dense(2, 1, bias=False)),
         lambda a: sn.train(lambda m, x: m(x).sum(), sn.Dense(2, 1), [a, a], optax.sgd(0.1)),
     ],
 )

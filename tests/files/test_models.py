@@ -284,3 +284,9 @@ def test_a_file_system_that_cannot_flush_folders_still_takes_files(path, monkeyp
     monkeypatch.setattr(os, "fsync", fsync)
     sn.save(path, {"w": np.ones(1)})
     assert sn.load(path)["w"] == 1
+
+
+def test_a_masked_array_is_not_saved_without_its_mask(tmp_path):
+    with pytest.raises(TypeError, match="masked array"):
+        sn.save(tmp_path / "a.safetensors", {"a": np.ma.masked_equal([1.0, 2.0], 2)})
+    assert not list(tmp_path.iterdir())

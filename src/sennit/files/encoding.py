@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sennit.core.arrays import is_array, is_key
+from sennit.core.arrays import is_array, is_key, refuse_mask
 from sennit.core.cell import Slot
 from sennit.core.layout import Layout
 from sennit.core.sparse import Pattern
@@ -58,6 +58,7 @@ def encode_array(array: Array | np.ndarray, name: str, tensors: Tensors) -> Json
     if isinstance(array, Array) and is_key(array):
         entry["key"] = str(jax.random.key_impl(array))
         array = jax.random.key_data(array)
+    refuse_mask(array)
     array = np.asarray(array)
     if array.dtype.kind in "OSUMm" or array.dtype.names:
         raise TypeError(f"{name} has dtype {array.dtype}, but only numeric arrays can be saved.")

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from sennit.core.arrays import refuse_mask
 from sennit.files.container import FormatError, Tensors, read_file
 from sennit.files.writing import PathLike
 
@@ -51,6 +52,7 @@ def _as_numpy(name: str, tensor: Any) -> np.ndarray:
             f"The state dict has a {type(tensor).__name__} at {name!r}, not a tensor. "
             "Of a training checkpoint, pass only the entry with the model's weights."
         )
+    refuse_mask(tensor)
     return np.asarray(tensor)
 
 

@@ -7,9 +7,14 @@ from sennit.unsup.models.clustering import KMeans, kmeans, topographic_kmeans
 from sennit.unsup.models.coding import ConvDictionary, Dictionary, OMPCoder, SparseCoder
 from sennit.unsup.models.lista import LISTA
 from sennit.unsup.models.online import learn_dictionary
+from sennit.unsup.models.passes import Pass
 from sennit.unsup.models.pipeline import Pipeline, Preprocessor
 from sennit.unsup.models.psd import PSD, ConvPSD, LinearPSD
+from sennit.unsup.models.sparse_codes import SparseCodes
+from sennit.unsup.models.sparsifiers import BatchTopK, Gated, JumpReLU, ReLU, Sparsifier, TopK
 from sennit.unsup.models.stacking import train_stack
+from sennit.unsup.models.terms import DeadUnits, Nested
+from sennit.unsup.models.usual_autoencoder import sparse_autoencoder
 from sennit.unsup.preprocessing.affine import Standardize, Whitening
 from sennit.unsup.preprocessing.components import PCA, pca
 from sennit.unsup.preprocessing.contrast import LocalContrastNorm, PatchNorm
@@ -35,29 +40,39 @@ __all__ = [
     "PCA",
     "PSD",
     "AutoEncoder",
+    "BatchTopK",
     "ConvDictionary",
     "ConvOperator",
     "ConvPSD",
     "ConvergenceWarning",
+    "DeadUnits",
     "DenseOperator",
     "Dictionary",
     "DictionaryEstimator",
     "FistaResult",
+    "Gated",
+    "JumpReLU",
     "KMeans",
     "LinearPSD",
     "LocalContrastNorm",
+    "Nested",
     "OMPCoder",
     "Operator",
     "PSDEstimator",
+    "Pass",
     "PatchNorm",
     "Penalty",
     "Pipeline",
     "Preprocessor",
+    "ReLU",
     "SolverInfo",
     "SparseAutoEncoder",
     "SparseAutoEncoderEstimator",
     "SparseCoder",
+    "SparseCodes",
+    "Sparsifier",
     "Standardize",
+    "TopK",
     "Whitening",
     "assemble_patches",
     "conv_lasso",
@@ -73,6 +88,7 @@ __all__ = [
     "pca",
     "pca_whitening",
     "sample_patches",
+    "sparse_autoencoder",
     "standardization",
     "topographic_kmeans",
     "train_stack",

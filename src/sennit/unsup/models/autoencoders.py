@@ -1,128 +1,237 @@
-"""Autoencoders, plain and sparse."""
+"""Autoencoders: an encoder, a sparsifier, a decoder and a list of loss terms."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from sennit.core.arrays import committed_device, widened
+from sennit.core.arrays import committed_device, is_traced
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
-from sennit.core.param import State
+from sennit.core.param import State, as_array
+from sennit.core.types import ArrayInput
 from sennit.devices.placement import on_device_of
-from sennit.layers.conv import Conv, ConvTranspose
+from sennit.layers.conv import ConvTranspose
 from sennit.layers.dense import Dense
-from sennit.unsup.models.atoms import as_dictionary, atom_layer, atom_norms, normalise_atoms, on_sphere
-from sennit.unsup.solvers.problem import per_sample
+from sennit.unsup.models import revival
+from sennit.unsup.models.atoms import Linear, as_dictionary, atom_layer, normalise_atoms, on_sphere
+from sennit.unsup.models.passes import Pass, along_units, difference
+from sennit.unsup.models.sparse_codes import SparseCodes, decode_entries, is_plain_dense, known_entries
+from sennit.unsup.models.sparsifiers import BatchTopK, Sparsifier
+from sennit.unsup.models.terms import Term
+
+Criterion = Callable[[Array, Array], Array]
+
+DEFAULT_LAM = 0.1
+DEFAULT_IDLE_STEPS = 200
+# `encode_sparse` holds about this many scores at a time.
+_SCORES_AT_ONCE = 1 << 22
 
 
 class AutoEncoder(Module):
-    """An encoder e and a decoder d, with the energy β · ½‖d(e(x)) − target‖² + λ · penalty(e(x)).
+    """An encoder e and a decoder d, with the loss β · ½‖d(e(x)) − target‖² + λ · penalty(e(x)) + Σ terms.
 
     Args:
-        decoder: By default `encoder.transposed()`, which is tied to the encoder.
+        encoder: Any layer.
+        decoder: Any layer. By default `encoder.transposed()`, which is tied to the encoder.
         loss: `loss(reconstruction, target)`, a function or a module, in place of the mean of ½‖·‖² over samples.
+        beta: β.
+        lam: λ.
         penalty: A function or a module that gives one number for a batch of codes.
         normalize: Keep the decoder's atoms at unit norm under `train`.
+        terms: Further terms of the loss: functions or modules that take a `Pass` and return one number.
 
-    >>> model = sn.unsup.AutoEncoder(sn.Dense(10, 5, jax.nn.relu))
-    >>> sn.ties(model), model(jnp.ones((2, 10))).shape
-    ([['encoder.weight', 'decoder.weight']], (2, 10))
+    Example:
+        >>> model = sn.unsup.AutoEncoder(sn.Dense(10, 5, jax.nn.relu))
+        >>> sn.ties(model), model(jnp.ones((2, 10))).shape
+        ([['encoder.weight', 'decoder.weight']], (2, 10))
     """
+
+    # A field that older files lack has its default here.
+    terms: tuple[Term, ...] = ()
 
     def __init__(
         self,
         encoder: Any,
         decoder: Any = None,
         *,
-        loss: Callable[[Any, Any], Any] | None = None,
+        loss: Criterion | None = None,
         beta: float = 1.0,
         lam: float = 0.0,
-        penalty: Callable[[Any], Any] | None = None,
+        penalty: Callable[[Array], Array] | None = None,
         normalize: bool = False,
+        terms: Sequence[Term] = (),
     ) -> None:
         name = type(self).__name__
-        if decoder is None and not hasattr(encoder, "transposed"):
-            raise TypeError(f"{name}: a {type(encoder).__name__} has no .transposed() to tie. Pass a decoder.")
-        self.encoder, self.decoder = encoder, encoder.transposed() if decoder is None else decoder
+        if decoder is None:
+            if not hasattr(encoder, "transposed"):
+                raise TypeError(f"{name}: a {type(encoder).__name__} has no .transposed() to tie. Pass a decoder.")
+            decoder = encoder.transposed()
         if not (0 <= beta < math.inf and 0 <= lam < math.inf):
             raise ValueError(f"{name}: beta and lam must be zero or positive, got {beta} and {lam}.")
         if type(self) is AutoEncoder and bool(lam) != (penalty is not None):
             raise ValueError("AutoEncoder: give both lam and penalty, or neither. SparseAutoEncoder has an L1 penalty.")
-        if normalize and atom_layer(self.decoder) is None:
+        if normalize and atom_layer(decoder) is None:
             raise TypeError(f"{name}: only a decoder that starts with a Dense or a convolution has atoms to normalize.")
-        self.criterion, self.penalty = loss, penalty
-        self.beta, self.lam, self.normalize = float(beta), float(lam), bool(normalize)
+        self.encoder = encoder
+        self.decoder = decoder
+        self.criterion = loss
+        self.penalty = penalty
+        self.beta = float(beta)
+        self.lam = float(lam)
+        self.normalize = bool(normalize)
         self.training = False
+        if terms:
+            self.terms = tuple(terms)
 
     @property
-    def atoms(self) -> jax.Array:
+    def atoms(self) -> Array:
         """What each unit adds to the reconstruction: `(atoms, features)`, or filters `(*size, c, atoms)`."""
         return as_dictionary(self.decoder)
 
-    def encode(self, x: Any) -> jax.Array:
-        """The codes of `x`."""
+    def encode(self, x: ArrayInput) -> Array:
+        """Find codes.
+
+        Args:
+            x: A batch of what the encoder takes.
+
+        Returns:
+            Dense codes, `(..., n_code)`.
+        """
         return self.encoder(x)
 
-    def __call__(self, x: Any) -> jax.Array:
+    def decode(self, codes: ArrayInput | SparseCodes, x: ArrayInput | None = None) -> Array:
+        """Find what codes stand for.
+
+        Args:
+            codes: Dense codes `(..., n_code)`, or `SparseCodes`.
+            x: The input that they were made from. Without it a skip connection is left out, and a strided convolution
+                gives the least size that fits.
+
+        Returns:
+            The reconstruction.
+        """
+        x = None if x is None else as_array(x)
+        return self._decode(codes if isinstance(codes, SparseCodes) else as_array(codes), x, x)
+
+    def __call__(self, x: ArrayInput) -> Array:
         """The reconstruction of `x`."""
-        return self._decode(self.encode(x), x)
+        x = _as_input(x)
+        return Pass(self, x, x).reconstruction
 
-    def loss(self, x: Any, target: Any = None) -> jax.Array:
-        """The mean energy of a batch. The target is `x` unless another is given, as for denoising."""
+    def loss(self, x: ArrayInput, target: ArrayInput | None = None) -> Array:
+        """The sum of the loss's terms.
+
+        Args:
+            x: A batch.
+            target: What the output should be, as for denoising or a transcoder. By default `x`.
+
+        Returns:
+            One number, which is a mean over samples.
+        """
         model = on_sphere(self) if self.normalize else self
-        codes, target = model.encode(x), x if target is None else target
-        reconstruction = model._decode(codes, target)
-        if self.criterion is not None:
-            misfit = self.criterion(reconstruction, target)
-        else:
-            misfit = per_sample(jnp.square(jnp.abs(_difference(reconstruction, target)))).mean() / 2
-        self._observe(codes, reconstruction, target)
-        return self.beta * misfit + (self.lam * on_device_of(self._penalty(codes), misfit) if self.lam else 0)
+        batch = model._pass(x, target)
+        total = self.beta * batch.misfit(batch.reconstruction)
+        for term in model._terms():
+            value = term(batch)
+            if np.shape(value) != ():
+                raise TypeError(f"A loss term must return one number, but {term!r:.80} gave shape {np.shape(value)}.")
+            total += on_device_of(value, total)
+        return total
 
-    def residuals(self, x: Any, target: Any = None) -> jax.Array:
-        """For `diag_hessian`: the reconstruction's errors, each scaled by the root of the loss's curvature there."""
-        target = x if target is None else target
-        reconstruction = self._decode(self.encode(x), target)
+    def residuals(self, x: ArrayInput, target: ArrayInput | None = None) -> Array:
+        """For `diag_hessian`: the reconstruction's errors, each scaled by the root of the loss's curvature there.
+
+        Args:
+            x: A batch.
+            target: What the output should be. By default `x`.
+
+        Returns:
+            An array in the shape of the target.
+        """
+        batch = self._pass(x, target)
         if self.criterion is None:
-            return math.sqrt(self.beta) * _difference(reconstruction, target)
+            return math.sqrt(self.beta) * batch.error
         # Exact for a loss that is a sum over entries, whose Hessian is diagonal.
-        slope = jax.grad(lambda output: self.criterion(output, target))  # type: ignore[misc]
-        fixed = jax.lax.stop_gradient(reconstruction)
-        curvature = jax.lax.stop_gradient(jax.jvp(slope, (fixed,), (jnp.ones_like(fixed),))[1])
-        return jnp.sqrt(self.beta * len(fixed) * curvature.clip(0)) * _difference(reconstruction, target)
+        fixed = jax.lax.stop_gradient(batch.reconstruction)
+        _, curvature = jax.jvp(jax.grad(batch.misfit), (fixed,), (jnp.ones_like(fixed),))
+        weights = jnp.sqrt(self.beta * len(fixed) * jax.lax.stop_gradient(curvature).clip(0))
+        return weights * difference(batch.reconstruction, batch.target)
 
     def after_step(self) -> None:
         if self.normalize:
             normalise_atoms(self.decoder)
 
-    def _decode(self, codes: jax.Array, like: Any) -> jax.Array:
+    # The parts of a `Pass`.
+
+    def _pass(self, x: ArrayInput, target: ArrayInput | None) -> Pass:
+        batch = _as_input(x)
+        return Pass(self, batch, batch if target is None or target is x else _as_input(target))
+
+    def _terms(self) -> list[Term]:
+        if self.penalty is None:
+            return list(self.terms)
+        penalty = self.penalty
+        return [lambda batch: self.lam * penalty(batch.codes), *self.terms]
+
+    def _centred(self, x: Array) -> Array:
+        return x
+
+    def _scores(self, x: Array) -> Array:
+        return self.encoder(self._centred(x))
+
+    def _codes(self, batch: Pass) -> Array:
+        return self.encode(batch.input)
+
+    def _entries(self, x: Array) -> SparseCodes | None:
+        return None
+
+    def _decode(self, codes: Array | SparseCodes, x: Array | None, like: Array | None) -> Array:
+        if isinstance(codes, SparseCodes):
+            if is_plain_dense(self.decoder):
+                return decode_entries(self.decoder, jax.tree.map(lambda a: on_device_of(a, self.decoder.weight), codes))
+            codes = codes.todense()
         # With a stride, only the image says which size it had.
-        is_ambiguous = isinstance(self.decoder, ConvTranspose) and max(self.decoder.stride) > 1
-        return self.decoder(codes, np.shape(like)[1:-1]) if is_ambiguous else self.decoder(codes)
-
-    def _penalty(self, codes: jax.Array) -> jax.Array:
-        return self.penalty(codes)  # type: ignore[misc]
-
-    def _observe(self, codes: jax.Array, reconstruction: jax.Array, target: Any) -> None:
-        pass
+        if like is not None and isinstance(self.decoder, ConvTranspose) and max(self.decoder.stride) > 1:
+            return self.decoder(codes, like.shape[1:-1])
+        return self.decoder(codes)
 
 
 class SparseAutoEncoder(AutoEncoder):
-    """An autoencoder with the penalty λ‖e(x)‖₁, or with only the `k` largest entries of each code, or both.
+    """An autoencoder whose codes are z = sparsifier(e(x)). `sparse_autoencoder` builds the usual one.
+
+    Without a sparsifier, `lam` adds the penalty λ‖z‖₁, and `k` keeps the entries that are largest in magnitude.
 
     Args:
-        lam: 0.1 by default, or 0 if `k` is given.
+        encoder: Any layer.
+        decoder: Any layer. By default `encoder.transposed()`, which is tied to the encoder.
+        lam: λ. By default 0.1, or 0 if there is a `k` or a sparsifier.
         k: How many entries along the last axis to keep.
+        loss: `loss(reconstruction, target)`, in place of the mean of ½‖·‖² over samples.
+        beta: The weight of that loss.
         normalize: Keep the atoms at unit norm; this is the default for a decoder that has atoms. Otherwise each
-            entry's penalty is weighted by its atom's norm, so that scaling cannot evade it.
-        revive_after: A unit that has been zero for this many steps is pointed at the batch's worst error, one
-            unit a step. It needs an encoder and a decoder of one `Dense` or convolution each, for which the
-            default is 200. 0 turns it off.
+            entry's L1 penalty is weighted by its atom's norm, so that scaling cannot evade it.
+        revive_after: A unit that has been zero for this many steps is pointed at the batch's worst error, or at that
+            sample's input if there is a separate target, one unit a step. It needs one `Dense` or convolution on each
+            side, for which the default without a sparsifier is 200. 0 turns it off.
+        sparsifier: Such as `TopK(32)`. With a `Dense` encoder, every leading axis then counts as rows.
+        terms: Further terms of the loss: functions or modules that take a `Pass` and return one number.
+        center: Subtract the decoder's bias from the input before encoding it.
+        skip: A layer whose output for the input is added to the decoder's.
+
+    Example:
+        >>> model = sn.unsup.SparseAutoEncoder(sn.Dense(6, 24), sparsifier=sn.unsup.TopK(3))
+        >>> (model.encode(jnp.eye(6)) > 0).sum(1).tolist()
+        [3, 3, 3, 3, 3, 3]
     """
+
+    sparsifier: Sparsifier | None = None
+    center: bool = False
+    skip: Callable[[Array], Array] | None = None
 
     def __init__(
         self,
@@ -131,85 +240,188 @@ class SparseAutoEncoder(AutoEncoder):
         *,
         lam: float | None = None,
         k: int | None = None,
-        loss: Callable[[Any, Any], Any] | None = None,
+        loss: Criterion | None = None,
         beta: float = 1.0,
         normalize: bool | None = None,
         revive_after: int | None = None,
+        sparsifier: Sparsifier | None = None,
+        terms: Sequence[Term] = (),
+        center: bool = False,
+        skip: Callable[[Array], Array] | None = None,
     ) -> None:
-        lam = (0.0 if k else 0.1) if lam is None else lam
-        normalize = atom_layer(encoder if decoder is None else decoder) is not None if normalize is None else normalize
-        super().__init__(encoder, decoder, loss=loss, beta=beta, lam=lam, normalize=normalize)
+        if lam is None:
+            lam = DEFAULT_LAM if k is None and sparsifier is None else 0.0
+        if normalize is None:
+            normalize = atom_layer(encoder if decoder is None else decoder) is not None
+        super().__init__(encoder, decoder, loss=loss, beta=beta, lam=lam, normalize=normalize, terms=terms)
         if k is not None:
             require_sizes("SparseAutoEncoder", k=k)
-        if (revive_after or 0) < 0:
-            raise ValueError(f"SparseAutoEncoder: revive_after must not be negative, got {revive_after}.")
-        can_revive = _are_mirror_layers(self.encoder, self.decoder)
-        if revive_after and not can_revive:
-            raise TypeError("SparseAutoEncoder: revive_after needs one plain Dense or convolution on each side.")
-        self.k, self.revive_after = k, (200 if can_revive else 0) if revive_after is None else revive_after
-        self.idle = self.worst_error = None
-        if self.revive_after:
-            shape, device = self.encoder.weight.shape, committed_device(self.encoder.weight.stored)
-            self.idle = State(jnp.zeros(shape[-1], device=device), full_precision=True)
-            self.worst_error = State(jnp.zeros(shape[:-1], device=device), full_precision=True)
+        self.k = k
+        self._set_up_revival(revive_after, by_default=sparsifier is None)
+        if sparsifier is not None:
+            self.sparsifier = self._fitted(sparsifier)
+        if center:
+            if getattr(self.decoder, "bias", None) is None:
+                raise ValueError("SparseAutoEncoder: center=True needs a decoder that has a bias.")
+            self.center = True
+        if skip is not None:
+            self.skip = skip
 
-    def encode(self, x: Any) -> jax.Array:
-        """The codes of `x`, with at most `k` entries that are not zero."""
-        codes = self.encoder(x)
-        if self.k is None:
-            return codes
-        if self.k > codes.shape[-1]:
-            raise ValueError(f"SparseAutoEncoder: k is {self.k}, but the code has only {codes.shape[-1]} units.")
-        kept = jax.lax.top_k(jax.lax.stop_gradient(jnp.abs(codes)), self.k)[1]
-        return codes * jnp.put_along_axis(jnp.zeros_like(codes), kept, 1, axis=-1, inplace=False)
+    def encode(self, x: ArrayInput) -> Array:
+        """Find codes.
+
+        Args:
+            x: A batch of what the encoder takes.
+
+        Returns:
+            Dense codes, `(..., n_code)`.
+        """
+        return self._sparsified(self._scores(_as_input(x)))
+
+    def encode_sparse(self, x: ArrayInput) -> SparseCodes:
+        """Find codes a block of rows at a time, and keep only their entries. `decode` takes the result.
+
+        Under `jit` this needs `TopK`, since for other rules the number of entries depends on the data.
+
+        Args:
+            x: Rows `(..., n_in)`, for a `Dense` encoder.
+
+        Returns:
+            The codes, without ever an array `(rows, n_code)`.
+        """
+        if not isinstance(self.encoder, Dense):
+            raise TypeError("encode_sparse needs a Dense encoder. Use encode.")
+        x = as_array(x)
+        rows, n_code = x.reshape(-1, x.shape[-1]), self.encoder.weight.shape[1]
+        goes_by_batch = isinstance(self.sparsifier, BatchTopK) and self.sparsifier.training
+        size = max(1, len(rows) if goes_by_batch else _SCORES_AT_ONCE // n_code)
+        parts = []
+        for first in range(0, max(len(rows), 1), size):
+            block = self._entries(rows[first : first + size]) or _nonzero(self.encode(rows[first : first + size]))
+            parts.append((block.rows + first, block.units, block.values))
+        of_rows, units, values = map(jnp.concatenate, zip(*parts))
+        return SparseCodes(of_rows, units, values, (*x.shape[:-1], n_code))
 
     def after_step(self) -> None:
         if self.idle is not None and self.worst_error is not None:
-            self._revive(self.idle, self.worst_error.value)
+            direction, competes = self.worst_error.value, self.k is not None
+            revival.revive(self.encoder, self.decoder, self.idle, direction, after=self.revive_after, competes=competes)
         super().after_step()
 
-    def _penalty(self, codes: jax.Array) -> jax.Array:
-        # sign(0) is 0, where the gradient of abs is 1.
-        sizes, layer = codes * jnp.sign(codes), atom_layer(self.decoder)
-        if layer is not None and not self.normalize:
-            sizes *= jnp.broadcast_to(on_device_of(atom_norms(layer), sizes), sizes.shape)
-        return per_sample(sizes).mean()
+    def _fitted(self, sparsifier: Sparsifier) -> Sparsifier:
+        if not isinstance(sparsifier, Sparsifier):
+            raise TypeError(f"The sparsifier must be an unsup.Sparsifier, such as unsup.TopK(32), not {sparsifier!r}.")
+        if self.k is not None:
+            raise ValueError("SparseAutoEncoder: give k or a sparsifier, not both.")
+        if atom_layer(self.decoder) is not None:
+            atoms = jax.eval_shape(as_dictionary, self.decoder)
+            return sparsifier.for_units(atoms.shape[0] if atoms.ndim == 2 else atoms.shape[-1])
+        if isinstance(self.encoder, Linear):
+            return sparsifier.for_units(self.encoder.weight.shape[-1])
+        return sparsifier
 
-    def _observe(self, codes: jax.Array, reconstruction: jax.Array, target: Any) -> None:
-        if not self.training or self.idle is None or self.worst_error is None:
-            return
-        codes, errors = jax.lax.stop_gradient((codes, -_difference(reconstruction, target)))
-        is_active = (codes != 0).reshape(-1, codes.shape[-1]).any(0)
-        self.idle.value = jnp.where(is_active, 0, self.idle.value + 1)
-        window = self.worst_error.shape
-        errors = errors.reshape(-1, *window) if len(window) == 1 else errors
-        if all(length >= span for length, span in zip(errors.shape[1:], window)):
-            sample, *centre = jnp.unravel_index(jnp.argmax((errors**2).sum(-1)), errors.shape[:-1])
-            corner = [jnp.maximum(position - span // 2, 0) for position, span in zip(centre, window)]
-            self.worst_error.value = jax.lax.dynamic_slice(errors[sample], [*corner, 0], window)
+    def _set_up_revival(self, revive_after: int | None, *, by_default: bool) -> None:
+        can_revive = revival.can_revive(self.encoder, self.decoder)
+        if revive_after is None:
+            revive_after = DEFAULT_IDLE_STEPS if can_revive and by_default else 0
+        if revive_after < 0:
+            raise ValueError(f"SparseAutoEncoder: revive_after must not be negative, got {revive_after}.")
+        if revive_after and not can_revive:
+            raise TypeError("SparseAutoEncoder: revive_after needs one plain Dense or convolution on each side.")
+        self.revive_after = revive_after
+        self.idle: State | None = None
+        self.worst_error: State | None = None
+        if revive_after:
+            *filter_shape, n_code = self.encoder.weight.shape
+            device = committed_device(self.encoder.weight.stored)
+            self.idle = State(jnp.zeros(n_code, device=device), full_precision=True)
+            self.worst_error = State(jnp.zeros(filter_shape, device=device), full_precision=True)
 
-    def _revive(self, idle: State, error: jax.Array) -> None:
-        length = jnp.linalg.norm(error.ravel())
-        chosen = jnp.arange(idle.size) == jnp.argmax(idle.value)
-        chosen &= (idle.value >= self.revive_after) & (length > 0)
-        direction = error / jnp.where(length > 0, length, 1)
-        # An untied encoder starts quietly, so that the new unit does not upset the others.
-        for weight, scale in ((self.encoder.weight, 0.2), (self.decoder.transposed().weight, 1.0)):
-            weight.value = jnp.where(jnp.broadcast_to(chosen, weight.shape), scale * direction[..., None], weight.value)
-        if self.encoder.bias is not None:
-            self.encoder.bias.value = jnp.where(chosen, 0, self.encoder.bias.value)
-        idle.value = jnp.where(chosen, 0, idle.value)
+    def _sparsified(self, scores: Array) -> Array:
+        if self.sparsifier is not None:
+            return self.sparsifier(scores)
+        if self.k is None:
+            return scores
+        if self.k > scores.shape[-1]:
+            raise ValueError(f"SparseAutoEncoder: k is {self.k}, but the code has only {scores.shape[-1]} units.")
+        _, kept = jax.lax.top_k(jax.lax.stop_gradient(jnp.abs(scores)), self.k)
+        return scores * jnp.put_along_axis(jnp.zeros_like(scores), kept, 1, axis=-1, inplace=False)
+
+    # The parts of a `Pass`.
+
+    def _pass(self, x: ArrayInput, target: ArrayInput | None) -> Pass:
+        batch = super()._pass(x, target)
+        if self.sparsifier is None or not isinstance(self.encoder, Dense):
+            return batch
+        if batch.input.shape[:-1] != batch.target.shape[:-1]:
+            raise ValueError(f"The input has shape {batch.input.shape}, but the target {batch.target.shape}.")
+        rows = batch.input.reshape(-1, batch.input.shape[-1])
+        return Pass(self, rows, rows if batch.target is batch.input else batch.target.reshape(len(rows), -1))
+
+    def _terms(self) -> list[Term]:
+        terms: list[Term] = []
+        if self.lam:
+            terms.append(lambda batch: self.lam * batch.l1(batch.codes))
+        if self.sparsifier is not None:
+            terms.append(self.sparsifier.penalty)
+        if self.training and self.revive_after:
+            terms.append(self._observe)
+        return [*terms, *self.terms]
+
+    def _observe(self, batch: Pass) -> float:
+        assert self.idle is not None
+        assert self.worst_error is not None
+        revival.observe(batch, self.idle, self.worst_error)
+        return 0.0
+
+    def _centred(self, x: Array) -> Array:
+        if not self.center:
+            return x
+        bias = self.decoder.bias
+        if x.shape[-1] != len(bias):
+            raise ValueError(f"The autoencoder needs {len(bias)} features on the last axis, but got shape {x.shape}.")
+        return on_device_of(x, bias) - along_units(bias.value, x)
+
+    def _codes(self, batch: Pass) -> Array:
+        return self._sparsified(batch.scores) if self._encodes_as_usual else self.encode(batch.input)
+
+    @property
+    def _encodes_as_usual(self) -> bool:
+        return type(self).encode is SparseAutoEncoder.encode
+
+    def _entries(self, x: Array) -> SparseCodes | None:
+        """Only the encoder's one product is dense, and it is not differentiated."""
+        sparsifier, encoder = self.sparsifier, self.encoder
+        if sparsifier is None or not (is_plain_dense(encoder) and self._encodes_as_usual):
+            return None
+        n_in, n_code = encoder.weight.shape
+        if x.shape[-1] != n_in or sparsifier._entry_count(math.prod(x.shape[:-1]), n_code) is None:
+            return None
+        rows = on_device_of(self._centred(x), encoder.weight).reshape(-1, n_in)
+        filters = encoder.weight.T.value
+        bias = None if encoder.bias is None else encoder.bias.value
+        products = jax.lax.stop_gradient(rows) @ jax.lax.stop_gradient(filters).T
+        of_rows, units = sparsifier._choose(products, bias)
+        scores = known_entries(products[of_rows, units], rows, filters, of_rows, units)
+        if bias is not None:
+            scores += bias[units]
+        return SparseCodes(of_rows, units, jax.nn.relu(scores), (*x.shape[:-1], n_code))
+
+    def _decode(self, codes: Array | SparseCodes, x: Array | None, like: Array | None) -> Array:
+        output = super()._decode(codes, x, like)
+        if self.skip is None or x is None:
+            return output
+        return output + on_device_of(self.skip(x), output)
 
 
-def _difference(reconstruction: jax.Array, target: Any) -> jax.Array:
-    if reconstruction.shape != np.shape(target):
-        raise ValueError(f"The reconstruction has shape {reconstruction.shape}, but the target {np.shape(target)}.")
-    return widened(reconstruction) - on_device_of(target, reconstruction)
+def _as_input(x: Any) -> Any:
+    """An encoder of the user's may take a tuple or a dict of arrays."""
+    return x if isinstance(x, tuple | dict) else as_array(x)
 
 
-def _are_mirror_layers(encoder: Any, decoder: Any) -> bool:
-    is_dense = isinstance(encoder, Dense) and isinstance(decoder, Dense)
-    is_convolution = isinstance(encoder, Conv) and isinstance(decoder, ConvTranspose) and encoder.groups == 1
-    if not (is_dense or is_convolution) or encoder.weight.pattern or decoder.weight.pattern:
-        return False
-    return encoder.weight.shape == decoder.transposed().weight.shape
+def _nonzero(codes: Array) -> SparseCodes:
+    if is_traced(codes):
+        raise TypeError("Under jit, encode_sparse needs the TopK sparsifier. Call it outside, or use encode.")
+    dense = np.asarray(codes)
+    rows, units = np.nonzero(dense)
+    return SparseCodes(jnp.asarray(rows, jnp.int32), jnp.asarray(units, jnp.int32), jnp.asarray(dense[rows, units]), ())

@@ -257,7 +257,7 @@ def test_errors_name_the_fault(attempt, message):
 
 
 @pytest.mark.parametrize(
-    ("shape", "options"), [((7, 2), {}), ((3, 4, 3, 2), {}), ((7, 2), {"stride": 2, "activation": jnp.tanh})], ids=str
+    ("shape", "options"), [((7, 2), {}), ((3, 4, 3, 2), {}), ((7, 2), {"stride": 2, "activation": jnp.tanh})]
 )
 def test_a_convolutional_decoder_of_any_rank_finds_its_codes(shape, options):
     decoder, x = sn.ConvTranspose((3, 2, 2)[: len(shape) - 1], 3, 2, **options), normal(0, 2, *shape)

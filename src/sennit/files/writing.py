@@ -42,6 +42,29 @@ def replacing(path: PathLike) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def new_folder(path: PathLike) -> Iterator[Path]:
+    """A temporary folder that becomes `path`, all at once, if the block succeeds. Only an empty folder gives way."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and (not target.is_dir() or any(target.iterdir()) or target.samefile(Path.cwd())):
+        raise FileExistsError(f"{path} already exists, and is never overwritten. Name a new folder.")
+    temporary = target.with_name(_temporary_name(target, secrets.token_hex(_TOKEN_DIGITS // 2)))
+    try:
+        temporary.mkdir(parents=True)
+        yield temporary
+        if target.is_dir():
+            shutil.copymode(target, temporary)
+            target.rmdir()  # This and the renaming both fail if another program has put a file there since.
+        temporary.rename(target)
+        sync_folder(target.parent)
+    except OSError as error:
+        if error.errno:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
 def sync_folder(folder: PathLike) -> None:
     """Flush a folder's list of names to the disk. Until then, a power cut can undo a rename."""
     try:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from sennit.unsup.models.autoencoders import AutoEncoder, SparseAutoEncoder
 from sennit.unsup.models.clustering import KMeans, kmeans, topographic_kmeans
 from sennit.unsup.models.coding import ConvDictionary, Dictionary, OMPCoder, SparseCoder
+from sennit.unsup.models.exchange import load_sae, save_sae
 from sennit.unsup.models.lista import LISTA
 from sennit.unsup.models.online import learn_dictionary
 from sennit.unsup.models.passes import Pass
@@ -84,10 +85,12 @@ __all__ = [
     "kmeans",
     "lasso",
     "learn_dictionary",
+    "load_sae",
     "omp",
     "pca",
     "pca_whitening",
     "sample_patches",
+    "save_sae",
     "sparse_autoencoder",
     "standardization",
     "topographic_kmeans",

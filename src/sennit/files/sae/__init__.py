@@ -1,0 +1,1 @@
+"""The folders in which SAELens and sparsify keep a sparse autoencoder."""

@@ -1,0 +1,85 @@
+"""Telling the formats apart, and writing a folder whole or not at all."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors
+
+from sennit.files.container import FormatError, JsonObject, Tensors, write_tensors
+from sennit.files.sae import saelens, sparsify
+from sennit.files.sae.reading import Arrays, Settings
+from sennit.files.sae.weights import Weights
+from sennit.files.writing import PathLike, new_folder, write_json
+
+SETTINGS = "cfg.json"
+
+# Neither format has ties. Their loaders pass over this note in the header of the safetensors file.
+_TIE_NOTE = "encoder_is_tied"
+_PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
+
+
+class Format(NamedTuple):
+    """The name of a library's file of tensors, and the two ways between its folder and `Weights`."""
+
+    file: str
+    read: Callable[[Settings, Arrays], Weights]
+    written: Callable[[Weights], tuple[JsonObject, Tensors]]
+
+
+FORMATS = {
+    "saelens": Format(saelens.FILE, saelens.read, saelens.written),
+    "sparsify": Format(sparsify.FILE, sparsify.read, sparsify.written),
+}
+FILES = (SETTINGS, *(format.file for format in FORMATS.values()))
+
+
+def read_folder(folder: PathLike) -> Weights:
+    """The autoencoder in a folder of either format."""
+    folder = Path(folder)
+    format = _format_of(folder)
+    settings, arrays = Settings(folder / SETTINGS), Arrays(folder / format.file)
+    weights = format.read(settings, arrays)
+    arrays.finish()
+    with safetensors.safe_open(arrays.path, "numpy") as file:
+        is_tied = _TIE_NOTE in (file.metadata() or {})
+    return dataclasses.replace(weights, is_tied=is_tied and np.array_equal(weights.encoder.T, weights.atoms))
+
+
+def write_folder(folder: PathLike, weights: Weights, format: str) -> None:
+    """Write a folder that is new or empty, in float32."""
+    if format not in FORMATS:
+        raise ValueError(f"The format must be {' or '.join(FORMATS)}, got {format!r}.")
+    settings, tensors = FORMATS[format].written(weights)
+    with np.errstate(over="ignore"):
+        tensors = {name: tensor.astype(np.float32, copy=False) for name, tensor in tensors.items()}
+    for name, tensor in tensors.items():
+        if not np.isfinite(tensor).all():
+            raise ValueError(f"The model's {name} is not finite in float32, so {folder} is not written.")
+    notes = {"format": "pt", **({_TIE_NOTE: "true"} if weights.is_tied else {})}
+    with new_folder(folder) as temporary:
+        write_tensors(temporary / FORMATS[format].file, tensors, notes)
+        write_json(temporary / SETTINGS, settings)
+
+
+def _format_of(folder: Path) -> Format:
+    if not folder.exists():
+        raise FileNotFoundError(
+            f"{folder} does not exist. For an autoencoder on Hugging Face, pass its folder under the one that "
+            "huggingface_hub.snapshot_download gives."
+        )
+    names = " or ".join(format.file for format in FORMATS.values())
+    if not folder.is_dir():
+        raise FormatError(f"{folder} is a file. Pass the folder that holds {SETTINGS} and {names}.")
+    found = [format for format in FORMATS.values() if (folder / format.file).is_file()]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise FormatError(f"{folder} holds both {found[0].file} and {found[1].file}. Give each its own folder.")
+    if inner := sorted(folder.glob(f"*/{SETTINGS}")):
+        raise FormatError(f"{folder} holds a folder for each autoencoder. Pass one, such as {inner[0].parent}.")
+    if pickles := sorted(path.name for path in folder.iterdir() if path.suffix in _PICKLE_SUFFIXES):
+        raise FormatError(f"{folder} holds no {names}. Sennit does not open {pickles[0]}: a pickle could run any code.")
+    raise FormatError(f"{folder} holds no {names}.")

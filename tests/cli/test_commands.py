@@ -56,7 +56,8 @@ def test_every_model_trains_on_a_folder_and_encodes_it(sennit, kind, pictures, t
     model = sn.load(tmp_path / "model.safetensors")
     with Image.open(pictures / "Ångström.PNG") as picture:
         last_patch = np.asarray(picture)[None, 54:60, 66:72] / np.float32(255)
-    for flags, method in [((), model.encode), (("--exact",), model.infer)][: 1 if kind == "topk" else 2]:
+    has_solver = kind in ("tied", "dictionary", "psd", "conv-psd")
+    for flags, method in [((), model.encode), (("--exact",), model.infer)][: 1 + has_solver]:
         assert sennit("encode", tmp_path, pictures, "--out", tmp_path / "codes.npy", *flags)[0] == 0
         codes = np.load(tmp_path / "codes.npy")
         assert len(codes) == 8 * 5 + 10 * 12

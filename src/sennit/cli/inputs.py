@@ -1,17 +1,23 @@
 """The data that a run trains on, and the data that it is judged on."""
 
+import itertools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from sennit.cli import runs
 from sennit.cli.messages import say
+from sennit.data.errors import DataError
 from sennit.data.folders import data_files
 from sennit.data.formats import split_member
 from sennit.data.opening import bundled_photos, open_data
+from sennit.data.rows import Rows
 from sennit.recipes.datasets import Sampler
 from sennit.recipes.patches import PatchSampler
+from sennit.recipes.rows import RowSampler
 from sennit.recipes.samplers import sampler_for
-from sennit.recipes.settings import Options
+from sennit.recipes.settings import PATHS, Options, flag
+from sennit.recipes.table import require_whole_transcoder
 
 
 class Inputs(NamedTuple):
@@ -25,24 +31,44 @@ class Inputs(NamedTuple):
         return [sampler and sampler.outline() for sampler in self]
 
 
-def open_inputs(run: runs.Run, data: list[Path] | None, validation: list[Path] | None) -> Inputs:
-    """Open the paths as the user typed them, or else those of the run that is resumed."""
+def open_inputs(run: runs.Run, typed: Mapping[str, list[Path] | None]) -> Inputs:
+    """Open each of the `PATHS` as the user typed it, or else as the run that is resumed had it."""
     rows = run.options.get("rows")
     assert isinstance(rows, bool | None)
     columns, exclude = _texts(run.options, "columns"), _texts(run.options, "exclude")
-    files = data_files(data or _texts(run.options, "data"), skip=runs.files_of_run, rows=rows)
-    held_files = data_files(validation or _texts(run.options, "validation"), skip=runs.files_of_run, rows=rows)
-    run.require_apart_from([*files, *held_files])
-    if files:
-        files = _apart(files, held_files)
-        training = sampler_for(open_data(files, rows=rows, columns=columns or None, exclude=exclude))
+    files = {
+        name: data_files(typed[name] or _texts(run.options, name), skip=runs.files_of_run, rows=rows) for name in PATHS
+    }
+    run.require_apart_from([file for group in files.values() for file in group])
+    # Each may lie in the folder of an earlier one, and is then no part of that.
+    for earlier, later in itertools.combinations(PATHS, 2):
+        files[earlier] = _apart(earlier, files[earlier], later, files[later])
+    if files["data"]:
+        training = sampler_for(open_data(files["data"], rows=rows, columns=columns or None, exclude=exclude))
     else:
         training = PatchSampler(bundled_photos(), "the bundled photos")
     if rows:
         training.require_use_for("sequences", wanted_by="--rows")
-    if not held_files:
-        return Inputs(training, None)
-    return Inputs(training, sampler_for(open_data(held_files, rows=bool(rows), columns=training.columns)))
+    require_whole_transcoder(run.options)
+    validation = None
+    if files["validation"]:
+        validation = sampler_for(open_data(files["validation"], rows=bool(rows), columns=training.columns))
+    if not files["target"]:
+        return Inputs(training, validation)
+    training = _with_target(training, files["target"], rows, None)
+    assert training.target is not None
+    return Inputs(
+        training, validation and _with_target(validation, files["validation_target"], rows, training.target.columns)
+    )
+
+
+def _with_target(sampler: Sampler, files: list[Path], rows: bool | None, columns: Sequence[str] | None) -> RowSampler:
+    sampler.require_use_for("target")
+    assert isinstance(sampler, RowSampler)
+    target = open_data(files, rows=bool(rows), columns=columns)
+    if not isinstance(target, Rows):
+        raise DataError(f"A target must be a matrix, but {files[0]} holds images. For sequences, pass --rows.")
+    return RowSampler(sampler.rows, target)
 
 
 def _texts(options: Options, name: str) -> list[str]:
@@ -51,14 +77,16 @@ def _texts(options: Options, name: str) -> list[str]:
     return texts
 
 
-def _apart(files: list[Path], held_files: list[Path]) -> list[Path]:
-    """The validation files often lie in the data's folder, and must not be trained on."""
-    held = set(map(_identity, held_files))
-    kept = [file for file in files if _identity(file) not in held]
-    if not kept:
-        raise ValueError("--validation names all of the data, which leaves nothing to train on.")
+def _apart(name: str, files: list[Path], other_name: str, other_files: list[Path]) -> list[Path]:
+    """`files` without `other_files`."""
+    others = set(map(_identity, other_files))
+    kept = [file for file in files if _identity(file) not in others]
+    what, use = ("data", "train on") if name == "data" else (flag(name), "use")
+    if files and not kept:
+        raise ValueError(f"{flag(other_name)} names all of the {what}, which leaves nothing to {use}.")
     if len(kept) < len(files):
-        say(f"Of the {len(files):,} files of data, {len(kept):,} are trained on, and the rest are for --validation.")
+        fate = "are trained on" if name == "data" else "are kept"
+        say(f"Of the {len(files):,} files of {what}, {len(kept):,} {fate}, and the rest are for {flag(other_name)}.")
     return kept
 
 

@@ -15,6 +15,7 @@ from sennit.recipes.metrics import rows_at_once
 from sennit.training.batches import in_blocks
 from sennit.training.callbacks import Progress
 from sennit.unsup.models.pipeline import Pipeline
+from sennit.unsup.models.transcoder_pipeline import TranscoderPipeline
 
 _MOST_FILTERS = 1024
 _MOST_PAIRS = 48
@@ -52,10 +53,14 @@ def _draw_model(folder: Path, pipeline: Pipeline, dataset: Dataset) -> None:
     if atoms.ndim > 2:
         atoms = np.moveaxis(atoms, -1, 0)
     atoms = atoms[:_MOST_FILTERS]
-    originals = dataset.held_out[:: math.ceil(len(dataset.held_out) / _MOST_PAIRS)]
-    reconstructions = _reconstructions(pipeline, originals)
+    some = slice(None, None, math.ceil(len(dataset.held_out) / _MOST_PAIRS))
+    reconstructions = _reconstructions(pipeline, dataset.held_out[some])
+    # A transcoder's atoms and outputs are in the space of its target.
+    prepare = pipeline.target if isinstance(pipeline, TranscoderPipeline) else pipeline.prepare
+    dataset = dataset.sides[-1]
+    originals = dataset.held_out[some]
     if dataset.columns:  # In the data's units, a table's largest column would hide the others.
-        originals, reconstructions = (np.asarray(pipeline.prepare(rows)) for rows in (originals, reconstructions))
+        originals, reconstructions = (np.asarray(prepare(rows)) for rows in (originals, reconstructions))
     shape = None if dataset.columns else _picture_shape(dataset.sample_shape)
     with replacing(folder / runs.FILTERS) as filters, replacing(folder / runs.RECONSTRUCTIONS) as pairs:
         if dataset.columns and len(dataset.columns) <= _MOST_BARS:
@@ -71,7 +76,7 @@ def _draw_model(folder: Path, pipeline: Pipeline, dataset: Dataset) -> None:
 
 def _reconstructions(pipeline: Pipeline, originals: np.ndarray) -> np.ndarray:
     code = jax.eval_shape(Pipeline.encode, pipeline, originals[:1])
-    reconstruct = jax.jit(Pipeline.__call__)
+    reconstruct = jax.jit(type(pipeline).__call__)
     return in_blocks(lambda x: reconstruct(pipeline, x), originals, min(len(originals), rows_at_once(code.size)))
 
 

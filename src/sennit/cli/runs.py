@@ -181,9 +181,8 @@ def _resumed_options(folder: Path, given: Options) -> Options:
 
 def _conflicts(saved: Options, given: Options) -> list[str]:
     conflicts = [name for name, value in given.items() if name not in MAY_CHANGE and saved.get(name) != value]
-    if "validation" in given and "validation" not in saved:  # The rows that were held out would be trained on.
-        conflicts.append("validation")
-    return conflicts
+    # With a new --validation the rows that were held out would be trained on, and a new --target makes another model.
+    return conflicts + [name for name in ("validation", "target") if name in given and name not in saved]
 
 
 def _saved_options(folder: Path) -> Options:

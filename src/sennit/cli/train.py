@@ -17,7 +17,7 @@ from sennit.devices import cluster
 from sennit.devices.placement import to
 from sennit.devices.processes import from_first
 from sennit.recipes import preprocessing
-from sennit.recipes.datasets import Dataset
+from sennit.recipes.datasets import Dataset, Sampler
 from sennit.recipes.recipe import Recipe
 from sennit.recipes.settings import Options, Settings, options_among
 from sennit.recipes.table import DEFAULT_MODEL, RECIPES, choose
@@ -48,7 +48,9 @@ def train(
     atoms: Annotated[int | None, Option(min=1, help="Filters to learn.", show_default=by_model("atoms"))] = None,
     patch: Annotated[int | None, Option(min=2, help="Side of a patch.", show_default=by_model("patch"))] = None,
     lam: Annotated[float | None, Option(help="Higher gives sparser codes.", show_default=by_model("lam"))] = None,
-    k: Annotated[int | None, Option(min=1, help="topk: active units.", show_default="atoms / 16")] = None,
+    k: Annotated[
+        int | None, Option(min=1, help="topk, batch-topk: active units.", show_default="atoms / 16; --rows 32 at most")
+    ] = None,
     kernel: Annotated[int | None, Option(min=1, help="conv-psd: side of a filter.", show_default="9")] = None,
     color: Annotated[bool | None, Option("--color", help="Learn colour filters.")] = None,
     whiten: Annotated[bool | None, Option(help="Whiten the data.", show_default="images only")] = None,
@@ -58,6 +60,13 @@ def train(
         list[Path] | None,
         Option(metavar="PATH", help="Data to judge the model on.", show_default="a tenth is held out"),
     ] = None,
+    target: Annotated[
+        list[Path] | None, Option(metavar="PATH", help="Train a transcoder to give these rows, one for each of DATA.")
+    ] = None,
+    validation_target: Annotated[
+        list[Path] | None, Option(metavar="PATH", help="With --target: the targets of --validation.")
+    ] = None,
+    skip: Annotated[bool | None, Option("--skip", help="With --target: add a linear map of the input.")] = None,
     columns: Annotated[
         list[str] | None, Option(metavar="A,B", help="The columns of a table to use.", show_default="all numbers")
     ] = None,
@@ -86,14 +95,15 @@ def train(
     """Learn a tied or sparse autoencoder, or a dictionary, from images, arrays or tables."""
     given = options_among(locals())
     with runs.opened(out, given, resume=resume, overwrite=overwrite, is_writer=not process_id) as run:
-        inputs = open_inputs(run, data, validation)
+        paths = {"data": data, "validation": validation, "target": target, "validation_target": validation_target}
+        inputs = open_inputs(run, paths)
         recipe, settings = choose(run.options, inputs.training)
 
         if settings.deterministic:
             cluster.make_deterministic()
         placement = cluster.start(device, devices, coordinator, num_processes, process_id)
         settings = _agreed(settings, [checkpoint_every, inputs.outline()])
-        _require_room(recipe, settings, inputs.training.sample_shape(settings), placement)
+        _require_room(recipe, settings, inputs.training, placement)
 
         dataset = inputs.training.dataset(settings, inputs.validation)
         _warn_of_batch_size(given, settings, dataset, placement)
@@ -101,7 +111,7 @@ def train(
 
         run.prepare()
         result = run_training(
-            Pipeline.loss,
+            type(pipeline).loss,
             pipeline if placement.spread else to(pipeline, placement.home),
             dataset.loader(settings),
             recipe.optimizer(settings, dataset.sample_shape),
@@ -126,11 +136,10 @@ def _agreed(settings: Settings, more: object) -> Settings:
     return settings
 
 
-def _require_room(
-    recipe: Recipe, settings: Settings, sample_shape: tuple[int, ...], placement: cluster.Placement
-) -> None:
+def _require_room(recipe: Recipe, settings: Settings, sampler: Sampler, placement: cluster.Placement) -> None:
+    sample_shape = sampler.sample_shape(settings)
     preprocessing.require_possible(settings, sample_shape)
-    memory = recipe.memory(settings, sample_shape, settings.batch_size // placement.device_count)
+    memory = recipe.memory(settings, sample_shape, sampler.target_width(), placement.device_count, 1)
     if placement.home.platform == "cpu":
         needs = {"this machine": (memory.device + memory.host, cluster.host_memory())}
     else:
@@ -179,12 +188,15 @@ def _callbacks(run: runs.Run, settings: Settings, dataset: Dataset, checkpoint_e
     def log(progress: Progress) -> None:
         say(f"step {progress.step}/{progress.total}, loss {progress.loss:.4g}")
 
+    checksums = {"the checksum of the data": dataset.checksum}
+    if dataset.target:
+        checksums["the checksum of the target"] = dataset.target.checksum
     checkpoint = Checkpoint(
         run.checkpoint,
         checkpoint_every,
         seconds=_SECONDS_BETWEEN_CHECKPOINTS,
         resume=run.resumes,
-        settings={**settings.fixed(), "the checksum of the data": dataset.checksum},
+        settings={**settings.fixed(), **checksums},
     )
     callbacks = [checkpoint, AtStart(begin)]
     if not sys.stderr.isatty():  # A terminal gets a progress bar.

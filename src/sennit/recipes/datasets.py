@@ -15,7 +15,7 @@ from sennit.training.batches import DataLoader
 MOST_HELD_OUT = 5000
 MOST_FITTED = 20_000
 IMAGE_OPTIONS = ("patch", "color", "samples", "kernel", "stride")
-MATRIX_OPTIONS = ("keep_outliers", "standardize", "columns", "exclude", "sequences")
+MATRIX_OPTIONS = ("keep_outliers", "standardize", "columns", "exclude", "sequences", "target")
 
 # The most values that the held-out and the fitting samples may each have.
 _MOST_VALUES_IN_MEMORY = 1 << 24
@@ -48,6 +48,13 @@ class Dataset(NamedTuple):
     """How many rows on disk are shuffled together."""
     outliers: int = 0
     columns: tuple[str, ...] | None = None
+    target: "Dataset | None" = None
+    """What a transcoder should give for each of these rows."""
+
+    @property
+    def sides(self) -> "list[Dataset]":
+        """This, and then its target if it has one."""
+        return [self] if self.target is None else [self, self.target]
 
     @property
     def features(self) -> int:
@@ -58,9 +65,8 @@ class Dataset(NamedTuple):
         """Shuffled batches of the training samples, all of one size."""
         size = min(settings.batch_size, len(self.training))
         window = self.window and max(size, self.window)
-        return DataLoader(
-            self.training, batch_size=size, shuffle=True, seed=settings.seed, drop_last=True, window=window
-        )
+        matrices = [side.training for side in self.sides]
+        return DataLoader(*matrices, batch_size=size, shuffle=True, seed=settings.seed, drop_last=True, window=window)
 
 
 class Sampler(abc.ABC):
@@ -88,6 +94,10 @@ class Sampler(abc.ABC):
     @abc.abstractmethod
     def sample_shape(self, settings: Settings) -> tuple[int, ...]:
         """`(features,)` for a row, or `(h, w, c)` for a patch."""
+
+    def target_width(self) -> int | None:
+        """The number of features that a transcoder puts out, or None if there is no target."""
+        return None
 
     @abc.abstractmethod
     def dataset(self, settings: Settings, validation: "Sampler | None" = None) -> Dataset:

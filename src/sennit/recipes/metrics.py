@@ -1,6 +1,6 @@
 """The figures that judge a model on held-out samples."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -47,20 +47,26 @@ def measures(
 
 
 def evaluate(
-    measure: Callable[[Pipeline, jax.Array], Measures], pipeline: Pipeline, rows: Matrix, code_size: int
+    measure: Callable[..., Measures], pipeline: Pipeline, sides: Sequence[Matrix], code_size: int
 ) -> dict[str, float]:
-    """The share of the variance that each reconstruction explains, and the shares of active and dead units."""
-    compiled = jax.jit(measure)
-    size = min(len(rows), rows_at_once(max(code_size, rows.shape[1])))
+    """The share of the variance that each reconstruction explains, and how many units are active and dead.
+
+    `measure` takes the pipeline and a batch from each of `sides`: the samples, and then any targets.
+    """
+    count, ends = len(sides[0]), np.cumsum([side.shape[1] for side in sides])
+    compiled = jax.jit(lambda pipeline, block: measure(pipeline, *jnp.split(block, ends[:-1], axis=1)))
+    size = min(count, rows_at_once(max(code_size, int(ends[-1]))))
     totals = None
-    for start in range(0, len(rows), size):
-        measured = in_blocks(lambda x: compiled(pipeline, x), rows[start : start + size], size)
+    for start in range(0, count, size):
+        block = np.hstack([side[start : start + size] for side in sides])
+        measured = in_blocks(lambda x: compiled(pipeline, x), block, size)
         sums = jax.tree.map(lambda values: values.sum(0, dtype=float), measured)
         totals = sums if totals is None else jax.tree.map(np.add, totals, sums)
     assert totals is not None
     variance = max(totals.variance, 1e-30)
     figures = {name: 1 - error / variance for name, error in totals.errors.items()}
-    figures["active_fraction"] = totals.active.mean() / len(rows)
+    figures["active_fraction"] = totals.active.mean() / count
+    figures["active_units"] = figures["active_fraction"] * code_size
     figures["dead_fraction"] = (totals.active == 0).mean()
     return {name: float(value) for name, value in figures.items()}
 

@@ -81,7 +81,7 @@ class Recipe(abc.ABC):
     def metrics(self, settings: Settings, pipeline: Pipeline, dataset: Dataset) -> dict[str, float]:
         """The figures that judge the trained model, on held-out samples."""
         code_size = self.code_size(settings, dataset.sample_shape)
-        return evaluate(self.measure, pipeline, dataset.held_out, code_size)
+        return evaluate(self.measure, pipeline, [side.held_out for side in dataset.sides], code_size)
 
     def measure(self, pipeline: Pipeline, x: jax.Array) -> Measures:
         """What the figures are made of, for a batch of raw samples."""
@@ -95,9 +95,14 @@ class Recipe(abc.ABC):
         """The number of entries in one sample's code."""
         return settings.atoms
 
-    def memory(self, settings: Settings, sample_shape: tuple[int, ...], batch_size: int) -> Memory:
-        """What training needs, with a device that takes `batch_size` samples a step."""
-        weights = self.matrices * settings.atoms * self.atom_size(settings, sample_shape)
-        codes = self.code_copies * batch_size * self.code_size(settings, sample_shape)
-        on_device = _COPIES_ON_DEVICE * weights + codes
+    def memory(
+        self, settings: Settings, sample_shape: tuple[int, ...], target_width: int | None, devices: int, shards: int
+    ) -> Memory:
+        """What training needs, with each batch split over `devices`, and the weights into `shards`."""
+        width = self.atom_size(settings, sample_shape)
+        weights = settings.atoms * ((self.matrices - 1) * width + (target_width or width))
+        if settings.skip and target_width:
+            weights += width * target_width
+        codes = self.code_copies * (settings.batch_size // devices) * self.code_size(settings, sample_shape)
+        on_device = _COPIES_ON_DEVICE * weights // shards + codes
         return Memory(_BYTES_PER_VALUE * on_device, _BYTES_PER_VALUE * _COPIES_ON_HOST * weights)

@@ -28,56 +28,69 @@ _NO_ROWS = np.zeros(0, np.int64)
 
 
 class _Survey(NamedTuple):
-    checksum: int
+    checksums: list[int]
     outliers: int
     left_out: np.ndarray
 
 
 class RowSampler(Sampler):
-    """Each row is a sample."""
+    """Each row is a sample. With a `target`, whatever is done to a row is done to the target's row of that number."""
 
     defaults: ClassVar[Options] = {"whiten": False}
     foreign_options = datasets.IMAGE_OPTIONS
     refusal = "{flag} is for images, but {data} is a matrix."
 
-    def __init__(self, rows: Rows) -> None:
-        super().__init__(datasets.first_and_count(rows.names[0], len(rows.names)), rows.columns)
+    def __init__(self, rows: Rows, target: Rows | None = None) -> None:
+        super().__init__(_name(rows), rows.columns)
         self.rows = rows
+        self.target = target
+        self._sides = [rows] if target is None else [rows, target]
+        if target is not None:
+            _require_aligned(rows, target)
 
     def outline(self) -> object:
         three = np.linspace(0, len(self.rows) - 1, 3).astype(int)
-        return self.rows.shape, self.columns, self.rows[three].tobytes()
+        return [(side.shape, side.columns, side[three].tobytes()) for side in self._sides]
 
     def sample_shape(self, settings: Settings) -> tuple[int, ...]:
         return self.rows.shape[1:]
 
+    def target_width(self) -> int | None:
+        return None if self.target is None else self.target.shape[1]
+
     def dataset(self, settings: Settings, validation: Sampler | None = None) -> Dataset:
-        rows, shape = self.rows, self.sample_shape(settings)
+        rows, sides = self.rows, self._sides
         if len(rows) < 3:
             raise DataError(f"{self.name} has {len(rows)} rows, but training and holding out need at least 3.")
-        most = datasets.rows_in_memory(shape)
-        held = _NO_ROWS if validation else _rows_to_hold_out(rows, settings, min(datasets.MOST_HELD_OUT, most))
-        fitting = _random_rows(Without(rows, held), min(datasets.MOST_FITTED, most))
-        fence = from_first(Fence.around(fitting, by_column=bool(settings.standardize)))
-        survey = self._survey(fence, settings)
-        if len(survey.left_out):
-            fitting = fitting[~fence.excludes(fitting)]
-
-        outliers = survey.outliers
-        held_out: Matrix
         if validation:
             validation = self._alike(validation)
-            other = validation._survey(fence, settings)
-            held_out = Without(validation.rows, other.left_out)
+        most = min(datasets.rows_in_memory(side.shape[1:]) for side in sides)
+        held = _NO_ROWS if validation else _rows_to_hold_out(rows, settings, min(datasets.MOST_HELD_OUT, most))
+        fitting = [_random_rows(Without(side, held), min(datasets.MOST_FITTED, most)) for side in sides]
+        fences = [from_first(Fence.around(sample, by_column=bool(settings.standardize))) for sample in fitting]
+        survey = self._survey(fences, settings)
+        if len(survey.left_out):
+            is_outlier = np.any([fence.excludes(sample) for fence, sample in zip(fences, fitting)], axis=0)
+            fitting = [sample[~is_outlier] for sample in fitting]
+
+        outliers = survey.outliers
+        held_out: list[Matrix]
+        if isinstance(validation, RowSampler):
+            other = validation._survey(fences, settings)
+            held_out = [Without(side, other.left_out) for side in validation._sides]
             outliers += other.outliers
         else:
-            held_out = _shared(rows, _at_most(np.setdiff1d(held, survey.left_out), most))
-        if not len(held_out):
+            held_out = [_shared(side, _at_most(np.setdiff1d(held, survey.left_out), most)) for side in sides]
+        if not len(held_out[0]):
             name = (validation or self).name
             raise DataError(f"{name}: every held-out row is an outlier. Check its units, or pass --keep-outliers.")
-        training = Without(rows, np.union1d(held, survey.left_out))
-        window = _window(rows, settings)
-        return Dataset(self.name, shape, training, held_out, fitting, survey.checksum, window, outliers, self.columns)
+
+        unused, window = np.union1d(held, survey.left_out), _window(rows, settings)
+        inputs, *targets = (
+            Dataset(_name(side), side.shape[1:], Without(side, unused), *samples, total, window, outliers, side.columns)
+            for side, total, samples in zip(sides, survey.checksums, zip(held_out, fitting))
+        )
+        return inputs._replace(target=targets[0]) if targets else inputs
 
     def blocks(self, sample_shape: tuple[int, ...], stride: int | None) -> Iterator[np.ndarray]:
         width, features = self.rows.shape[1], math.prod(sample_shape)
@@ -88,31 +101,30 @@ class RowSampler(Sampler):
             yield self.rows[start : start + step]
 
     def _alike(self, other: Sampler) -> "RowSampler":
-        if not isinstance(other, RowSampler) or other.rows.shape[1] != self.rows.shape[1]:
+        if not isinstance(other, RowSampler):
             raise DataError(f"{other.name} is no matrix of width {self.rows.shape[1]}, as {self.name} is.")
+        for own, others in zip(self._sides, other._sides, strict=True):
+            if own.shape[1] != others.shape[1]:
+                raise DataError(f"{_name(others)} is no matrix of width {own.shape[1]}, as {_name(own)} is.")
         return other
 
-    def _survey(self, fence: Fence, settings: Settings) -> _Survey:
+    def _survey(self, fences: list[Fence], settings: Settings) -> _Survey:
         """One pass over every row, which also checks that every value is finite."""
-        found = [_NO_ROWS]
-
-        def find_outliers(first: int, block: np.ndarray) -> None:
-            found.append(first + np.flatnonzero(fence.excludes(block)))
-
-        checksum = datasets.checksum(self.rows, find_outliers)
-        outliers = _joined(np.concatenate(found))
-        if settings.keep_outliers or settings.version is None:
-            left_out = _NO_ROWS
-            fate = "They are kept, so they may set the scale and flatter the figures."
-        else:
-            left_out = outliers
+        checksums, outliers = [], _NO_ROWS
+        leaves_out = not settings.keep_outliers and settings.version is not None
+        fate = "They are kept, so they may set the scale and flatter the figures."
+        if leaves_out:
             fate = "They are left out of training and of the figures, unless you pass --keep-outliers."
-        if len(outliers):
-            logging.getLogger("sennit").warning(
-                f"{len(outliers):,} of the {len(self.rows):,} rows of {self.name} are outliers, far from all the rest. "
-                f"The first is row {outliers[0]}, counting from 0. {fate}"
-            )
-        return _Survey(checksum, len(outliers), left_out)
+        for side, fence in zip(self._sides, fences):
+            checksum, found = _checksum_and_outliers(side, fence)
+            if len(found):
+                logging.getLogger("sennit").warning(
+                    f"{len(found):,} of the {len(side):,} rows of {_name(side)} are outliers, far from all the rest. "
+                    f"The first is row {found[0]}, counting from 0. {fate}"
+                )
+            checksums.append(checksum)
+            outliers = np.union1d(outliers, found)
+        return _Survey(checksums, len(outliers), outliers if leaves_out else _NO_ROWS)
 
 
 class Without:
@@ -129,6 +141,34 @@ class Without:
     def __getitem__(self, index: slice | np.ndarray) -> np.ndarray:
         kept = row_numbers(index, len(self))
         return self._rows[kept + np.searchsorted(self._kept_before, kept, side="right")]
+
+
+def _name(rows: Rows) -> str:
+    return datasets.first_and_count(rows.names[0], len(rows.names))
+
+
+def _require_aligned(rows: Rows, target: Rows) -> None:
+    if len(rows) != len(target):
+        raise DataError(
+            f"{_name(rows)} has {len(rows):,} rows, but its target {_name(target)} has {len(target):,}. "
+            "Give one target for each row, in the same order."
+        )
+    lengths = rows.sequence_length, target.sequence_length
+    if min(lengths) > 1 and lengths[0] != lengths[1]:
+        raise DataError(
+            f"{_name(rows)} has sequences of {lengths[0]:,} rows, but its target {_name(target)} of {lengths[1]:,}. "
+            "Save both as (sequences, positions, width)."
+        )
+
+
+def _checksum_and_outliers(rows: Rows, fence: Fence) -> tuple[int, np.ndarray]:
+    found = [_NO_ROWS]
+
+    def find_outliers(first: int, block: np.ndarray) -> None:
+        found.append(first + np.flatnonzero(fence.excludes(block)))
+
+    checksum = datasets.checksum(rows, find_outliers)
+    return checksum, _joined(np.concatenate(found))
 
 
 def _window(rows: Rows, settings: Settings) -> int:

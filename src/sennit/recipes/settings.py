@@ -10,9 +10,10 @@ Options: TypeAlias = Mapping[str, Value]
 """Some of the settings, by name."""
 
 VERSION = 2
-"""Of the way that rows are drawn. Version 1 holds out single rows, shuffles less widely, and trains on outliers."""
+"""Version 1 holds out single rows, shuffles less widely, trains on outliers, and has a simpler `topk`."""
 
-MAY_CHANGE = ("steps", "data", "validation", "deterministic")
+PATHS = ("data", "validation", "target", "validation_target")
+MAY_CHANGE = ("steps", "deterministic", *PATHS)
 """When a run is resumed. The data may have moved, and the checkpoint checks its contents."""
 
 
@@ -36,6 +37,9 @@ class Settings:
     # For some models:
     k: int | None = None
     kernel: int | None = None
+    target: list[str] | None = None
+    validation_target: list[str] | None = None
+    skip: bool | None = None
     # For images:
     patch: int | None = None
     color: bool | None = None
@@ -79,6 +83,6 @@ def flag(name: str) -> str:
 def options_among(arguments: Mapping[str, typing.Any]) -> dict[str, Value]:
     """Those of a command's arguments that are settings and were given, with paths that hold from any folder."""
     given = {name: arguments.get(name) for name in typing.get_type_hints(Settings)}
-    for name in ("data", "validation"):
+    for name in PATHS:
         given[name] = [str(path.absolute()) for path in arguments[name] or ()] or None
     return {name: value for name, value in given.items() if value is not None}

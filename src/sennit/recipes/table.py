@@ -1,14 +1,18 @@
 """The table from `--model` to its recipe, and from the options that a user gave to a run's settings."""
 
-from sennit.recipes.autoencoders import TiedRecipe, TopKRecipe
+from sennit.recipes.autoencoders import TiedRecipe
 from sennit.recipes.datasets import Sampler
 from sennit.recipes.dictionaries import ConvPSDRecipe, DictionaryRecipe, PSDRecipe
 from sennit.recipes.recipe import Recipe
 from sennit.recipes.settings import Options, Settings, flag
+from sennit.recipes.sparsified import BatchTopKRecipe, GatedRecipe, JumpReLURecipe, TopKRecipe
 
 RECIPES: dict[str, Recipe] = {
     "tied": TiedRecipe(),
     "topk": TopKRecipe(),
+    "batch-topk": BatchTopKRecipe(),
+    "jumprelu": JumpReLURecipe(),
+    "gated": GatedRecipe(),
     "dictionary": DictionaryRecipe(),
     "psd": PSDRecipe(),
     "conv-psd": ConvPSDRecipe(),
@@ -30,3 +34,14 @@ def choose(given: Options, sampler: Sampler) -> tuple[Recipe, Settings]:
     defaults = {"model": model, "data": [], "seed": 0, **recipe.defaults, **sampler.defaults}
     options = {name: value for name, value in {**defaults, **given}.items() if name not in sampler.foreign_options}
     return recipe, recipe.completed(Settings(**options))  # type: ignore[arg-type]
+
+
+def require_whole_transcoder(given: Options) -> None:
+    """Refuse a transcoder's options unless they come with those that they need."""
+    if "skip" in given and "target" not in given:
+        raise ValueError("--skip is for a transcoder, and needs --target. An autoencoder's would copy its input.")
+    needs_more_targets = "target" in given and "validation" in given
+    if needs_more_targets and "validation_target" not in given:
+        raise ValueError("With --target, --validation needs targets of its own. Give them with --validation-target.")
+    if "validation_target" in given and not needs_more_targets:
+        raise ValueError("--validation-target needs both --target and --validation.")

@@ -15,6 +15,7 @@ from sennit.unsup.models.sparse_codes import SparseCodes
 from sennit.unsup.models.sparsifiers import BatchTopK, Gated, JumpReLU, ReLU, Sparsifier, TopK
 from sennit.unsup.models.stacking import train_stack
 from sennit.unsup.models.terms import DeadUnits, Nested
+from sennit.unsup.models.transcoder_pipeline import TranscoderPipeline
 from sennit.unsup.models.usual_autoencoder import sparse_autoencoder
 from sennit.unsup.preprocessing.affine import Standardize, Whitening
 from sennit.unsup.preprocessing.components import PCA, pca
@@ -74,6 +75,7 @@ __all__ = [
     "Sparsifier",
     "Standardize",
     "TopK",
+    "TranscoderPipeline",
     "Whitening",
     "assemble_patches",
     "conv_lasso",

@@ -1,0 +1,125 @@
+"""`--model topk`, `batch-topk`, `jumprelu` and `gated`: a sparse autoencoder, or with `--target` a transcoder."""
+
+import abc
+import math
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from sennit.core.param import Param
+from sennit.core.surgery import replace
+from sennit.layers.dense import Dense
+from sennit.recipes import preprocessing
+from sennit.recipes.datasets import Dataset
+from sennit.recipes.metrics import Measures, measures
+from sennit.recipes.recipe import Recipe
+from sennit.recipes.settings import Options, Settings
+from sennit.unsup.models.autoencoders import SparseAutoEncoder
+from sennit.unsup.models.pipeline import Pipeline, Preprocessor
+from sennit.unsup.models.sparsifiers import BatchTopK, Gated, JumpReLU, Sparsifier, TopK
+from sennit.unsup.models.transcoder_pipeline import TranscoderPipeline
+from sennit.unsup.models.usual_autoencoder import sparse_autoencoder
+
+_ATOMS_PER_ACTIVE_UNIT = 16
+_MOST_ACTIVE_UNITS_OF_A_TOKEN = 32
+
+
+class SparsifierRecipe(Recipe):
+    """`sparse_autoencoder`. A subclass needs only `sparsifier`."""
+
+    own_options: ClassVar[tuple[str, ...]] = ("target", "validation_target", "skip")
+    matrices = 2
+
+    @abc.abstractmethod
+    def sparsifier(self, settings: Settings) -> Sparsifier:
+        """The rule that makes the codes."""
+
+    def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseAutoEncoder:
+        return sparse_autoencoder(
+            dataset.features,
+            settings.atoms,
+            self.sparsifier(settings),
+            n_out=dataset.target.features if dataset.target else None,
+            skip=bool(settings.skip),
+            key=jax.random.key(settings.seed),
+        )
+
+    def pipeline(self, settings: Settings, dataset: Dataset) -> Pipeline:
+        if dataset.target is None:
+            return super().pipeline(settings, dataset)
+        preprocess = self.preprocessor(settings, dataset)
+        # The error that is lowered and reported is that of the target as it stands, so it is never whitened.
+        target = preprocessing.fit(dataset.target, settings.replace(whiten=False))
+        return TranscoderPipeline(preprocess, self.build(settings, preprocess, dataset), target)
+
+    def measure(self, pipeline: Pipeline, x: jax.Array, target: jax.Array | None = None) -> Measures:
+        if not isinstance(pipeline, TranscoderPipeline):
+            return super().measure(pipeline, x)
+        assert target is not None
+        rows = pipeline.prepare(x)
+        return measures(pipeline.target(target), pipeline.encode(x), lambda codes: pipeline.model.decode(codes, rows))
+
+
+class BatchTopKRecipe(SparsifierRecipe):
+    """Samples use `k` units on average. A `lam` adds an L1 penalty."""
+
+    defaults: ClassVar[Options] = {**Recipe.defaults, "lam": 0.0, "rate": 0.01}
+    own_options = ("k", *SparsifierRecipe.own_options)
+
+    def completed(self, settings: Settings) -> Settings:
+        k = math.ceil(settings.atoms / _ATOMS_PER_ACTIVE_UNIT)
+        if settings.rows:
+            k = min(k, _MOST_ACTIVE_UNITS_OF_A_TOKEN)
+        k = settings.k or k
+        if k > settings.atoms:
+            raise ValueError(f"--k is {k}, but there are only {settings.atoms} atoms.")
+        return super().completed(settings.replace(k=k))
+
+    def sparsifier(self, settings: Settings) -> Sparsifier:
+        assert settings.k is not None
+        return BatchTopK(settings.k)
+
+    def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseAutoEncoder:
+        return replace(super().build(settings, preprocess, dataset), "lam", float(settings.lam))
+
+
+class TopKRecipe(BatchTopKRecipe):
+    """Every sample uses at most `k` units."""
+
+    def sparsifier(self, settings: Settings) -> Sparsifier:
+        assert settings.k is not None
+        return TopK(settings.k)
+
+    def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseAutoEncoder:
+        if settings.version is None:
+            return _first_top_k(settings, dataset)
+        return super().build(settings, preprocess, dataset)
+
+
+class JumpReLURecipe(SparsifierRecipe):
+    """Each unit learns a threshold, and each use of one costs `lam`."""
+
+    needs_penalty = True
+    code_copies = 8
+
+    def sparsifier(self, settings: Settings) -> Sparsifier:
+        return JumpReLU(settings.lam)
+
+
+class GatedRecipe(SparsifierRecipe):
+    """An L1 penalty chooses the units, and does not shrink their codes."""
+
+    needs_penalty = True
+    code_copies = 8
+
+    def sparsifier(self, settings: Settings) -> Sparsifier:
+        return Gated(settings.lam)
+
+
+def _first_top_k(settings: Settings, dataset: Dataset) -> SparseAutoEncoder:
+    """The model in the checkpoint of a run that has no version."""
+    encoder = Dense(dataset.features, settings.atoms, jax.nn.relu, bias=False, key=jax.random.key(settings.seed))
+    atoms = encoder.weight.value.T
+    decoder = Dense.from_weights(Param(atoms / jnp.linalg.norm(atoms, axis=1, keepdims=True)))
+    return SparseAutoEncoder(encoder, decoder, lam=settings.lam, k=settings.k)

@@ -89,3 +89,29 @@ def test_an_eager_call_of_a_chain_on_two_devices_runs_the_users_code_each_time(s
 
 def test_a_move_in_a_nested_chain_is_honoured(device):
     assert sn.Chain(sn.cpu, sn.Chain(jnp.tanh, sn.MoveTo(device)))(jnp.ones(1)).devices() == {device}
+
+
+@pytest.mark.parametrize(
+    "function",
+    ["lambda v: np.pi * v", "lambda v: sn.losses.mse(v, v)", "lambda v: slope * v", "lambda v: helper(v) * cfg['s']"],
+)
+def test_two_builds_match_if_their_functions_read_only_plain_values(function):
+    text = (
+        f"cfg = {{'s': 2}}\ndef helper(v): return v\ndef build(slope): return sn.Chain(sn.Dense(1, 1), {function})\n"
+        "found += jax.tree.leaves(jax.tree.map(lambda a, b: a.size + b.size, build(0.5), build(0.5)))"
+    )
+    assert run_script(text) == [2, 2]
+
+
+def test_a_function_that_draws_from_numpy_is_traced_for_each_build():
+    text = "for _ in range(2):\n found.append(call(sn.Chain(lambda v: np.random.uniform(0, 1e6))))"
+    first, second = run_script(text)
+    assert first != second
+
+
+def test_a_trace_made_while_a_variable_differed_is_not_reused_when_it_is_back():
+    text = (
+        "def build(): return sn.Chain(lambda v: s * v)\n"
+        "s = 2; first = build(); s = 5; found.append(call(first)); s = 2; found.append(call(build()))"
+    )
+    assert run_script(text) == [-5, -2]

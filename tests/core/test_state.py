@@ -198,3 +198,49 @@ def test_copies_of_one_dropout_differ_in_a_trainer_and_clones_differ_anywhere():
     model = sn.Group(gain=sn.Param(1.0), chain=sn.Chain(layer, copy.deepcopy(layer)))
     assert trained(lambda m: m.chain(m.gain * ones).mean(), model).loss == pytest.approx(1, abs=0.1)
     assert (sn.apply(sn.clone(layer), ones)[0] != sn.apply(sn.clone(layer), ones)[0]).any()
+
+
+@pytest.mark.parametrize("compile", [jax.checkpoint, jax.jit])
+@pytest.mark.parametrize(
+    "loop", [lambda f, rows: jnp.stack([f(row) for row in rows]), jax.lax.map, lambda f, rows: jax.vmap(f)(rows)]
+)
+def test_a_helper_that_is_traced_once_draws_new_masks_at_each_call(compile, loop):
+    helper = compile(lambda layer, row: sn.apply(layer, row)[0])
+
+    def masks():
+        sn.seed(0)
+        return masks_of(lambda drop, rows: loop(lambda row: helper(drop, row), rows))
+
+    first = masks()
+    assert len(set(first)) == 6
+    assert masks() == first
+
+
+def test_a_clone_that_a_loss_makes_draws_new_masks_at_each_step():
+    assert len(set(masks_of(lambda drop, rows: sn.apply(sn.clone(drop), rows)[0]))) == 6
+
+
+def test_dropout_outside_the_trained_model_is_reported():
+    outside = sn.trainmode(sn.Dropout(0.5))
+    with pytest.warns(UserWarning, match="every step would draw the same mask"):
+        masks_of(lambda _, rows: sn.apply(outside, rows)[0])
+
+
+class RunningMean(sn.Module):
+    def __init__(self):
+        self.gain, self.mean = sn.Param(1.0), sn.State(1.0)
+
+    def __call__(self, x):
+        self.mean.value += 0.001 * (x - self.mean)
+        return self.gain * x
+
+
+@pytest.mark.parametrize("call", [lambda m, x: sn.apply(m, x)[0], lambda m, x: m(x)])
+def test_a_users_statistics_keep_their_precision_under_a_cast(call):
+    model = trained(lambda m: call(sn.bf16(m), 2.0), RunningMean()).model
+    assert float(model.mean) == pytest.approx(2 - 0.999**2)
+
+
+def test_statistics_that_plain_jax_has_rounded_are_reported():
+    with pytest.warns(UserWarning, match="mean was written through a copy of lower precision"):
+        trained(lambda m: jax.tree.map(lambda a: a.astype(jnp.bfloat16), m)(2.0), RunningMean())

@@ -238,3 +238,19 @@ def test_tie_builds_the_model_once_however_many_sites_it_joins(monkeypatch):
     monkeypatch.setattr(traversal.Flat, "build", lambda *args: builds.append(1) or build(*args))
     tied = sn.tie(model, "parts[7]", *[f"parts[{n}]" for n in range(50)])
     assert (len(builds), len(sn.ties(tied)[0]), tied.parts[49].tolist()) == (1, 50, [7])
+
+
+def test_a_layer_that_several_replacements_put_in_is_tied():
+    shared, first = sn.Dense(1, 1, bias=False), sn.Dense(1, 1, bias=False)
+    model = sn.Group(a=None, b=None, c=None, d=first, e=None)
+    for path, part in {"a": shared, "b": sn.clone(shared), "c": sn.Chain(shared), "e": first}.items():
+        model = sn.replace(model, path, part)
+    assert sn.ties(model) == [["a.weight", "c.layers[0].weight"], ["d.weight", "e.weight"]]
+    assert not sn.ties([sn.replace(model, "a", None).b, model.b])
+
+
+def test_a_frozen_tree_does_not_follow_a_numpy_array():
+    array = np.ones(2, np.float32)
+    frozen = sn.freeze({"w": array})
+    array[:] = 5
+    assert frozen["w"].value.tolist() == [1, 1]

@@ -1,6 +1,7 @@
 """Metrics, keys, steps, evaluation, validation and mixed precision."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -180,3 +181,50 @@ def test_mixed_precision_keeps_float32_weights_and_statistics(cast, device):
     mixed, full = (sn.train(functools.partial(loss, cast=c), model, [x] * 10, optax.sgd(0.05)) for c in (cast, sn.f32))
     assert_same(mixed.model, full.model, atol=0.03)
     np.testing.assert_allclose(mixed.losses, full.losses, rtol=0.05)
+
+
+def test_a_loss_with_no_derivative_runs_with_a_warning():
+    decay = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(1.0))
+    with pytest.warns(UserWarning, match="no gradient"):
+        result = sn.train(lambda m: jnp.float32(m["w"] > 0), {"w": jnp.ones(())}, [()], decay)
+    assert result.model["w"] == 0.5
+
+
+def test_evaluate_finds_the_samples_in_a_dict():
+    def mean(batches):
+        return sn.evaluate(lambda m, batch: m["w"] * batch["x"].mean(), {"w": jnp.ones(())}, batches)
+
+    assert mean([{"classes": np.ones(5), "x": np.ones(3)}, {"classes": np.ones(5), "x": np.full(1, 5.0)}]) == 2
+    with pytest.raises(ValueError, match="unclear how many samples"):
+        mean([{"edges": np.ones(5), "x": np.ones(3)}, {"edges": np.ones(9), "x": np.ones(1)}])
+
+
+def test_a_pair_of_arrays_is_not_taken_for_two_batches():
+    with pytest.raises(TypeError, match=r"write \[\(x, y\)\]"):
+        sn.evaluate(lambda m, x, y: (m["w"] * x - y).mean(), {"w": jnp.ones(())}, (np.ones(3), np.ones(3)))
+
+
+def test_early_stopping_checks_an_endless_stream_whenever_it_is_validated():
+    def loss(m, target):
+        return (m["w"] - target).mean() ** 2
+
+    stream, stop = itertools.repeat(np.float32([8])), sn.EarlyStopping(patience=2, restore_best=True)
+    options = {"steps": 50, "validation": [np.float32([6])], "validate_every": 1, "callbacks": [stop]}
+    result = sn.train(loss, {"w": jnp.zeros(())}, stream, optax.sgd(0.25), **options)
+    assert (result.step, result.model["w"]) == (4, 6)
+
+
+def test_a_mask_in_a_later_batch_is_not_dropped():
+    batches = [np.ones(2, np.float32), np.ma.array(np.ones(2, np.float32), mask=[True, False])]
+    with pytest.raises((TypeError, ValueError), match="mask"):
+        sn.train(lambda m, x: (m["w"] * x).sum(), {"w": jnp.ones(())}, batches, optax.sgd(0.1))
+
+
+def test_state_that_is_infinite_on_purpose_is_written_under_a_skipping_optimiser():
+    def loss(m, x):
+        m.lowest.value = m.lowest.value.at[0].min(x)
+        return m.w * x
+
+    model = sn.Group(w=sn.Param(1.0), lowest=sn.State(jnp.full(2, jnp.inf)))
+    result = sn.train(loss, model, [np.float32(3)], optax.apply_if_finite(optax.sgd(0.1), 3))
+    assert result.model.lowest.tolist() == [3, np.inf]

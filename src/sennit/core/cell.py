@@ -35,6 +35,7 @@ class Cell:
         array: An array, or whatever JAX has put in the place of one, such as a shape or a label.
         precisions: The dtype that it began with, and each one that a cast has since rounded it to.
         is_derived: Whether it comes of taking a model apart and building it again, and not of `Param(...)`.
+        ancestors: The identities that it had before `replace`, `tie` or `untie` gave it a new one.
     """
 
     array: Any
@@ -42,6 +43,7 @@ class Cell:
     identity: object = field(default_factory=object)
     precisions: tuple[np.dtype, ...] = ()
     is_derived: bool = False
+    ancestors: tuple[object, ...] = ()
 
     @property
     def written(self) -> bool:
@@ -53,7 +55,7 @@ class Cell:
 
     def holding(self, array: jax.Array, precisions: tuple[np.dtype, ...] | None = None) -> "Cell":
         """The same parameter, moved or cast."""
-        return Cell(array, self.slot, self.identity, precisions or self.precisions, self.is_derived)
+        return Cell(array, self.slot, self.identity, precisions or self.precisions, self.is_derived, self.ancestors)
 
     def write(self, array: jax.Array) -> None:
         if not self.slot.is_state:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from sennit.core.containers import Record
-from sennit.core.functions import captured_values, global_values, is_self_contained
+from sennit.core.functions import captured_values, global_values, is_from_a_library, is_transparent
 from sennit.core.names import name_of, named
 from sennit.core.param import Variable
 
@@ -20,19 +20,39 @@ ATOMS = (type(None), bool, int, str, bytes, type, types.ModuleType, np.dtype, ra
 
 
 class Constant:
-    """A leaf of a layout that is no array."""
+    """A leaf of a layout that is no array.
 
-    __slots__ = ("key", "value")
+    Attributes:
+        key: What it held, and what its functions read, when it was made.
+        functions: The functions in it that equal others of the same code, while what they read stays as it was.
+    """
+
+    __slots__ = ("_has_changed", "functions", "key", "value")
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self.key = _key(value, ())
+        self.functions: list[types.FunctionType] = []
+        self.key = _key(value, (), self.functions)
+        self._has_changed = False
 
     def __hash__(self) -> int:
         return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constant) and self.key == other.key
+        if not (isinstance(other, Constant) and self.key == other.key):
+            return False
+        return self.functions == other.functions or not (self.has_changed() or other.has_changed())
+
+    def has_changed(self) -> bool:
+        """Whether one of its functions has ever been seen to read something else than it first did."""
+        if self.functions and not self._has_changed:
+            self._has_changed = _key(self.value, (), []) != self.key
+        return self._has_changed
+
+    def for_use(self) -> Any:
+        """The value. Code that is traced with it now must not later be taken for what the key describes."""
+        self.has_changed()
+        return self.value
 
 
 def is_hashable(value: object) -> bool:
@@ -56,7 +76,7 @@ class _Identity:
         return isinstance(other, _Identity) and self.value is other.value
 
 
-def _key(value: Any, parents: tuple[int, ...]) -> Hashable:
+def _key(value: Any, parents: tuple[int, ...], functions: list[types.FunctionType]) -> Hashable:
     """What cannot change is compared by its type and content. What can must also be the same object."""
     kind: type = type(value)
     if isinstance(value, ATOMS) or name_of(value):
@@ -67,13 +87,17 @@ def _key(value: Any, parents: tuple[int, ...]) -> Hashable:
         return "cycle", parents.index(id(value))
 
     def keys(parts: Iterable[Any]) -> tuple[Hashable, ...]:
-        return tuple(_key(part, (*parents, id(value))) for part in parts)
+        return tuple(_key(part, (*parents, id(value)), functions) for part in parts)
 
     if isinstance(value, types.FunctionType):
+        if is_from_a_library(value):
+            return kind, value
+        if is_transparent(value):
+            functions.append(value)
+            return value.__code__, keys([*captured_values(value), *global_values(value)])
         # One function computes something else once a number that it reads has changed.
         numbers = [v for v in global_values(value) if isinstance(v, int | float | complex | str | tuple | np.generic)]
-        function = value.__code__ if is_self_contained(value) else _Identity(value)
-        return function, keys([*captured_values(value), *numbers, *filter(_is_module, global_values(value))])
+        return _Identity(value), keys([*captured_values(value), *numbers])
     if isinstance(value, functools.partial):
         return kind, keys([value.func, value.args, *sorted(value.keywords.items())])
     if isinstance(value, tuple):
@@ -91,10 +115,6 @@ def _key(value: Any, parents: tuple[int, ...]) -> Hashable:
     if is_hashable(value) and not isinstance(value, Variable):
         return kind, value
     return _Identity(value)
-
-
-def _is_module(value: object) -> bool:
-    return isinstance(value, types.ModuleType)
 
 
 # Pickles name these two.

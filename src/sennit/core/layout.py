@@ -1,6 +1,7 @@
 """The layout: everything about a model except its arrays, in a form that `jit` can hash."""
 
 import copy
+import types
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from sennit.core.cell import Slot
 from sennit.core.constants import Constant
 from sennit.core.containers import Kind
+from sennit.core.names import name_of
 from sennit.core.paths import Where, join, select
 from sennit.core.running import Loan
 from sennit.core.views import View
@@ -55,8 +57,9 @@ class Layout:
         if self._equals is not other._equals:
             if (self.root, self.slots) != (other.root, other.slots):
                 return False
-            # jit compares layouts on every call, so remember the answer.
-            self._equals = other._equals
+            # jit compares layouts on every call, so remember the answer if it cannot change.
+            if not self._holds_closures:
+                self._equals = other._equals
         return True
 
     def __copy__(self) -> "Layout":
@@ -68,7 +71,17 @@ class Layout:
         return self
 
     def __repr__(self) -> str:
-        return f"Layout({', '.join('='.join(path for path, _ in uses) for uses in self.uses)})"
+        parts = ["=".join(path for path, _ in uses) for uses in self.uses]
+        # JAX shows this when two models differ, and functions are the likeliest cause.
+        for path, node in self.nodes.items():
+            if isinstance(node, Constant) and isinstance(node.value, types.FunctionType) and not name_of(node.value):
+                parts.append(f"{path}: {node.value!r}")
+        return f"Layout({', '.join(parts)})"
+
+    @cached_property
+    def _holds_closures(self) -> bool:
+        constants = [node for node in _leaves(self.root) if isinstance(node, Constant)]
+        return any(function.__closure__ for constant in constants for function in constant.functions)
 
     @cached_property
     def nodes(self) -> dict[str, Node]:

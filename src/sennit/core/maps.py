@@ -61,6 +61,7 @@ def clone(tree: Model) -> Model:
     """
     flat = flatten(tree)
     arrays = [array.copy() for array in flat.arrays]
+    flat.lent_layout()  # A running model's streams then move on, and with them those of the next step's clone.
     for index in flat.layout.random_slots:
         arrays[index] = branched_for_a_clone(arrays[index])
     return Flat(flat.layout, list(map(Cell, arrays, flat.layout.slots))).build()

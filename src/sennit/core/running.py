@@ -13,7 +13,10 @@ from jax.extend.core import get_opaque_trace_state
 
 from sennit.core.arrays import committed_device
 from sennit.core.cell import Cell, Slot
-from sennit.core.transformations import Mailbox, current_trace
+from sennit.core.random import branched
+from sennit.core.transformations import CallCounter, Mailbox, can_reach, current_trace, outside_vmaps
+
+_FIRST_BRANCH_OF_COPIES = 1 << 26
 
 
 class Run:
@@ -76,19 +79,35 @@ class RunningCell(Cell):
 
     Attributes:
         writes: How often it has been written.
+        handovers: Counts the calls of JAX that have taken it as an argument.
         was_lent: Whether a copy may have been made of it.
         has_lost_a_write: Whether a copy was written where that could not be passed on.
+        was_rounded: Whether it was written through a copy of lower precision.
+        keeps_precision: Whether a cast to half precision passes it over.
     """
 
-    __slots__ = ("_array", "_mailbox", "has_lost_a_write", "run", "was_lent", "writes")
+    __slots__ = (
+        "_array",
+        "_mailbox",
+        "handovers",
+        "has_lost_a_write",
+        "keeps_precision",
+        "run",
+        "was_lent",
+        "was_rounded",
+        "writes",
+    )
 
     def __init__(self, array: jax.Array, slot: Slot, run: Run) -> None:
         self._mailbox: Mailbox | None = None
         super().__init__(array, slot, is_derived=True)
         self.run = run
         self.writes = 0
+        self.handovers = CallCounter()
         self.was_lent = False
         self.has_lost_a_write = False
+        self.was_rounded = False
+        self.keeps_precision = False
 
     @property
     def array(self) -> jax.Array:
@@ -122,6 +141,7 @@ class RunningCell(Cell):
 
     def accept(self, array: jax.Array) -> None:
         """Take the value that a copy was given."""
+        self.was_rounded |= array.dtype.itemsize < self._array.dtype.itemsize
         self.array = like(array, self._array)
         self.writes += 1
 
@@ -138,11 +158,12 @@ class RunningCell(Cell):
 class CopiedCell(Cell):
     """A copy of a running model's `State`, which passes writes on."""
 
-    __slots__ = ("_claim",)
+    __slots__ = ("_claim", "handovers")
 
     def __init__(self, array: jax.Array, slot: Slot, claim: Claim) -> None:
         super().__init__(array, slot, is_derived=True)
         self._claim = claim
+        self.handovers = CallCounter()
 
     def claim(self) -> Claim | None:
         return None if self._claim.origin.run.is_over else self._claim
@@ -160,6 +181,34 @@ class CopiedCell(Cell):
         origin.write(array)
         self.array = array
         self._claim = Claim(origin, origin.writes)
+
+
+def can_pass_on(cell: Cell) -> bool:
+    """Whether a write to this cell, from here, can reach the running model."""
+    claim = cell.claim()
+    if claim is None or claim.is_argument or cell.array.shape != claim.origin.array.shape:
+        return False
+    return claim.origin.run.is_here or can_reach(claim.origin.run.trace)
+
+
+def stream_for_a_copy(cell: Cell) -> jax.Array:
+    """The random state to hand to JAX: while a model runs, a new stream each time.
+
+    JAX may reuse a trace for the copy, and then none of our code sees it draw.
+    """
+    claim = cell.claim()
+    if claim is None:
+        return cell.array
+    origin = claim.origin
+    counter = cell.handovers if isinstance(cell, CopiedCell) and claim.is_argument else origin.handovers
+    is_new_call = counter.count_this_call()
+    state = cell.array
+    if not origin.run.is_here and can_pass_on(cell):  # In the body of a loop, each turn needs its own.
+        origin.open_mailbox()
+        state = origin.array
+        if is_new_call:
+            outside_vmaps(origin.accept, branched(state, 0), origin.run.trace)
+    return branched(state, _FIRST_BRANCH_OF_COPIES + counter.calls)
 
 
 def like(array: jax.Array, other: jax.Array) -> jax.Array:

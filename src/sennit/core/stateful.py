@@ -1,24 +1,30 @@
 """Running a model whose `State` changes, and switching between training and test mode."""
 
 import contextlib
+import contextvars
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import set_current_trace
 
+from sennit.core.arrays import is_traced
 from sennit.core.cell import Cell
 from sennit.core.constants import Constant
 from sennit.core.layout import Branch, Layout, Node, is_module
 from sennit.core.random import branched, made_distinct
-from sennit.core.running import Run, RunningCell, like
-from sennit.core.transformations import can_reach, outside_vmaps
+from sennit.core.running import Run, RunningCell, can_pass_on, like
+from sennit.core.transformations import outside_vmaps
 from sennit.core.traversal import Flat, flatten, unflatten
 from sennit.core.types import Model, PyTree
 
 Writes = dict[int, jax.Array]
 """New values, by slot."""
+
+Result = TypeVar("Result")
+
+_is_in_a_step = contextvars.ContextVar("is_in_a_step", default=False)
 
 
 def apply(model: Model, /, *args: Any, **kwargs: Any) -> tuple[Any, Model]:
@@ -54,6 +60,8 @@ def apply(model: Model, /, *args: Any, **kwargs: Any) -> tuple[Any, Model]:
     with private_copy(flat.layout, with_distinct_streams(flat.layout, arrays)) as copy:
         output = copy.build()(*args, **kwargs)
     writes = written(copy)
+    if _is_in_a_step.get():
+        _warn_of_fixed_streams(flat, writes)
     for index, array in writes.items():
         _pass_on(flat.cells[index], array, is_random=index in flat.layout.random_slots)
     return output, unflatten(flat.lent_layout(writes), copy.arrays)
@@ -126,6 +134,31 @@ def private_copy(layout: Layout, arrays: Sequence[jax.Array], *, parameters: boo
         run.end()
 
 
+def run_for_a_step(
+    use: Callable[[PyTree], Result], layout: Layout, arrays: Sequence[jax.Array]
+) -> tuple[Result, Writes]:
+    """Call `use` on the model of a training step, and return its writes too.
+
+    Only running it shows which `State` it writes through a half-precision copy. If there is any, it runs again with
+    that `State` left out of casts.
+    """
+    token = _is_in_a_step.set(True)
+    try:
+        with private_copy(layout, arrays) as flat:
+            result = use(flat.build())
+            rounded = [index for index, cell in _running_cells(flat) if cell.was_rounded]
+            for _, cell in _running_cells(flat):
+                cell.was_rounded = False
+        if rounded:
+            with private_copy(layout, arrays) as flat:
+                for index, cell in _running_cells(flat):
+                    cell.keeps_precision = index in rounded
+                result = use(flat.build())
+    finally:
+        _is_in_a_step.reset(token)
+    return result, written(flat)
+
+
 def written(flat: Flat) -> Writes:
     return {index: cell.array for index, cell in enumerate(flat.cells) if cell.written}
 
@@ -159,17 +192,25 @@ def _is_running_here(flat: Flat) -> bool:
     return bool(cells) and all(isinstance(c, RunningCell) and not c.run.is_over and c.run.is_here for c in cells)
 
 
-def _can_pass_on(cell: Cell) -> bool:
-    claim = cell.claim()
-    if claim is None or claim.is_argument or cell.array.shape != claim.origin.array.shape:
-        return False
-    return claim.origin.run.is_here or can_reach(claim.origin.run.trace)
+def _running_cells(flat: Flat) -> list[tuple[int, RunningCell]]:
+    return [(index, cell) for index, cell in enumerate(flat.cells) if isinstance(cell, RunningCell)]
+
+
+def _warn_of_fixed_streams(flat: Flat, writes: Writes) -> None:
+    for index in flat.layout.random_slots:
+        if index in writes and not is_traced(flat.cells[index].array):
+            warnings.warn(
+                f"{flat.layout.paths[index]} belongs to a model that is not the one being trained, so every step would "
+                "draw the same mask. Put both in one sn.Group and choose with where=, give the layer key=, or use "
+                "sn.testmode.",
+                stacklevel=3,
+            )
 
 
 def _latest(cell: Cell) -> jax.Array:
     """A cell's array, or that of the running model if it has been written since the cell was copied from it."""
     claim = cell.claim()
-    if claim is None or not _can_pass_on(cell):
+    if claim is None or not can_pass_on(cell):
         return cell.array
     if not claim.origin.run.is_here:
         claim.origin.open_mailbox()
@@ -182,14 +223,15 @@ def _pass_on(cell: Cell, array: jax.Array, *, is_random: bool) -> None:
     if claim is None:
         return
     origin = claim.origin
-    if _can_pass_on(cell) and outside_vmaps(origin.accept, array, origin.run.trace):
+    if can_pass_on(cell) and outside_vmaps(origin.accept, array, origin.run.trace):
+        return
+    if is_random and claim.is_argument:  # The copy was given a stream of its own.
         return
     if is_random:
         # A stream need not go on from where the copy left it. It must only not repeat.
         with set_current_trace(origin.run.trace):
             origin.accept(branched(origin.array, 0))
-    if not (is_random and claim.is_argument):
-        origin.has_lost_a_write = True
+    origin.has_lost_a_write = True
 
 
 def _settle(flat: Flat) -> None:
@@ -199,9 +241,15 @@ def _settle(flat: Flat) -> None:
         cell = flat.cells[index]
         assert isinstance(cell, RunningCell)
         cell.close_mailbox()
-        if index in layout.random_slots and cell.was_lent and not cell.written:
+        if index in layout.random_slots and cell.was_lent:
             # A trace that JAX took from its cache may have drawn from the copy unseen.
             cell.accept(branched(cell.array, 0))
+        if cell.was_rounded:
+            warnings.warn(
+                f"The State {layout.paths[index]} was written through a copy of lower precision, which rounds small "
+                "changes away. Make it sn.State(..., full_precision=True), and cast with sn.bf16 or sn.f16.",
+                stacklevel=5,
+            )
         if cell.has_lost_a_write:
             warnings.warn(
                 f"A write to the State {layout.paths[index]} was lost inside a jit, grad, vmap, scan or cond. It is "

@@ -1,12 +1,15 @@
 """Changing a model's structure: freezing, tying, untying and replacing parts."""
 
+import operator
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
+import numpy as np
 
+from sennit.core.arrays import snapshot
 from sennit.core.cell import Cell
 from sennit.core.errors import TieError
 from sennit.core.layout import Layout, Node, Site, descend
@@ -73,6 +76,7 @@ def replace(tree: Model, path: str, value: Any) -> Model:
     flat = flatten(tree)
     path, node = find(flat.layout, path)
     edit = _Edit(flat)
+    value = _with_earlier_ties(flat, value)
     if isinstance(node, Site) and (isinstance(value, Variable) or is_bare(value)):
         edit.put_parameter(path, value)
     else:
@@ -212,11 +216,30 @@ class _Edit:
     def result(self) -> PyTree:
         # Traversing the edited tree checks it and numbers its parameters afresh.
         flat = flatten(self._flat.build(lambda path, *_: self._changes.get(path, KEEP)))
-        return flat.with_arrays(flat.arrays)
+        result = flat.with_arrays(flat.arrays)
+        for new, old in zip(flatten(result).cells, flat.cells):
+            new.ancestors = (*old.ancestors, old.identity)
+        return result
 
 
 def _identity(parameter: Parameter) -> object:
     return parameter._cell.identity if isinstance(parameter, Variable) else parameter
+
+
+def _with_earlier_ties(flat: Flat, value: PyTree) -> PyTree:
+    """`value`, tied to each parameter of the model that an earlier `replace` made from one of its own."""
+    if not any(cell.ancestors for cell in flat.cells) or not jax.tree.leaves(value) or is_bare(value):
+        return value
+    part = flatten(value)
+    present = {id(cell.identity) for cell in flat.cells}
+    heirs = {id(ancestor): cell for cell in flat.cells for ancestor in cell.ancestors}
+    cells = list(part.cells)
+    for index, cell in enumerate(cells):
+        heir = heirs.get(id(cell.identity))
+        if heir is not None and heir.array is cell.array and id(cell.identity) not in present:
+            cells[index] = cell.holding(cell.array)
+            cells[index].identity = heir.identity
+    return value if all(map(operator.is_, cells, part.cells)) else Flat(part.layout, cells).build()
 
 
 def _with_outside_ties(flat: Flat, path: str, value: PyTree) -> PyTree:
@@ -256,7 +279,8 @@ def _set_frozen(tree: Model, where: Where, frozen: bool) -> Model:
     cells = list(old_cells)
     changed = [i for i in layout.selected(where) if not cells[i].slot.is_state and cells[i].slot.frozen != frozen]
     for index in changed:
-        cells[index] = cells[index].holding(cells[index].array)
+        array = cells[index].array
+        cells[index] = cells[index].holding(snapshot(array) if isinstance(array, np.ndarray) else array)
         cells[index].slot = cells[index].slot._replace(frozen=frozen)
     root = wrapped(layout, changed).root
     return Flat(Layout(root, tuple(cell.slot for cell in cells)), cells).build()

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import inspect
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import jax
@@ -32,6 +33,30 @@ class Mailbox:
 
     def put(self, array: jax.Array) -> None:
         self._reference[...] = jax.lax.stop_gradient(array)
+
+
+class CallCounter:
+    """Counts the calls of JAX's functions from which it is reached.
+
+    One call may take its arguments apart several times, and how often depends on what JAX has cached.
+    """
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self._latest: FrameType | None = None
+
+    def count_this_call(self) -> bool:
+        """Count the current call, unless it has been counted. Returns whether it was new."""
+        frame, entry = inspect.currentframe(), None
+        while frame is not None and _is_in(frame, "sennit.core."):
+            frame = frame.f_back
+        while frame is not None and _is_in(frame, "jax."):
+            frame, entry = frame.f_back, frame
+        if entry is not None and entry is self._latest:
+            return False
+        self._latest = entry
+        self.calls += 1
+        return True
 
 
 @contextlib.contextmanager
@@ -96,6 +121,10 @@ def is_differentiated(value: jax.Array) -> bool:
 
     probe(value)
     return was_asked
+
+
+def _is_in(frame: FrameType, package: str) -> bool:
+    return frame.f_globals.get("__name__", "").startswith(package)
 
 
 def _kind(trace: jax.core.Trace) -> str:

@@ -196,7 +196,7 @@ class Builder:
         if self._edit and (edited := self._edit(path, node, in_module)) is not KEEP:
             return edited
         if isinstance(node, Constant):
-            return node.value
+            return node.for_use()
         if isinstance(node, Site):
             if node not in self._made:
                 cell = self._cells[node.slot]

@@ -196,7 +196,9 @@ def _floating_dtype(dtype: DTypeLike) -> np.dtype:
 
 def _cast(cell: Cell, dtype: np.dtype, path: str) -> Cell:
     array = cell.array
-    if cell.slot.full_precision and dtype.itemsize < 4:
+    claim = cell.claim()
+    keeps_precision = cell.slot.full_precision or (claim is not None and claim.origin.keeps_precision)
+    if keeps_precision and dtype.itemsize < 4:
         dtype = np.dtype(np.float32)
     if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype == dtype:
         return cell

@@ -1,7 +1,7 @@
 """Seeing to it that SciPy honours bounds and constraints. Most of its methods only warn, and go on without them."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -16,6 +16,8 @@ def choose_method(method: str | None, options: dict[str, Any]) -> str:
     has_constraints = bool(options.get("constraints"))
     if method is None:
         return "SLSQP" if has_constraints else "L-BFGS-B"
+    if not isinstance(method, str):
+        raise TypeError(f"method must name one of SciPy's methods, such as 'L-BFGS-B', not {method!r}.")
     has_bounds = options.get("bounds") is not None
     needs = [("constraints", has_constraints, _WITH_CONSTRAINTS), ("bounds", has_bounds, _WITH_BOUNDS)]
     for name, is_given, able in needs:
@@ -26,7 +28,7 @@ def choose_method(method: str | None, options: dict[str, Any]) -> str:
 
 def with_jacobians(constraints: Any, start: np.ndarray) -> list[Any]:
     """Give each constraint that computes in JAX its exact Jacobian. SciPy's differences are too small for float32."""
-    listed = constraints if isinstance(constraints, list | tuple) else [constraints]
+    listed = constraints if isinstance(constraints, Iterable) and not isinstance(constraints, dict) else [constraints]
     result = []
     for constraint in map(copy.copy, listed):
         fields = constraint if isinstance(constraint, dict) else vars(constraint)

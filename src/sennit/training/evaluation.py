@@ -37,7 +37,8 @@ def evaluate(
 ) -> float | Evaluation:
     """The mean of a loss over batches, with the model in test mode: Σ nᵢ lossᵢ / Σ nᵢ.
 
-    nᵢ is the length of the first array of batch i, so a short last batch counts for what it holds.
+    nᵢ is the length of the first array of batch i, so a short last batch counts for what it holds. In a dict, whose
+    order means nothing, it is the length that differs from batch to batch.
 
     Args:
         loss: As for `Trainer`. It and its metrics should be means over the batch.
@@ -79,14 +80,15 @@ class Evaluator:
         arrays = flatten(model).device_arrays()
         is_sharded = any(len(array.devices()) > 1 for array in arrays)
         key = jax.random.key(0) if key is None else typed_key(key)
-        outputs, sizes = [], []
+        outputs, lengths = [], []
         for number, item in enumerate(data):
             batch = jax.tree.map(as_input, as_batch(item))
-            sizes.append(_size(batch))
+            lengths.append(_lengths(batch))
             if is_sharded:
                 batch = jax.tree.map(lambda leaf: np.asarray(leaf) if committed_device(leaf) else leaf, batch)
             compiled = self._sharded if is_sharded else self._staged
             outputs.append(jax.device_get(compiled(arrays, batch, key, number, np.int32(step))))
+        sizes = _sizes(lengths)
         if not sum(sizes):
             raise ValueError("The data to evaluate on yielded no samples.")
 
@@ -97,5 +99,22 @@ class Evaluator:
         return Evaluation(*jax.tree.map(mean, *outputs)), sum(sizes)
 
 
-def _size(batch: Batch) -> int:
-    return next((np.shape(leaf)[0] for leaf in jax.tree.leaves(batch) if np.ndim(leaf)), 1)
+def _lengths(batch: Batch) -> list[int]:
+    """The lengths of the arrays in the first argument that has any."""
+    for argument in batch:
+        if lengths := [np.shape(leaf)[0] for leaf in jax.tree.leaves(argument) if np.ndim(leaf)]:
+            return lengths
+    return [1]
+
+
+def _sizes(lengths: list[list[int]]) -> list[int]:
+    """The number of samples in each batch, from the lengths of its arrays."""
+    if all(len(set(of_batch)) == 1 for of_batch in lengths):
+        return [of_batch[0] for of_batch in lengths]
+    varying = {of_array for of_array in zip(*lengths) if len(set(of_array)) > 1}
+    if len(varying) > 1:
+        raise ValueError(
+            f"The batches hold arrays of lengths {lengths[0]}, then {lengths[-1]}, so it is unclear how many samples "
+            "each has. Make each batch a tuple whose first array has one row for each sample."
+        )
+    return list(varying.pop()) if varying else [max(of_batch) for of_batch in lengths]

@@ -192,4 +192,5 @@ def _is_stackable(leaf: object) -> bool:
 def _form(batch: Batch) -> tuple[tuple[Any, list[Any]], list[Any]]:
     """What batches must share to be stacked, and this one's arrays."""
     leaves, structure = jax.tree.flatten(batch)
-    return (structure, [(getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves]), leaves
+    forms = [(getattr(leaf, "shape", None), getattr(leaf, "dtype", None), np.ma.isMA(leaf)) for leaf in leaves]
+    return (structure, forms), leaves

@@ -34,6 +34,11 @@ class CheckedLoss:
         for name in self._positional[1 + len(batch) :]:
             if name in _ON_REQUEST:
                 raise TypeError(f"To be given `{name}`, a loss must take it by name alone: loss(model, x, *, {name}).")
+        if len(self._positional) > 1 + len(batch):
+            raise TypeError(
+                f"The loss takes ({', '.join(self._positional)}), but a batch gave it {len(batch)} after the model. "
+                "Data must yield whole batches: write [(x, y)] for one, or sn.DataLoader((x, y), batch_size=...)."
+            )
         offered = {"key": key, "step": step}
         result = self._loss(model, *batch, **{name: offered[name] for name in self._requests})
         if not (isinstance(result, tuple) and len(result) == 2):

@@ -1,6 +1,7 @@
 """One training step, as a pure function from a `TrainState` and a batch to the next state."""
 
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 
 import jax
@@ -13,7 +14,7 @@ from sennit.core.gradient_trees import substituted
 from sennit.core.layout import Layout
 from sennit.core.paths import Where
 from sennit.core.random import next_key
-from sennit.core.stateful import Writes, in_mode, private_copy, written
+from sennit.core.stateful import Writes, in_mode, run_for_a_step
 from sennit.core.transformations import is_differentiated
 from sennit.core.traversal import Flat, flatten, unflatten
 from sennit.core.types import PyTree
@@ -69,10 +70,7 @@ class Step:
         def objective(values: Arrays) -> tuple[jax.Array, tuple[StepOutput, Writes]]:
             output, writes = self._evaluate(state, values, batch)
             if not (is_differentiated(output.loss) or writes):
-                raise ValueError(
-                    "The loss does not depend on any trainable parameter of its first argument, so nothing would be "
-                    "trained. Use that argument, as in `lambda m, x: m(x).sum()`, not a model from outside."
-                )
+                self._report_no_gradient(state, batch)
             return output.loss, (output, writes)
 
         gradients, (output, writes) = jax.grad(objective, has_aux=True)(values)
@@ -119,16 +117,31 @@ class Step:
 
     def _evaluate(self, state: TrainState, values: Arrays, batch: Sequence[PyTree]) -> tuple[StepOutput, Writes]:
         key = None if state.key is None else jax.random.fold_in(self.key_from(state.key), state.step)
-        with private_copy(self._layout, self.with_values(state.arrays, values)) as running:
-            model = running.build()
+
+        def take_loss(model: PyTree) -> tuple[StepOutput, Writes]:
             if self._layout.is_module:
-                output, changes = self.loss(model, batch, key, state.step), {}
-            else:
-                before = flatten(model)
-                arrays_before = before.arrays
-                output = self.loss(model, batch, key, state.step)
-                changes = _changes_to_a_mutable_tree(before.layout, arrays_before, flatten(model))
-        return output, changes | written(running)
+                return self.loss(model, batch, key, state.step), {}
+            before = flatten(model)
+            arrays_before = before.arrays
+            output = self.loss(model, batch, key, state.step)
+            return output, _changes_to_a_mutable_tree(before.layout, arrays_before, flatten(model))
+
+        (output, changes), writes = run_for_a_step(take_loss, self._layout, self.with_values(state.arrays, values))
+        return output, changes | writes
+
+    def _report_no_gradient(self, state: TrainState, batch: Sequence[PyTree]) -> None:
+        trace = jax.make_jaxpr(lambda values: self._evaluate(state, values, batch)[0].loss)(self.values(state.arrays))
+        read = {id(variable) for equation in trace.jaxpr.eqns for variable in equation.invars}
+        if read.isdisjoint(map(id, trace.jaxpr.invars)):
+            raise ValueError(
+                "The loss does not depend on any trainable parameter of its first argument, so nothing would be "
+                "trained. Use that argument, as in `lambda m, x: m(x).sum()`, not a model from outside."
+            )
+        warnings.warn(
+            "The loss has no gradient with respect to any trainable parameter, so only an optimiser that needs none "
+            "can train it. Look for argmax, a comparison or stop_gradient on the way to its value.",
+            stacklevel=2,
+        )
 
     def _for_curvature(self, arrays: Arrays, batch: Sequence[PyTree]) -> dict[str, Callable[[jax.Array], PyTree]]:
         curvature, trained = self._curvature, self.trained
@@ -139,8 +152,10 @@ class Step:
 
     def _unless_spoilt(self, writes: Writes, arrays: Arrays, loss: jax.Array) -> Writes:
         """A batch that the optimiser skips must not reach the running statistics either. Random streams go on."""
-        floating = [array for array in writes.values() if jnp.issubdtype(array.dtype, jnp.inexact)]
-        is_sound = _are_all_finite([loss, *floating])
+        floating = {index: new for index, new in writes.items() if jnp.issubdtype(new.dtype, jnp.inexact)}
+        # A value may be infinite on purpose, as a running minimum is at first.
+        changed = [jnp.where(new == arrays[index], 0, new) for index, new in floating.items()]
+        is_sound = _are_all_finite([loss, *changed])
         return {
             index: new if index in self._layout.random_slots else jax.lax.select(is_sound, new, arrays[index])
             for index, new in writes.items()

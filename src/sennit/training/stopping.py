@@ -13,6 +13,13 @@ from sennit.core.types import PyTree
 from sennit.training.callbacks import Callback, Interval, Progress
 
 
+class _Default(str):
+    """Tells an argument that was left out from the same word given."""
+
+
+_BY_DEFAULT: Any = _Default("epoch")
+
+
 class EarlyStopping(Callback):
     """A callback that stops the run when a value has not improved for several checks in a row.
 
@@ -22,7 +29,7 @@ class EarlyStopping(Callback):
             mean over the steps since the last check.
         patience: How many checks may pass without improvement.
         min_delta: The least change that counts as one.
-        every: Check after this many steps, or after each `"epoch"`.
+        every: Check after this many steps, or after each `"epoch"`. By default, whenever `train` validates.
         mode: `"max"` for a value that should rise, such as an accuracy.
         restore_best: Make `best_model` the `.model` of `train`'s result.
 
@@ -45,7 +52,7 @@ class EarlyStopping(Callback):
         *,
         patience: int = 3,
         min_delta: float = 0.0,
-        every: Interval = "epoch",
+        every: Interval = _BY_DEFAULT,
         mode: Literal["min", "max"] = "min",
         restore_best: bool = False,
     ) -> None:
@@ -54,6 +61,7 @@ class EarlyStopping(Callback):
             raise ValueError(f"patience must be at least 1, got {patience}.")
         if mode not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max', not {mode!r}.")
+        self._follows_validation = every is _BY_DEFAULT
         self._metric = metric
         self._patience = patience
         self._min_delta = min_delta
@@ -85,6 +93,8 @@ class EarlyStopping(Callback):
             self._progress.stop()
 
     def _start(self, progress: Progress[Any]) -> None:
+        if self._follows_validation:
+            self.every = "epoch" if progress._validation is None else progress._validation.every
         self._progress = progress
         self._forget(progress.step)
 

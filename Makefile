@@ -2,13 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test lint docs bench test-peers gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/sennit train --out runs/demo --overwrite
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/peers
+
+# Against the real PyTorch, transformers, SAELens and sparsify. It downloads a model.
+test-peers: $(VENV)/installed-peers
+	$(BIN)/python -c 'import torch, transformers, sae_lens, sparsify'
+	$(BIN)/pytest -q tests/peers
+
+# This installs nothing, so that it needs no network. First: pip install '.[test,cuda]'
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(OPTIONS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
@@ -19,7 +28,7 @@ docs: $(VENV)/installed-docs
 	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/installed-bench
-	for suite in step flat conv sparse encoders defaults scale; do $(BIN)/python -m benchmarks $$suite || exit 1; done
+	for suite in step flat conv sparse autoencoders restoration encoders defaults scale; do $(BIN)/python -m benchmarks $$suite || exit 1; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -3,15 +3,16 @@
 import argparse
 import importlib
 import os
-import platform
 
-import jax
+from benchmarks.families import SEED_VARIABLE, machine
 
 SUITES = {
     "step": "optimiser steps and `train`",
     "flat": "`destructure` and `rebuild`",
     "conv": "convolutional networks",
     "sparse": "lasso, convolutional lasso, dictionary learning and ConvPSD",
+    "autoencoders": "a top-k step against sparsify and SAELens",
+    "device": "a short race against plain JAX on the default device",
     "encoders": "PSD and LISTA against the solvers, with pictures",
     "restoration": "denoising and inpainting",
     "defaults": "each model of the command line with its defaults, with pictures",
@@ -23,11 +24,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("suite", choices=SUITES, help="; ".join(f"{name}: {text}" for name, text in SUITES.items()))
     parser.add_argument("only", nargs="*", help="run only these parts of the suite")
+    parser.add_argument("--seed", type=int, default=0, help="draws the shapes of the workloads that are families")
     arguments = parser.parse_args()
+    os.environ[SEED_VARIABLE] = str(arguments.seed)
     parts = importlib.import_module(f"benchmarks.{arguments.suite}").PARTS
     if unknown := set(arguments.only) - set(parts):
         parser.error(f"{', '.join(unknown)} is not among {', '.join(parts)}")
-    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {platform.machine()}, JAX {jax.__version__}")
+    print(machine())
     for name in arguments.only or parts:
         parts[name]()
 

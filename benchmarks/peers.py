@@ -4,18 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 import optax
-import torch
 
 import sennit as sn
 
 RATE = 1e-3
 Loss = Callable[..., Any]
 Stepper = Callable[[], Any]
-TORCH_DEVICE = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
 
 
 def sennit_step(loss: Loss, model: Any, *batch: Any) -> Stepper:
@@ -45,6 +42,8 @@ def jax_step(
 
 
 def equinox_step(loss: Loss, model: Any, *batch: Any) -> Stepper:
+    import equinox as eqx
+
     optimizer, model = optax.adam(RATE), sn.clone(model)
     state = optimizer.init(eqx.filter(model, eqx.is_array))
 
@@ -63,6 +62,8 @@ def equinox_step(loss: Loss, model: Any, *batch: Any) -> Stepper:
 
 
 def torch_step(loss: Loss, parameters: Any, *batch: Any, rate: float = RATE) -> Stepper:
+    import torch
+
     optimizer = torch.optim.Adam(parameters, rate, fused=True)
 
     def step() -> Any:
@@ -78,7 +79,7 @@ def torch_step(loss: Loss, parameters: Any, *batch: Any, rate: float = RATE) -> 
 class Finished:
     """A PyTorch result that `jax.block_until_ready` can wait for."""
 
-    def __init__(self, value: torch.Tensor) -> None:
+    def __init__(self, value: Any) -> None:
         self.value = value
 
     def block_until_ready(self) -> "Finished":
@@ -89,8 +90,11 @@ class Finished:
         return float(self.value)
 
 
-def tensor(array: Any) -> torch.Tensor:
-    return torch.tensor(np.array(array), device=TORCH_DEVICE)
+def tensor(array: Any) -> Any:
+    import torch
+
+    is_on_gpu = jax.default_backend() == "gpu" and torch.cuda.is_available()
+    return torch.tensor(np.array(array), device="cuda" if is_on_gpu else "cpu")
 
 
 def same_training(steppers: dict[str, Stepper]) -> Callable[[dict[str, Any]], None]:

@@ -1,8 +1,6 @@
 """The lasso, the convolutional lasso, OMP, dictionary learning and a ConvPSD step."""
 
 import functools
-import os
-import statistics
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,6 +15,7 @@ from torch.nn import functional
 
 import sennit as sn
 from benchmarks import peers, photos
+from benchmarks.families import between, generator, summarise
 from benchmarks.timing import race, timed
 from sennit.unsup.models.coding import border_weights
 
@@ -88,8 +87,10 @@ def lasso(whitened: bool, lam: float) -> None:
     race(f"{title}; {(exact != 0).sum(1).mean():.0f} atoms a patch", contenders, within(optimum, measure), rounds=5)
 
 
-def omp_case(rng: np.random.Generator, features: int, k: int, to_error: bool, samples: int = 10_000) -> float:
-    """Race on noisy sums of `k` random atoms, and return how many times longer SPAMS took."""
+def omp_case(
+    rng: np.random.Generator, features: int, k: int, to_error: bool, samples: int = 10_000
+) -> dict[str, float]:
+    """Race on noisy sums of `k` random atoms."""
     atoms = rng.normal(size=(4 * features, features)).astype(np.float32)
     atoms /= np.linalg.norm(atoms, axis=1, keepdims=True)
     noise = 0.1 * (k / features) ** 0.5
@@ -114,16 +115,15 @@ def omp_case(rng: np.random.Generator, features: int, k: int, to_error: bool, sa
         "SPAMS omp": lambda: spams.omp(x.T, columns, **theirs),
     }
     title = f"S11. OMP, {samples:,} sums of {k} of {len(atoms)} atoms, {features} features, to {next(iter(ours))}"
-    times = race(title, contenders, check, rounds=5)
-    return times["SPAMS omp"] / times["Sennit omp"]
+    return race(title, contenders, check, rounds=5)
 
 
 def omp(cases: int = 8) -> None:
-    """A family of shapes, drawn with the seed in SENNIT_BENCH_SEED: half to a count, and half to an error."""
-    rng = np.random.default_rng(int(os.environ.get("SENNIT_BENCH_SEED", "0")))
-    shapes = np.exp(rng.uniform(np.log([64, 4]), np.log([400, 32]), (cases, 2))).round().astype(int).tolist()
-    ratios = [omp_case(rng, features, k, to_error=case % 2 == 1) for case, (features, k) in enumerate(shapes)]
-    print(f"\nS11. SPAMS ÷ Sennit: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}")
+    """Half to a count, and half to an error."""
+    rng = generator()
+    shapes = [(between(rng, 64, 400), between(rng, 4, 32)) for _ in range(cases)]
+    races = [omp_case(rng, features, k, to_error=case % 2 == 1) for case, (features, k) in enumerate(shapes)]
+    summarise("S11. Time over Sennit's", races)
 
 
 def conv_lasso(lam: float = 0.05) -> None:

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import torch
-from flax import nnx
 
 import sennit as sn
 from benchmarks import peers
+from benchmarks.families import optional
 from benchmarks.timing import race, show
+
+nnx = optional("flax.nnx")
 
 
 def loss(model: Any, x: Any) -> jax.Array:
@@ -76,11 +78,12 @@ def adam_step(title: str, sizes: list[int], batch_size: int, calls: int) -> None
         "Sennit Trainer.step": peers.sennit_step(loss, model, x),
         "hand-written JAX, donated": peers.jax_step(lambda w, x: loss(functools.partial(by_hand, w), x), weights, x),
         "Equinox filter_jit": peers.equinox_step(lambda m, x: loss(jax.vmap(m), x), in_equinox(model), x),
-        "Flax NNX, split once": nnx_step(in_nnx(model), x),
         "PyTorch, fused Adam": peers.torch_step(
             lambda x: torch.nn.functional.mse_loss(twin(x), x), twin.parameters(), peers.tensor(x)
         ),
     }
+    if nnx:
+        steppers["Flax NNX, split once"] = nnx_step(in_nnx(model), x)
     race(title, steppers, peers.same_training(steppers), calls=calls, rounds=15)
 
 

@@ -1,6 +1,7 @@
 """From a table to codes, and back."""
 
 import csv
+from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -68,3 +69,32 @@ def test_a_column_that_rules_the_others_is_named_and_atoms_are_labelled_bars(sen
     assert (status, "'proline' of" in printed, "--standardize" in printed) == (0, True, True)
     assert drawn == [("proline", "ash")] * 2
     assert sennit("train", "--out", tmp_path, "--resume", "--steps", 2)[0] == 0
+
+
+def test_empty_cells_are_left_out_of_training_and_of_the_fit_and_decode_fills_them_in(sennit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("gaps.csv").write_text("a,b\n13,\n,-20\n13,60\n7,-60\n9,-20\n")
+    options = ("--model", "dictionary", "--atoms", 1, "--steps", 1, "--out", "run")
+    status, printed = sennit("train", "gaps.csv", "--missing", *options)
+    assert (status, "2 of the 5 rows" in printed) == (0, True)
+    status, printed = sennit("encode", "run", "gaps.csv", "--out", "codes.csv")
+    assert (status, "--missing" in printed) == (1, True)
+
+    # The one atom lies along the line b = 20 (a - 10).
+    scale = sn.unsup.standardization(np.array([[9.0, -20], [11, 20]]))
+    decoder = sn.Dense.from_weights(sn.Param(np.array([[1, 20]]) / 401**0.5), bias=False)
+    preprocess = sn.unsup.Preprocessor((2,), None, None, scale, columns=("a", "b"))
+    sn.save("line.safetensors", sn.unsup.Pipeline(preprocess, sn.unsup.SparseCoder(decoder, lam=1e-5)))
+    assert sennit("encode", "line.safetensors", "gaps.csv", "--missing", "--out", "codes.csv")[0] == 0
+    assert sennit("decode", "line.safetensors", "codes.csv", "--out", "filled.csv")[0] == 0
+    np.testing.assert_allclose(open_data("filled.csv")[:3], [[13, 60], [9, -20], [13, 60]], rtol=2e-3)
+
+
+def test_an_autoencoder_ignores_what_is_not_known_and_whitening_is_refused(wine_run):
+    pipeline = sn.load(wine_run / "model.safetensors")
+    known = np.random.default_rng(0).random(WINE.data.shape) < 0.9
+    filled = np.asarray(pipeline.decode(pipeline.infer(np.where(known, WINE.data, np.nan), known=known)))
+    assert np.square((filled - WINE.data) / WINE.data.std(0))[~known].mean() < 0.9  # The mean would give 1.
+    whitened = sn.replace(pipeline, "preprocess.whiten", sn.unsup.zca_whitening(WINE.data))
+    with pytest.raises(ValueError, match="without --whiten"):
+        whitened.infer(WINE.data, known=known)

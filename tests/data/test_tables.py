@@ -47,6 +47,10 @@ FORMS = {
     "title": "Survey of 2024,,\n,,\n" + CLEAN,
     "title with a comma": "Survey, in full\n\n" + GERMAN,
     "notes above": "# Exported: 2024-01-02\n# Rows: 3\nsep=,\n" + CLEAN,
+    "an instrument's notes": "Model,X200\nRun,17\nGain,2.5\n\n" + CLEAN,
+    "a year for a title": "2024,,\n" + CLEAN,
+    "blank columns": GERMAN.replace("\n", ";;;\n"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "groups above the names": "Sample,,Result\n" + CLEAN,
     "separator at each end of line": CLEAN.replace("\n", ",\n"),
     "index of pandas": ",depth,mass,flux\n0,1.5,1200,-3\n1,2.25,1350.5,4e-3\n2,0.5,900,7\n",
@@ -76,8 +80,11 @@ def test_each_form_gives_the_clean_table(form):
         (CLEAN.replace("900", "9,00"), "4 cells in line 4, but 3 columns"),
         ("a;b\n1,200;3\n4,500;6\n", "'4,500', whose comma may mark decimals or thousands"),
         (CLEAN.replace("mass", "depth"), "2 columns named 'depth'"),
-        (CLEAN.replace("mass", "Größe").encode("cp1252"), "not UTF-8"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        ("a;b\n1.200;3\n900;6\n", "'1.200', whose point may mark decimals or thousands"),
+        ('a,b,note\n1,2,x\n3,4,"5 inch\n6,7,y\n', "a quote in line 3 that is never closed"),
+        ("a,b,c\n1,,\n" + "a,b,c\n1,2,3\n", "'a' in line 3"),
+        (CLEAN.replace("mass", "質量、").encode("shift_jis"), "not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "not UTF-8"),
         ("depth,mass\n", "no rows of numbers"),
         ("name,town\nAda,Bath\n", "no column of numbers"),
         ("", "is empty"),
@@ -86,6 +93,36 @@ def test_each_form_gives_the_clean_table(form):
 def test_what_cannot_be_read_is_named(text, message):
     with pytest.raises(DataError, match=f"x.csv .*{message}"):
         table(text)
+
+
+def test_windows_1252_is_read_with_a_warning_and_blank_columns_get_none(caplog):
+    rows = table(GERMAN.replace("mass", "Größe in €").replace("\n", ";;\n").encode("cp1252"))
+    assert (rows.columns, rows[:].tolist()) == (("depth", "Größe in €", "flux"), VALUES.tolist())
+    assert ["Windows-1252" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("name", ["x.csv", "x.parquet", "x.npy"])
+def test_rows_with_missing_values_are_refused_skipped_or_kept(caplog, name):
+    values = [[1.5, 2], [np.nan, 3], [4, 5], [6, np.nan]]
+    Path("x.csv").write_text("a,b\n1.5,2\n,3\n4,5\n6,N/A\n")
+    duckdb.read_csv("x.csv", na_values=["", "N/A"]).write_parquet("x.parquet")
+    np.save("x.npy", values)
+    with pytest.raises(DataError, match="--missing"):
+        open_data(name)[:]
+    np.testing.assert_array_equal(open_data(name, missing="keep")[:], values)
+    assert open_data([name, name], missing="skip")[[3, 0]].tolist() == [[4, 5], [1.5, 2]]
+    assert f"2 of the 4 rows of {name}" in caplog.text
+
+
+def test_a_whole_column_may_be_missing_but_a_word_is_no_missing_value():
+    np.testing.assert_array_equal(table("a,b\n,7\n", columns=["a", "b"], missing="keep")[:], [[np.nan, 7]])
+    for word in ("#DIV/0!", "inf"):
+        with pytest.raises(DataError, match=f"'{word}' in line 4"):
+            table(CLEAN.replace("1200", "").replace("900", word), missing="keep")
+    with pytest.raises(DataError, match="Every row"):
+        table("a,b\n1,\n,2\n", missing="skip")
+    with pytest.raises(ValueError, match="missing must be"):
+        table(CLEAN, missing=True)
 
 
 def test_a_fault_far_down_is_found_and_matters_only_if_its_column_is_used(monkeypatch):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from typer import Argument, Option
 
@@ -26,6 +27,7 @@ def encode(
     data: Annotated[list[Path], Argument(help="Images, arrays, tables or folders.")],
     out: Annotated[Path, Option(help="For a code a row or patch: .npy, .npz (CSR), .csv, .tsv or .parquet.")],
     exact: Annotated[bool, Option("--exact", help="Use the solver in place of the encoder.")] = False,
+    missing: Annotated[bool, Option("--missing", help="Solve for codes from the cells that are not empty.")] = False,
     stride: Annotated[int | None, Option(min=1, help="Pixels between patches.", show_default="the patch")] = None,
     rows: flags.AsRows = None,
     device: flags.Device = None,
@@ -41,18 +43,24 @@ def encode(
     as_rows = len(sample_shape) == 1 if rows is None else rows
     files = data_files(data, skip=runs.files_of_run, rows=as_rows)
     outputs.require_writable(out, files)
-    sampler = sampler_for(open_data(files, rows=as_rows, columns=pipeline.preprocess.columns))
+    opened = open_data(files, rows=as_rows, columns=pipeline.preprocess.columns, missing="keep" if missing else "error")
+    sampler = sampler_for(opened)
     if rows:
         sampler.require_use_for("sequences", wanted_by="--rows")
     if stride:
         sampler.require_use_for("stride")
 
-    codes_of = functools.partial(jax.jit(Pipeline.infer if exact else Pipeline.encode), pipeline)
+    method = Pipeline.infer if exact else Pipeline.encode
+    codes_of = functools.partial(jax.jit(_infer_from_known if missing else method), pipeline)
     code = jax.eval_shape(codes_of, np.zeros((1, math.prod(sample_shape)), np.float32))
     form = outputs.RowForm(code.shape[1:], "unit")
     blocks = _warning_of_units(sampler.blocks(sample_shape, stride), pixel_range(pipeline.preprocess))
     count = outputs.write_results(out, form, codes_of, blocks, sampler.name)
     say(f"Wrote codes of shape {(count, *form.shape)} to {out}, with {model}.")
+
+
+def _infer_from_known(pipeline: Pipeline, rows: jax.Array) -> jax.Array:
+    return pipeline.infer(rows, known=~jnp.isnan(rows))
 
 
 def _warning_of_units(blocks: Iterable[np.ndarray], usual: float | None) -> Iterator[np.ndarray]:

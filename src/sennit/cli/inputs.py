@@ -10,6 +10,7 @@ from sennit.cli.messages import say
 from sennit.data.errors import DataError
 from sennit.data.folders import data_files
 from sennit.data.formats import split_member
+from sennit.data.gaps import Missing
 from sennit.data.opening import bundled_photos, open_data
 from sennit.data.rows import Rows
 from sennit.recipes.datasets import Sampler
@@ -43,8 +44,12 @@ def open_inputs(run: runs.Run, typed: Mapping[str, list[Path] | None]) -> Inputs
     # Each may lie in the folder of an earlier one, and is then no part of that.
     for earlier, later in itertools.combinations(PATHS, 2):
         files[earlier] = _apart(earlier, files[earlier], later, files[later])
+    missing: Missing = "skip" if run.options.get("missing") else "error"
+    if files["target"] and missing == "skip":
+        raise ValueError("--missing would part rows from their --target. Remove the incomplete rows from both.")
     if files["data"]:
-        training = sampler_for(open_data(files["data"], rows=rows, columns=columns or None, exclude=exclude))
+        data = open_data(files["data"], rows=rows, columns=columns or None, exclude=exclude, missing=missing)
+        training = sampler_for(data)
     else:
         training = PatchSampler(bundled_photos(), "the bundled photos")
     if rows:
@@ -52,7 +57,8 @@ def open_inputs(run: runs.Run, typed: Mapping[str, list[Path] | None]) -> Inputs
     require_whole_transcoder(run.options)
     validation = None
     if files["validation"]:
-        validation = sampler_for(open_data(files["validation"], rows=bool(rows), columns=training.columns))
+        held_out = open_data(files["validation"], rows=bool(rows), columns=training.columns, missing=missing)
+        validation = sampler_for(held_out)
     if not files["target"]:
         return Inputs(training, validation)
     training = _with_target(training, files["target"], rows, None)

@@ -71,6 +71,7 @@ def train(
         list[str] | None, Option(metavar="A,B", help="The columns of a table to use.", show_default="all numbers")
     ] = None,
     exclude: Annotated[list[str] | None, Option(metavar="A,B", help="Columns to leave out, such as labels.")] = None,
+    missing: Annotated[bool | None, Option("--missing", help="Leave out rows with an empty cell or NaN.")] = None,
     standardize: Annotated[bool | None, Option("--standardize", help="Give every column the same variance.")] = None,
     keep_outliers: Annotated[bool | None, Option("--keep-outliers", help="Train on rows far from the rest.")] = None,
     batch_size: Annotated[

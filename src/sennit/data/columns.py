@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from sennit.data.errors import DataError
+from sennit.data.gaps import MISSING_HINT
 from sennit.data.sources import Opened, RowSource
 from sennit.data.stored import listing
-from sennit.data.tables import Column, Table
+from sennit.data.tables import EMPTY, Column, Table
 
 
 class Chosen:
@@ -27,7 +28,7 @@ class Chosen:
 
 
 def choose_columns(
-    files: Sequence[Opened[RowSource]], columns: Sequence[str] | None, exclude: Sequence[str]
+    files: Sequence[Opened[RowSource]], columns: Sequence[str] | None, exclude: Sequence[str], allow_gaps: bool
 ) -> tuple[list[Opened[RowSource]], tuple[str, ...] | None]:
     """The same features of each file, and their names if they have any."""
     columns = None if columns is None else _as_names(columns)
@@ -45,7 +46,7 @@ def choose_columns(
         for other in headings[1:]:
             if (count := len(other.features(exclude))) != len(names):
                 raise DataError(f"{other.file.name} has {count} columns, but {first.file.name} has {len(names)}.")
-    chosen = [heading.restricted_to(names) for heading in headings]
+    chosen = [heading.restricted_to(names, allow_gaps) for heading in headings]
     return chosen, tuple(names) if is_choice or first.has_header else None
 
 
@@ -78,22 +79,26 @@ class _Heading:
             raise DataError(f"A column of {self.file.name} is named twice in {listing(names)}.")
         return [self.columns[place].name for place in places if place not in excluded]
 
-    def restricted_to(self, names: Sequence[str]) -> Opened[RowSource]:
+    def restricted_to(self, names: Sequence[str], allow_gaps: bool) -> Opened[RowSource]:
         """The file with these columns alone, each of which must hold only numbers."""
         places = self._places(self.features(()) if self._goes_by_order(names) else names)
         for column in (self.columns[place] for place in places):
-            if column.unusable:
+            if column.unusable and column.unusable != EMPTY:
                 raise DataError(f"The column {column.name!r} of {self.file.name} cannot be used: {column.unusable}.")
             if column.fault:
                 raise DataError(
                     f"{self.file.name} has {column.fault}, in the column {column.name!r}, which otherwise holds "
                     "numbers. Correct the cell, remove its row, or --exclude the column."
                 )
+            if column.gap and not allow_gaps:
+                raise DataError(f"{self.file.name} has {column.gap}, in the column {column.name!r}. {MISSING_HINT}")
         return Opened(self.file.name, Chosen(self.file.source, places))
 
     def warn_of_unusable(self, exclude: Sequence[str]) -> None:
         excluded = self._places(exclude)
-        left_out = [_described(c) for place, c in enumerate(self.columns) if c.unusable and place not in excluded]
+        unusable = [c for place, c in enumerate(self.columns) if c.unusable and place not in excluded]
+        # A spreadsheet saves blank columns beside the table, which are no loss.
+        left_out = [_described(c) for c in unusable if c.name or c.unusable != EMPTY]
         if left_out:
             logging.getLogger("sennit").warning(f"These columns of {self.file.name} are left out: {listing(left_out)}.")
 

@@ -55,6 +55,7 @@ FORMATS = {
     ".tsv": Format(open_delimited, "tables"),
     ".parquet": Format(open_parquet, "tables"),
 }
+_REPAIRS = dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "Save the sheet as 'CSV UTF-8'.")
 
 
 def register_reader(
@@ -95,7 +96,8 @@ def split_member(path: Path) -> tuple[Path, str | None]:
 def format_of(file: Path) -> Format:
     """The row of the table for this file's extension."""
     if file.suffix.lower() not in FORMATS:
-        raise DataError(f"{file} has an unknown format. The known ones are {' '.join(FORMATS)}.")
+        repair = _REPAIRS.get(file.suffix.lower(), f"The known ones are {' '.join(FORMATS)}.")
+        raise DataError(f"{file} has an unknown format. {repair}")
     return FORMATS[file.suffix.lower()]
 
 

@@ -38,16 +38,22 @@ def is_number(cell: str) -> bool:
     return bool(DECIMAL_POINT.pattern.fullmatch(cell) or DECIMAL_COMMA.pattern.fullmatch(cell))
 
 
-def notation_of(name: object, cells: Iterable[str]) -> Notation:
-    """The notation that most of the cells which fit only one are in. Nothing is guessed from `1,234` alone."""
+def notation_of(name: object, cells: Iterable[str], *, doubt_points: bool = False) -> Notation:
+    """The notation that most of the cells which fit only one are in.
+
+    Nothing is guessed from `1,234` alone, nor with `doubt_points` from `1.234`.
+    """
     points = commas = 0
-    doubtful = None
+    doubtful = doubtful_point = None
     for cell in cells:
         as_point, as_comma = DECIMAL_POINT.parse(cell), DECIMAL_COMMA.parse(cell)
         points += as_point is not None and as_comma is None
         commas += as_comma is not None and as_point is None
-        if "," in cell and as_point is not None and as_comma is not None:
-            doubtful = cell
+        if as_point is not None and as_comma is not None:
+            if "," in cell:
+                doubtful = cell
+            elif as_point != as_comma:
+                doubtful_point = cell
     if commas > points:
         return DECIMAL_COMMA
     if points:
@@ -56,5 +62,10 @@ def notation_of(name: object, cells: Iterable[str]) -> Notation:
         raise DataError(
             f"{name} holds {doubtful!r}, whose comma may mark decimals or thousands. Save it with decimal points, "
             "and no marks between thousands."
+        )
+    if doubtful_point and doubt_points:
+        raise DataError(
+            f"{name} holds {doubtful_point!r}, whose point may mark decimals or thousands. Save it with no marks "
+            "between thousands, or if the points are decimal, with commas between its cells."
         )
     return PLAIN

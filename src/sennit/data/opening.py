@@ -11,6 +11,7 @@ import numpy as np
 from sennit.data.errors import DataError
 from sennit.data.folders import data_files
 from sennit.data.formats import open_file
+from sennit.data.gaps import Missing
 from sennit.data.images import Images
 from sennit.data.rows import Rows
 from sennit.data.sequences import Sequences, may_be_sequences
@@ -25,6 +26,7 @@ def open_data(
     rows: bool | None = None,
     columns: Sequence[str] | None = None,
     exclude: Sequence[str] = (),
+    missing: Missing = "error",
 ) -> Rows | Images:
     """Open files and folders as the command line does. Values are read only when they are asked for.
 
@@ -35,6 +37,7 @@ def open_data(
             default, with a warning if it does not look like one.
         columns: The columns of a table to take, as for `Rows`.
         exclude: Columns to leave out.
+        missing: What becomes of a row with an empty cell or NaN: `"error"`, `"skip"` or `"keep"`, as for `Rows`.
 
     Returns:
         `Rows` if every file holds a matrix or a table, or `Images` if every file holds pictures or a stack of them.
@@ -64,9 +67,11 @@ def open_data(
             f"{matrices[0].name} is a matrix, but {pictures[0].name} holds images. Give one kind or the other."
         )
     if matrices:
-        return Rows(matrices, columns=columns, exclude=exclude)
+        return Rows(matrices, columns=columns, exclude=exclude, missing=missing)
     if columns is not None or exclude:
         raise DataError(f"{pictures[0].name} holds images, which have no columns to choose.")
+    if missing != "error":
+        raise DataError(f"--missing (missing= in Python) is for matrices, but {pictures[0].name} holds images.")
     images = Images(pictures)
     if rows is None:
         _warn_if_no_picture(pictures[0])

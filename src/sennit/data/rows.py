@@ -1,5 +1,6 @@
 """`Rows`: the matrices in several files as one."""
 
+import functools
 import os
 from collections.abc import Iterable, Sequence
 
@@ -8,6 +9,7 @@ import numpy as np
 from sennit.data.columns import choose_columns
 from sennit.data.errors import DataError, reading
 from sennit.data.formats import open_file
+from sennit.data.gaps import MISSING_HINT, Missing, complete_rows, require_rule
 from sennit.data.sequences import Sequences
 from sennit.data.sources import ImageSource, Opened, RowSource
 
@@ -23,6 +25,8 @@ class Rows:
         columns: The columns to take, in this order: by name, or by number from 0 in a file with no header. By
             default, all that hold numbers.
         exclude: Columns to leave out.
+        missing: What becomes of a row with an empty cell or NaN. `"error"` refuses it, `"skip"` leaves it out with
+            a warning, and `"keep"` gives it with NaN in those places.
 
     Attributes:
         shape: `(samples, features)`.
@@ -39,16 +43,22 @@ class Rows:
         *,
         columns: Sequence[str] | None = None,
         exclude: Sequence[str] = (),
+        missing: Missing = "error",
     ) -> None:
+        require_rule(missing)
         matrices = [_matrix(file) for file in files]
         if not matrices:
             raise ValueError("Rows needs at least one file.")
-        self._files, self.columns = choose_columns(matrices, columns, exclude)
+        self._files, self.columns = choose_columns(matrices, columns, exclude, allow_gaps=missing != "error")
+        self._keeps_nan = missing == "keep"
+        if missing == "skip":
+            self._files = [complete_rows(file, functools.partial(_read, file, allow_nan=True)) for file in self._files]
         self._starts = np.cumsum([0, *(file.source.shape[0] for file in self._files)])
         self.names = tuple(file.name for file in self._files)
         self.shape = (int(self._starts[-1]), _common_width(self._files))
         lengths = {file.source.length if isinstance(file.source, Sequences) else 1 for file in matrices}
-        self.sequence_length = lengths.pop() if len(lengths) == 1 else 1
+        is_whole = len(self) == sum(file.source.shape[0] for file in matrices)
+        self.sequence_length = lengths.pop() if len(lengths) == 1 and is_whole else 1
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -59,7 +69,7 @@ class Rows:
             return np.empty((0, self.shape[1]), self.dtype)
         bounds = np.searchsorted(ascending, self._starts)
         blocks = [
-            _finite_rows(self._files[file], ascending[bounds[file] : bounds[file + 1]] - self._starts[file])
+            _read(self._files[file], ascending[bounds[file] : bounds[file + 1]] - self._starts[file], self._keeps_nan)
             for file in np.flatnonzero(np.diff(bounds))
         ]
         rows = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
@@ -98,17 +108,21 @@ def _common_width(files: Sequence[Opened[RowSource]]) -> int:
     return width
 
 
-def _finite_rows(file: Opened[RowSource], index: np.ndarray) -> np.ndarray:
+def _read(file: Opened[RowSource], index: np.ndarray, allow_nan: bool) -> np.ndarray:
     with reading(file.name):
         stored = file.source[index]
     if np.ma.is_masked(stored):
         stored = np.ma.filled(stored.astype(float), np.nan)
     with np.errstate(over="ignore", invalid="ignore"):
         rows = np.asarray(stored, np.float32)
-    if not np.isfinite(rows).all():
-        row, column = np.argwhere(~np.isfinite(rows))[0]
+    is_sound = ~np.isinf(rows) if allow_nan else np.isfinite(rows)
+    if not is_sound.all():
+        row, column = np.argwhere(~is_sound)[0]
+        hint = MISSING_HINT if np.isnan(rows[row, column]) else ""
         cause = _why_not_finite(float(stored[row, column]))
-        raise DataError(f"{file.name} holds {cause} in row {index[row]}, column {column} (counting from 0).")
+        raise DataError(
+            f"{file.name} holds {cause} in row {index[row]}, column {column} (counting from 0). {hint}".strip()
+        )
     return rows
 
 

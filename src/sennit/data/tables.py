@@ -7,6 +7,9 @@ import numpy as np
 
 from sennit.data.stored import StoredArray, unpacked
 
+EMPTY = "empty"
+"""Why a column with nothing in it is no feature."""
+
 
 @dataclasses.dataclass
 class Column:
@@ -15,8 +18,10 @@ class Column:
     name: str
     unusable: str | None = None
     """Why it is no feature, such as "text"."""
+    gap: str | None = None
+    """Its first cell that has no value, as in "an empty cell in line 7"."""
     fault: str | None = None
-    """Its first cell that is not a number, as in "an empty cell in line 7"."""
+    """Its first cell that holds something other than a finite number, as in "'#DIV/0!' in line 7"."""
 
 
 class Table:

@@ -15,7 +15,7 @@ from sennit.training.batches import DataLoader
 MOST_HELD_OUT = 5000
 MOST_FITTED = 20_000
 IMAGE_OPTIONS = ("patch", "color", "samples", "kernel", "stride")
-MATRIX_OPTIONS = ("keep_outliers", "standardize", "columns", "exclude", "sequences", "target")
+MATRIX_OPTIONS = ("keep_outliers", "standardize", "columns", "exclude", "missing", "sequences", "target")
 
 # The most values that the held-out and the fitting samples may each have.
 _MOST_VALUES_IN_MEMORY = 1 << 24

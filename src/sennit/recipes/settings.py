@@ -49,6 +49,7 @@ class Settings:
     standardize: bool | None = None
     columns: list[str] | None = None
     exclude: list[str] | None = None
+    missing: bool | None = None
 
     def options(self) -> dict[str, Value]:
         """The settings that are in use."""

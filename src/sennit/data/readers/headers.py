@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from sennit.data.numbers import DECIMAL_COMMA, PLAIN, is_number
 
-MISSING = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "+inf", "-inf", "infinity", "-infinity"}
+GAPS = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none"}
 """In lower case, what stands for a number that is not there."""
+MISSING = GAPS | {"inf", "+inf", "-inf", "infinity", "-infinity"}
+"""All that is no finite number, and yet no sign of a column of text."""
 # Fewer numbers than this are too often in order by chance.
 _FEWEST_IN_ORDER = 6
 
@@ -26,9 +28,11 @@ def find_layout(records: Sequence[list[str]]) -> Layout:
     [(width, _)] = collections.Counter(map(len, reversed(records))).most_common(1)
     full = [record for record in records if len(record) == width]
     numeric = [place for place, cells in enumerate(zip(*full)) if _is_mostly_numbers(cells)]
-    first = next((at for at, record in enumerate(records) if _is_mostly_numbers(_cells(record, numeric))), len(records))
+    top = _end_of_notes(records, numeric)
+    below_notes = range(top, len(records))
+    first = next((at for at in below_notes if _is_mostly_numbers(_cells(records[at], numeric))), len(records))
     # A title has fewer cells than the header. Any record between that and the numbers is taken for data, and refused.
-    fullest = max(range(first), key=lambda at: _filled(records[at]), default=None)
+    fullest = max(range(top, first), key=lambda at: _filled(records[at]), default=None)
     if fullest is not None and 2 * _filled(records[fullest]) > len(numeric):
         header = fullest
     elif first < len(records) and _names_by_number(records[first], records[first + 1 :], numeric):
@@ -36,6 +40,22 @@ def find_layout(records: Sequence[list[str]]) -> Layout:
     else:
         return Layout(None, width, first)
     return Layout(list(map(_name, records[header])), len(records[header]), header + 1)
+
+
+def _end_of_notes(records: Sequence[list[str]], numeric: list[int]) -> int:
+    """Where the header may begin. An instrument writes notes such as `Gain,2.5` above it, which look like data."""
+    end = 0
+    for at, record in enumerate(records):
+        cells = _cells(record, numeric)
+        present = [cell for cell in cells if cell.lower() not in MISSING]
+        numbers = sum(map(is_number, present))
+        if numbers == len(present) and 2 * numbers > len(cells):  # The data has begun.
+            break
+        if numbers:
+            end = at + 1
+        elif end and len(present) == len(cells) and record not in records[:at]:
+            return end
+    return 0
 
 
 def _cells(record: list[str], places: list[int]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sennit.data.extras import library
-from sennit.data.tables import Column, Table, cells_on_disk
+from sennit.data.tables import EMPTY, Column, Table, cells_on_disk
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -37,7 +37,7 @@ def open_parquet(path: Path) -> Table:
     with connect(path) as database:
         relation = database.read_parquet(as_pattern(path), hive_partitioning=False)
         columns = [Column(name, _why_unusable(name, kind.id)) for name, kind in zip(relation.columns, relation.types)]
-        cells = ["0::DOUBLE" if c.unusable else f"#{place}::DOUBLE" for place, c in enumerate(columns, 1)]
+        cells = ["NULL::DOUBLE" if c.unusable else f"#{place}::DOUBLE" for place, c in enumerate(columns, 1)]
         query = f"SELECT {', '.join(cells)} FROM read_parquet(?, hive_partitioning = false)"
         values = cells_on_disk(_blocks(database.execute(query, [as_pattern(path)]), columns), len(columns))
     return Table(values, columns)
@@ -46,6 +46,8 @@ def open_parquet(path: Path) -> Table:
 def _why_unusable(name: str, kind: str) -> str | None:
     if name.startswith("__index_level_"):
         return "the index of a data frame"
+    if kind.strip('"') == "null":
+        return EMPTY
     if kind == "varchar":
         return "text"
     return None if kind in _NUMBERS else f"of type {kind}"
@@ -55,10 +57,13 @@ def _blocks(cursor: "DuckDBPyConnection", columns: list[Column]) -> Iterator[np.
     first = 0
     while rows := cursor.fetchmany(max(1, _CELLS_AT_ONCE // len(columns))):
         block = np.array(rows, float)
-        is_missing = ~np.isfinite(block)
-        for place in np.flatnonzero(is_missing.any(0)):
-            row = is_missing[:, place].argmax()
-            what = "an empty cell" if rows[row][place] is None else block[row, place]
-            columns[place].fault = columns[place].fault or f"{what} in row {first + row} (counting from 0)"
+        for place in np.flatnonzero(~np.isfinite(block).all(0)):
+            column, values = columns[place], block[:, place]
+            column.gap = column.gap or _first("an empty cell", np.isnan(values), first)
+            column.fault = column.fault or _first("infinity", np.isinf(values), first)
         first += len(rows)
         yield block
+
+
+def _first(what: str, is_found: np.ndarray, first_row: int) -> str | None:
+    return f"{what} in row {first_row + is_found.argmax()} (counting from 0)" if is_found.any() else None

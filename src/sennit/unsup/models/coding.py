@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Param, State, as_array
 from sennit.core.stateful import testmode
+from sennit.core.surgery import replace
 from sennit.core.types import ArrayInput, PyTree
 from sennit.devices.placement import on_device_of
 from sennit.layers.conv import ConvTranspose
@@ -198,6 +199,12 @@ class SparseCoder(Module):
             return weights
         border = jnp.broadcast_to(border_weights(x.shape[1:-1], self.decoder.weight.shape[:-2]), x.shape)
         return border if weights is None else weights * border
+
+    def _masked(self, mask: Array) -> Self:
+        """A copy for one batch, which also ignores the entries where `mask`, of the batch's shape, is zero."""
+        if self.mask is not None:
+            mask = mask * self.mask.value[None]
+        return replace(self, "mask", State(mask.astype(float)))
 
     def _without_hidden(self, x: Array) -> Array:
         """`x` with zeros where M is zero, since it may hold NaN there."""

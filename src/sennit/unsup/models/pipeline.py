@@ -18,6 +18,7 @@ from sennit.unsup.models.coding import SparseCoder
 from sennit.unsup.models.psd import PSD
 from sennit.unsup.preprocessing.contrast import PatchNorm
 from sennit.unsup.preprocessing.whitening import Standardize, Whitening
+from sennit.unsup.solvers.inputs import checked_mask
 from sennit.unsup.solvers.lassos import lasso
 
 SparseModel: TypeAlias = SparseAutoEncoder | SparseCoder
@@ -178,24 +179,38 @@ class Pipeline(Module):
         """
         return self.model.encode(self.prepare(x))
 
-    def infer(self, x: ArrayInput) -> jax.Array:
+    def infer(self, x: ArrayInput, *, known: ArrayInput | None = None) -> jax.Array:
         """The codes z that minimise ½‖y − d(z)‖² + λ‖z‖₁ for each prepared sample y, from the solver.
 
         Args:
             x: Raw samples, as for `prepare`.
+            known: For rows `(n, features)`, which entries to fit. The others may hold anything, and `decode` fills
+                them in.
 
         Returns:
             Codes of the shape that `encode` gives.
 
         Raises:
-            ValueError: If the model has no L1 penalty, or has a top-k rule.
+            ValueError: If the model has no L1 penalty, or has a top-k rule. With `known`, also if its preprocessing
+                mixes the features.
         """
         model, samples = self.model, self.prepare(x)
+        mask = None if known is None else self._mask(known, samples)
+        if mask is not None and isinstance(model, SparseCoder):
+            model = model._masked(mask)
         if isinstance(model, PSD):
             return model.infer(samples, joint=False)
         if isinstance(model, SparseCoder):
             return model.infer(samples)
-        return _best_codes(model, samples)
+        return _best_codes(model, samples, mask)
+
+    def _mask(self, known: ArrayInput, samples: jax.Array) -> jax.Array:
+        if self.preprocess.whiten is not None or self.preprocess.contrast is not None:
+            raise ValueError(
+                "Whitening and contrast normalisation spread a missing value over every feature. Use a model of rows "
+                "that was trained without --whiten."
+            )
+        return on_device_of(checked_mask(known, samples.shape, samples.ndim - 1), samples) != 0
 
     def decode(self, codes: ArrayInput) -> jax.Array:
         """The rows that codes stand for.
@@ -239,7 +254,7 @@ class Pipeline(Module):
         return self.preprocess.restore(self.model(self.prepare(x)), x)
 
 
-def _best_codes(model: SparseAutoEncoder, samples: jax.Array) -> jax.Array:
+def _best_codes(model: SparseAutoEncoder, samples: jax.Array, mask: jax.Array | None) -> jax.Array:
     """The codes that the encoder was trained to approach: non-negative, and each penalised by its atom's norm."""
     if not model.lam or model.k is not None:
         raise ValueError("Only a model with an L1 penalty and no top-k rule has an exact solver for its codes.")
@@ -247,4 +262,4 @@ def _best_codes(model: SparseAutoEncoder, samples: jax.Array) -> jax.Array:
     norms = jnp.where(norms > 0, norms, 1)
     if model.decoder.bias is not None:
         samples = samples - model.decoder.bias[None]
-    return lasso(samples, model.atoms / norms[:, None], model.lam, nonnegative=True) / norms[None]
+    return lasso(samples, model.atoms / norms[:, None], model.lam, mask=mask, nonnegative=True) / norms[None]

@@ -33,6 +33,7 @@ nav:
   - choosing.md
   - sparse-coding.md
   - writing-a-penalty.md
+  - autoencoders.md
   - preprocessing.md
   - estimators.md
   - restoration.md

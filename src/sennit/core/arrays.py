@@ -1,6 +1,7 @@
 """What Sennit needs to know about a single array."""
 
 import math
+import operator
 from typing import Any, TypeVar
 
 import jax
@@ -50,7 +51,7 @@ def committed_device(value: object) -> jax.Device | None:
 
 
 def first_device(array: jax.Array) -> jax.Device:
-    return min(array.sharding.addressable_devices, key=lambda device: device.id)
+    return min(array.sharding.addressable_devices, key=operator.attrgetter("id"))
 
 
 def is_on_cpu(array: object) -> bool:

@@ -53,7 +53,7 @@ class Cell:
         """The link to the `State` of a running model that this cell holds, or holds a copy of."""
         return None
 
-    def holding(self, array: jax.Array, precisions: tuple[np.dtype, ...] | None = None) -> "Cell":
+    def holding(self, array: Any, precisions: tuple[np.dtype, ...] | None = None) -> "Cell":
         """The same parameter, moved or cast."""
         return Cell(array, self.slot, self.identity, precisions or self.precisions, self.is_derived, self.ancestors)
 

@@ -7,7 +7,7 @@ import inspect
 import re
 import threading
 import types
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
@@ -110,7 +110,7 @@ class Module(Record, metaclass=_ModuleType):
         return module
 
     @classmethod
-    def _from_leaves(cls, layout: Layout, leaves: Sequence[Any]) -> Self:
+    def _from_leaves(cls, layout: Layout, leaves: Iterable[Any]) -> Self:
         if layout.loan is not None:
             return cls._from_flat(Flat.of(layout, leaves))
         module = cls.__blank(_Stage.FOLDED, layout)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,9 @@ from sennit.core.cell import Cell, Slot
 from sennit.core.sparse import Pattern, is_sparse, split_sparse
 from sennit.core.types import ArrayInput
 from sennit.core.views import Step, View, apply_view, compose, describe_view, invert, view_shape
+
+if TYPE_CHECKING:
+    from jax.experimental.sparse import BCOO
 
 _ARRAY_METHODS = frozenset(
     "all any argmax argmin astype at block_until_ready clip conj cumsum device devices dot flatten imag item "  # noqa: SIM905
@@ -220,7 +223,7 @@ class Param(Variable):
 
     __slots__ = ()
 
-    def __init__(self, array: ArrayInput) -> None:
+    def __init__(self, array: "ArrayInput | BCOO") -> None:
         self._hold(array, Slot())
         if not is_inexact(self):
             raise TypeError(

@@ -264,8 +264,8 @@ def _with_outside_ties(flat: Flat, path: str, value: PyTree) -> PyTree:
             cells[index].identity = identities[id(cell.array)]
     kept = {id(cell.identity) for cell in cells}
     for label, (old, other) in tied.items():
-        site = part.layout.nodes.get(label.removeprefix("."))
-        if isinstance(site, Site) and cells[site.slot].is_derived and id(old.identity) not in kept:
+        node = part.layout.nodes.get(label.removeprefix("."))
+        if isinstance(node, Site) and cells[node.slot].is_derived and id(old.identity) not in kept:
             warnings.warn(
                 f"{path}{label} was tied to {other}, but its replacement is a changed copy, which is not. To keep "
                 "the tie, change the whole model, or sn.tie the two again. To end it, sn.untie the model first.",

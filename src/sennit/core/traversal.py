@@ -56,7 +56,7 @@ class Flat(NamedTuple):
         Args:
             up_to_date: The slots in which the copy will have the running model's latest values.
         """
-        claims = {index: claim for index in self.layout.state_slots if (claim := self.cells[index].claim())}
+        claims = {index: found for index in self.layout.state_slots if (found := self.cells[index].claim())}
         if not claims:
             return self.layout
         for index, claim in claims.items():

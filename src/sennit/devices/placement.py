@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from sennit.core.param import Variable, as_array
 from sennit.core.traversal import Flat, flatten
 from sennit.core.types import ArrayInput, Model
 
-Device = jax.Device | Sharding | str
+Device: TypeAlias = jax.Device | Sharding | str
 """A JAX device or sharding, or a name: `"cpu"`, `"gpu"`, `"gpu:1"`."""
 
 

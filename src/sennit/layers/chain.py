@@ -156,7 +156,7 @@ def _is_sennits_own(node: Node) -> bool:
     return True
 
 
-def require_layers(container: str, layers: dict[Any, object]) -> None:
+def require_layers(container: str, layers: dict[Any, Any]) -> None:
     for label, layer in layers.items():
         if not callable(layer) or isinstance(layer, type):
             hint = " Unpack a list of layers with *." if isinstance(layer, list | tuple) else ""

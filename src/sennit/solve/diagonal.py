@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +85,8 @@ def diagonal_by_slot(
         model = unflatten(flat.layout, substituted(arrays, indices, cast))
         batch_of_one = jax.tree.map(lambda leaf: leaf[None], sample)
         if residuals is None:
-            result = getattr(model, "residuals", model)(*batch_of_one)
+            own: Any = getattr(model, "residuals", model)
+            result = own(*batch_of_one)
         else:
             result = residuals(model, *batch_of_one)
         vector = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(result)])

@@ -90,7 +90,7 @@ class SavedRun:
         progress.trainer.restore(self._model, list(self._optimizer.values()), self.step, key)
         progress.step, progress.stopped = self.step, False
         progress._history = History()
-        progress._history.add(StepOutput(self._losses, reader.read(self._entries["metrics"], None, "The loss") or {}))
+        progress._history.add(StepOutput(self._losses, reader.read(self._entries["metrics"], None, "The loss") or {}))  # type: ignore[arg-type]
         data = reader.read(self._entries["data"], progress._feed.state()["data"], "The data")
         progress._feed.restore({"epoch": self._epoch, "index": self._index, "data": data})
         resume_stream(*self._stream)

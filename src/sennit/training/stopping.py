@@ -46,6 +46,8 @@ class EarlyStopping(Callback):
         (4, 6.0)
     """
 
+    best_model: PyTree
+
     def __init__(
         self,
         metric: Callable[[Any], SupportsFloat] | str | None = None,
@@ -108,7 +110,7 @@ class EarlyStopping(Callback):
 
     def _forget(self, step: int) -> None:
         self.best = self._sign * math.inf
-        self.best_model: PyTree = None
+        self.best_model = None
         self._waited = 0
         self._checked = step
 

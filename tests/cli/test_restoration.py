@@ -106,6 +106,16 @@ def test_white_marks_the_pixels_to_fill(sennit):
         np.testing.assert_array_equal(read("out.png"), expected)
 
 
+def test_the_soft_edge_of_a_mark_is_filled_but_the_ringing_of_a_jpeg_is_not(sennit):
+    soft = np.zeros((40, 48), np.uint8)
+    soft[10:14] = [[20], [255], [255], [100]]
+    Image.fromarray(soft).save("soft.png")
+    Image.fromarray(255 - soft).save("known.png")
+    Image.fromarray(soft > 0).save("hard.jpg", quality=30)
+    for mask in (["soft.png"], ["known.png", "--invert"], ["hard.jpg"]):
+        assert " 10.0% " in sennit("inpaint", "photo.png", "--out", "out.png", "--mask", *mask)[1]
+
+
 def test_a_mask_that_seems_to_be_the_wrong_way_round_is_questioned(sennit):
     Image.fromarray(~np.eye(40, 48, dtype=bool)).save("mask.png")
     assert "--invert" in sennit("inpaint", "photo.png", "--out", "out.png", "--mask", "mask.png")[1]
@@ -136,6 +146,8 @@ def test_an_input_is_replaced_only_when_asked(sennit):
         ("denoise photo.png --out out.png --sigma inf", "sigma must be"),
         ("inpaint photo.png --mask tiny.png --out out.png", "mask has shape (5, 48), but the image is 40×48"),
         ("inpaint photo.png --mask mask.png --out mask.png", "is an input"),
+        ("inpaint mask.png --mask photo.png --out out.png", "photo.png is mostly grey, so it is no mask"),
+        ("denoise table.csv --out out.png", "table.csv is no picture"),
         ("inpaint . --mask mask.png --out out.png", "is a folder"),
     ],
 )
@@ -144,6 +156,7 @@ def test_what_cannot_be_done_gets_one_line_and_writes_nothing(sennit, command, m
     write("float.tif", np.float32(NOISY[..., 0]))
     tifffile.imwrite("pages.tif", np.zeros((2, 9, 9), np.uint8), photometric="minisblack")
     Path("cut.png").write_bytes(Path("photo.png").read_bytes()[:900])
+    Path("table.csv").write_text("1,2")
     before = {file: file.read_bytes() for file in Path().iterdir()}
     status, printed = sennit(*command.split())
     assert (status, printed.count("\n")) == (1, 1)

@@ -9,6 +9,7 @@ from typer import Option
 
 from sennit.data.errors import DataError
 from sennit.data.folders import is_among
+from sennit.data.formats import format_of, split_member
 from sennit.data.photos import WRITERS
 
 Overwrite = Annotated[bool, Option("--overwrite", help="Allow a result to replace an input.")]
@@ -16,6 +17,9 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Allow a result to replac
 
 def targets(out: Path, images: Sequence[Path], *, overwrite: bool, also_read: Sequence[Path] = ()) -> list[Path]:
     """A file for each image's result: `out` itself, or one of the image's name if `out` is a folder."""
+    for file in [*images, *also_read]:
+        if file.suffix.lower() != ".npy" and format_of(split_member(file)[0]).family != "images":
+            raise ValueError(f"{file} is no picture. Give an image file, or a .npy file that holds one image.")
     if out.is_dir() or not out.suffix:
         files = [out / _name_of_result(image) for image in images]
     elif len(images) == 1:

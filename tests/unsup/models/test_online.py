@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import scipy.sparse
 from sklearn.decomposition import DictionaryLearning
 
 import sennit as sn
@@ -103,3 +104,10 @@ def test_a_stream_is_read_no_further_than_the_steps_need():
 def test_errors_name_the_fault(change, message):
     with pytest.raises(ValueError, match=message):
         unsup.learn_dictionary(**{"data": np.ones((4, 3)), "n_code": 2, "lam": 0.1, **change})
+
+
+def test_sparse_matrices_and_batches_with_labels_are_refused_by_name():
+    with pytest.raises(TypeError, match="toarray"):
+        unsup.learn_dictionary(scipy.sparse.eye_array(4, format="csr"), 2, 0.1)
+    with pytest.raises(TypeError, match="Leave the labels out"):
+        unsup.learn_dictionary(iter([(np.eye(4), np.arange(4))]), 2, 0.1)

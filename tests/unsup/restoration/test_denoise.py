@@ -180,3 +180,14 @@ def test_a_picture_made_of_the_atoms_is_found_by_them():
 def test_what_cannot_be_done_is_named(action, error, message):
     with pytest.raises(error, match=message):
         action()
+
+
+def test_a_no_data_value_does_not_hide_the_noise():
+    image = np.random.default_rng(0).normal(100, 5, (64, 64)).astype(np.float32)
+    image[0, 0] = np.finfo(np.float32).min
+    assert estimate_noise(image) == pytest.approx(5, rel=0.1)
+
+
+def test_a_sigma_in_other_units_is_questioned(grey, caplog):
+    denoise(grey[:16, :16] / 255, 25)
+    assert "own units" in caplog.text

@@ -113,3 +113,13 @@ def test_a_hole_that_swallows_whole_tiles_has_no_seams(monkeypatch):
 def test_what_cannot_be_done_is_named(image, known, message):
     with pytest.raises(ValueError, match=message):
         inpaint(image, known)
+
+
+def test_neither_a_hot_pixel_nor_extreme_units_change_the_rest(grey):
+    known = half_of(grey.shape)
+    usual = inpaint(grey, known)
+    for scale in (1e-300, 1e300):
+        assert abs(decibels_ahead(inpaint(grey * scale, known) / scale, usual, grey)) < 0.05
+    hot = grey.copy()
+    hot[0, known[0].argmax()] = 1e5
+    assert abs(decibels_ahead(inpaint(hot, known)[40:], usual[40:], grey[40:])) < 0.2

@@ -165,3 +165,8 @@ def test_groups_of_filters_are_tied_at_each_position():
 def test_errors_name_the_fault(change, message):
     with pytest.raises(ValueError, match=message):
         lasso(**{"x": X, "dictionary": ATOMS, "lam": LAM, **change})
+
+
+def test_a_weight_of_zero_is_named():
+    with pytest.raises(ValueError, match="atom 1 has 0"):
+        lasso(np.ones((1, 3)), np.eye(3), np.array([1.0, 0, 1]))

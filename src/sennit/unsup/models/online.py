@@ -169,7 +169,7 @@ def _examples_and_batches(data: Any, count: int, batch_size: int, seed: int) -> 
     `data` and the rows are anything that has a shape and takes an array of row numbers, or `data` is a stream.
     """
     is_list_of_rows = isinstance(data, list | tuple) and (not data or np.ndim(data[0]) < 2)
-    if is_list_of_rows or isinstance(data, np.ndarray) or hasattr(data, "to_numpy"):
+    if is_list_of_rows or isinstance(data, np.ndarray) or hasattr(data, "to_numpy") or hasattr(data, "toarray"):
         data = real_array(data, "the data")
     if hasattr(data, "shape"):
         _require_matrix(data.shape)
@@ -195,6 +195,10 @@ def _batches(stream: Iterable[ArrayInput], batch_size: int) -> Iterator[np.ndarr
     while has_rows:
         has_rows = False
         for item in stream:
+            if isinstance(item, dict) or (isinstance(item, list | tuple) and item and np.ndim(item[0]) > 1):
+                raise TypeError(
+                    "learn_dictionary needs each batch to be one matrix. Leave the labels out of the stream."
+                )
             matrix = np.asarray(real_array(item, "the data"))
             if matrix.shape[:1] == (0,):
                 continue

@@ -1,5 +1,6 @@
 """`denoise`: a few passes of shrinkage over groups of like patches."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -89,6 +90,11 @@ def denoise(
     result = picture.copy()
     if sigma == 0 or limits.low == limits.high:
         return result
+    if sigma > limits.high - limits.low:
+        logging.getLogger("sennit").warning(
+            f"sigma is {sigma:g}, but the image runs only from {limits.low:g} to {limits.high:g}. Give it in the "
+            "image's own units."
+        )
 
     parts = tiles(*colors.shape[:2])
     # Grey that is stored as RGB has the same noise in each channel, where colour has three independent ones.

@@ -27,6 +27,7 @@ _MOMENTUM = 0.7
 # The share of what a pass took from the known pixels that is added to them for the next.
 _INSISTENCE = 0.7
 _SMOOTHING_SWEEPS = 8
+_EXTREME_SHARE = 0.001
 
 
 def inpaint(image: ArrayInput, known: ArrayInput, *, progress_bar: bool | None = None) -> np.ndarray:
@@ -103,12 +104,21 @@ def _known_range(colors: np.ndarray, is_known: np.ndarray, parts: list[Tile]) ->
 def _filled(colors: np.ndarray, is_known: np.ndarray, advance: Callable[[], None]) -> np.ndarray:
     """Float64 values `(h, w, c)` for one tile."""
     is_known = np.broadcast_to(is_known, colors.shape)
-    known_values = colors[is_known].astype(np.float64)
-    origin = float(known_values.mean())
-    unit = float(known_values.std())
+    origin, unit = _mean_and_deviation(colors[is_known].astype(np.float64))
     observed = to_planes(np.where(is_known, colors.astype(np.float64), origin), origin, unit or 1.0)
     planes = _filled_planes(observed, np.ascontiguousarray(np.moveaxis(is_known, -1, 0)), advance)
     return origin + unit * np.moveaxis(planes, 0, -1).astype(np.float64)
+
+
+def _mean_and_deviation(values: np.ndarray) -> tuple[float, float]:
+    """Without the extremes, since one hot pixel or star would make all other detail look like noise."""
+    low, high = np.quantile(values, [_EXTREME_SHARE, 1 - _EXTREME_SHARE], method="nearest")
+    if low == high:
+        low, high = values.min(), values.max()
+    if low == high:
+        return float(low), 0.0
+    shares = (values.clip(low, high) - low) / (high - low)  # Whose squares neither overflow nor vanish.
+    return float(low + (high - low) * shares.mean()), float((high - low) * shares.std())
 
 
 def _filled_planes(observed: np.ndarray, is_known: np.ndarray, advance: Callable[[], None]) -> np.ndarray:

@@ -77,8 +77,12 @@ def noise_level(colors: np.ndarray, limits: Range) -> float:
         patches = grid_patches(colors, _SIZE, 1)
     else:
         patches = sample_patches(colors, _SIZE, _MOST_PATCHES)
-    scaled = ((patches[..., c].astype(np.float64) - limits.low) / span for c in range(channels))
-    return span * math.sqrt(np.mean([_noise_variance(_showing_all_noise(part, limits)) for part in scaled]))
+    variances = []
+    for channel in range(channels):
+        chosen = _showing_all_noise(patches[..., channel].astype(np.float64), limits)
+        # Measured from a pixel of its own, a patch keeps its detail however far off the picture's extremes are.
+        variances.append(_noise_variance((chosen - chosen[:, :1, :1]) / span))
+    return span * math.sqrt(np.mean(variances))
 
 
 def without_noise(values: np.ndarray, noise: np.ndarray, sigma: float, limits: Range) -> np.ndarray:
@@ -110,12 +114,12 @@ def _before_clipping(means: np.ndarray, sigma: float, limits: Range) -> np.ndarr
 
 
 def _showing_all_noise(patches: np.ndarray, limits: Range) -> np.ndarray:
-    """Of patches that run from 0 to 1, those that are neither clipped nor blank, if enough are left."""
+    """Those patches that are neither clipped nor blank, if enough are left."""
     lowest, highest = patches.min(axis=(1, 2)), patches.max(axis=(1, 2))
     is_blank = lowest == highest
     if is_blank.mean() > 0.5:  # A drawing, whose edges are no noise.
         return patches[is_blank]
-    is_clipped = (limits.is_low_clipped & (lowest == 0)) | (limits.is_high_clipped & (highest == 1))
+    is_clipped = (limits.is_low_clipped & (lowest == limits.low)) | (limits.is_high_clipped & (highest == limits.high))
     is_whole = ~is_blank & ~is_clipped
     return patches[is_whole] if is_whole.sum() >= 2 * _FEWEST_PATCHES else patches[~is_blank]
 
@@ -123,7 +127,7 @@ def _showing_all_noise(patches: np.ndarray, limits: Range) -> np.ndarray:
 def _noise_variance(patches: np.ndarray) -> float:
     from scipy.fft import dctn
 
-    coefficients = dctn(patches - patches[:, :1, :1], axes=(1, 2), norm="ortho")
+    coefficients = dctn(patches, axes=(1, 2), norm="ortho")
     frequency = np.add.outer(range(_SIZE), range(_SIZE))
     coarse = coefficients[:, (frequency > 0) & (frequency <= _COARSE)]
     fine = coefficients[:, frequency > _COARSE]

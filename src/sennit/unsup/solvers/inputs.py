@@ -26,6 +26,10 @@ def real_array(value: ArrayInput, name: str) -> AnyArray:
             f"{name} is a masked array, whose mask cannot be honoured here. Fill it in with .filled(value), or give "
             "it to lasso, conv_lasso or omp as x."
         )
+    if hasattr(array, "toarray"):
+        raise TypeError(
+            f"The solvers take dense arrays, but {name} is sparse. Call .toarray() on it, or on each batch."
+        )
     if isinstance(array, list | tuple) and any(map(is_traced, array)):
         array = jnp.asarray(array)
     if not isinstance(array, jax.Array) or jax_is_lost():
@@ -113,7 +117,14 @@ def penalty_weight(lam: AnyArray | float, dtype: DTypeLike) -> AnyArray:
     if isinstance(lam, jax.Array) and is_traced(lam):
         return jnp.minimum(lam.astype(dtype), limits.max)
     weight = np.asarray(lam, np.float64)
-    if not ((weight > 0) & (weight < math.inf)).all():
+    is_valid = (weight > 0) & (weight < math.inf)
+    if weight.size > 1 and not is_valid.all():
+        atom = np.flatnonzero(~is_valid)[0]
+        raise ValueError(
+            f"lam must be positive and finite, but atom {atom} has {weight.flat[atom]:g}. To leave an atom nearly "
+            "free, give it a small weight."
+        )
+    if not is_valid.all():
         raise ValueError(f"lam must be positive and finite, got {lam}. For λ = 0, use least squares.")
     if weight.min() < limits.tiny:
         raise ValueError(f"lam = {weight.min():g} is too small for {limits.dtype}. Rescale the data, or {X64_SWITCH}.")

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from sennit.core.arrays import is_key
 from sennit.core.types import Model
-from sennit.devices.processes import through_numpy
+from sennit.devices.processes import from_process, through_numpy
 
 
 def copied(arrays: Model, placement: Any = None) -> Model:
@@ -52,6 +54,21 @@ class DeviceRow:
         spread = functools.partial(copied, placement=sharding)
         # From NumPy, JAX checks that all processes hold the same values.
         return through_numpy(spread, array) if self.spans_processes else spread(array)
+
+    def gathered(self, array: jax.Array) -> jax.Array:
+        """A whole copy, on the default device of every process. The parts travel singly, as a card may hold no more."""
+        if array.is_fully_replicated:
+            return through_numpy(jnp.array, array)
+        if is_key(array):
+            data = self.gathered(jax.random.key_data(array))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+        whole = np.zeros(array.shape, array.dtype)
+        for shard in array.addressable_shards:
+            whole[shard.index] = shard.data
+        places = array.sharding.devices_indices_map(array.shape)
+        for device in self.mesh.devices:
+            whole[places[device]] = from_process(device.process_index, whole[places[device]])
+        return jnp.asarray(whole)
 
     def spread_batch(self, array: Any, axis: int) -> jax.Array:
         """Cut an array whose samples lie along `axis`. With several processes, it holds this process's samples."""

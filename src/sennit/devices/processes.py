@@ -19,6 +19,11 @@ def through_numpy(move: Callable[[np.ndarray], Any], array: Any) -> Any:
 
 def from_first(tree: Model) -> Model:
     """The first process's values, in every process."""
+    return from_process(0, tree)
+
+
+def from_process(source: int, tree: Model) -> Model:
+    """One process's values, in every process."""
     if jax.process_count() == 1:
         return tree
     from jax.experimental import multihost_utils
@@ -26,7 +31,7 @@ def from_first(tree: Model) -> Model:
     arrays = jax.tree.map(lambda leaf: np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf), tree)
     # As bytes, since the broadcast is a sum, which would turn -0.0 into 0.0 and widen small integers.
     as_bytes = jax.tree.map(lambda array: np.frombuffer(array.tobytes(), np.uint8), arrays)
-    received = multihost_utils.broadcast_one_to_all(as_bytes)
+    received = multihost_utils.broadcast_one_to_all(as_bytes, is_source=jax.process_index() == source)
 
     def like(leaf: Any, raw: np.ndarray) -> Any:
         return through_numpy(lambda own: raw.astype(np.uint8).view(own.dtype).reshape(own.shape), leaf)

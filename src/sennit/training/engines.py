@@ -13,7 +13,6 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from sennit.core.arrays import committed_device, is_on_cpu, widened
 from sennit.core.types import PyTree
 from sennit.devices.meshes import DeviceRow, copied
-from sennit.devices.processes import through_numpy
 from sennit.devices.scheduling import destination
 from sennit.devices.staging import equations, staged
 from sennit.layers.correlation import convolves_on_cpu
@@ -178,7 +177,6 @@ class MeshEngine(Engine):
         self.row = DeviceRow(devices, shard)
         super().__init__(step, arrays)
         self._compile(out_shardings=([array.sharding for array in self.carry], self.row.replicated))
-        self._gathered = jax.jit(lambda part: part, out_shardings=self.row.replicated)
         # Collectives on the CPU can deadlock when two steps are in flight.
         self.waits = self._on_cpu
 
@@ -195,8 +193,7 @@ class MeshEngine(Engine):
     def read(self, select: Callable[[TrainState], Part]) -> Part:
         if not self.row.spans_processes:
             return super().read(select)
-        whole = self._gathered(select(self._packing.unpack(self.carry)))
-        return jax.tree.map(functools.partial(through_numpy, jnp.array), whole)
+        return jax.tree.map(self.row.gathered, select(self._packing.unpack(self.carry)))
 
     def write(self, state: TrainState) -> None:
         self.carry = list(map(self.row.spread, jax.tree.leaves(state), [array.sharding for array in self.carry]))

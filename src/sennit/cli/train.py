@@ -1,5 +1,6 @@
 """`sennit train`."""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
@@ -81,6 +82,7 @@ def train(
     seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="Fixes every draw.", show_default="0")] = None,
     device: flags.Device = None,
     devices: Annotated[str | None, Option(help="Split batches over 'all' devices, or gpu:0,gpu:1.")] = None,
+    shard: Annotated[bool, Option("--shard", help="Split the weights and the optimiser's state over them.")] = False,
     deterministic: flags.Deterministic = None,
     coordinator: Annotated[str | None, Option(help="Several machines: HOST:PORT of process 0.")] = None,
     num_processes: Annotated[int | None, Option(min=1, help="Several machines: how many processes.")] = None,
@@ -95,7 +97,8 @@ def train(
 ) -> None:
     """Learn a tied or sparse autoencoder, or a dictionary, from images, arrays or tables."""
     given = options_among(locals())
-    with runs.opened(out, given, resume=resume, overwrite=overwrite, is_writer=not process_id) as run:
+    with contextlib.ExitStack() as stack:
+        run = stack.enter_context(runs.opened(out, given, resume=resume, overwrite=overwrite, is_writer=not process_id))
         paths = {"data": data, "validation": validation, "target": target, "validation_target": validation_target}
         inputs = open_inputs(run, paths)
         recipe, settings = choose(run.options, inputs.training)
@@ -103,8 +106,12 @@ def train(
         if settings.deterministic:
             cluster.make_deterministic()
         placement = cluster.start(device, devices, coordinator, num_processes, process_id)
-        settings = _agreed(settings, [checkpoint_every, inputs.outline()])
-        _require_room(recipe, settings, inputs.training, placement)
+        settings = _agreed(settings, [checkpoint_every, shard, inputs.outline()])
+        shards = _count_shards(settings, placement, devices or coordinator) if shard else 1
+        _require_room(recipe, settings, inputs.training, placement, shards)
+        if shards > 1:  # No card need hold the whole model, so it is made, gathered and judged in the machine's memory.
+            placement = placement._replace(home=_host(placement))
+            stack.enter_context(jax.default_device(placement.home))
 
         dataset = inputs.training.dataset(settings, inputs.validation)
         _warn_of_batch_size(given, settings, dataset, placement)
@@ -119,6 +126,7 @@ def train(
             steps=settings.steps,
             callbacks=_callbacks(run, settings, dataset, checkpoint_every),
             devices=placement.spread,
+            shard=shards > 1,
         )
         trained = result.model  # Every process must ask, since that gathers it.
 
@@ -137,10 +145,35 @@ def _agreed(settings: Settings, more: object) -> Settings:
     return settings
 
 
-def _require_room(recipe: Recipe, settings: Settings, sampler: Sampler, placement: cluster.Placement) -> None:
+def _count_shards(settings: Settings, placement: cluster.Placement, asked_for: str | None) -> int:
+    """Into how many parts `--shard` cuts the weights."""
+    count = placement.device_count
+    if asked_for is None:
+        raise ValueError("--shard needs several devices to split over. Pass --devices all, or --coordinator.")
+    if count == 1:
+        warn("there is only one device, so --shard splits nothing.")
+    if settings.atoms % count:
+        raise ValueError(
+            f"--shard cannot split {settings.atoms} atoms equally among {count} devices. "
+            "Choose --atoms, or a number of devices, so that it can."
+        )
+    return count
+
+
+def _host(placement: cluster.Placement) -> jax.Device:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        warn("JAX_PLATFORMS leaves out cpu, so one device must hold the whole model at the start and at the end.")
+        return placement.home
+
+
+def _require_room(
+    recipe: Recipe, settings: Settings, sampler: Sampler, placement: cluster.Placement, shards: int
+) -> None:
     sample_shape = sampler.sample_shape(settings)
     preprocessing.require_possible(settings, sample_shape)
-    memory = recipe.memory(settings, sample_shape, sampler.target_width(), placement.device_count, 1)
+    memory = recipe.memory(settings, sample_shape, sampler.target_width(), placement.device_count, shards)
     if placement.home.platform == "cpu":
         needs = {"this machine": (memory.device + memory.host, cluster.host_memory())}
     else:
@@ -150,9 +183,10 @@ def _require_room(recipe: Recipe, settings: Settings, sampler: Sampler, placemen
         }
     for place, (needed, available) in needs.items():
         if available is not None and needed > available:
+            other = ", or pass --shard with several --devices" if place == "the device" and shards == 1 else ""
             raise ValueError(
                 f"--atoms {settings.atoms} with --batch-size {settings.batch_size} needs about "
-                f"{needed / 2**30:,.1f} GiB, but {place} has {available / 2**30:,.1f} GiB. Lower either."
+                f"{needed / 2**30:,.1f} GiB, but {place} has {available / 2**30:,.1f} GiB. Lower either{other}."
             )
 
 

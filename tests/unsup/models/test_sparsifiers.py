@@ -46,6 +46,13 @@ def test_losses_by_hand():
     assert identity_model(unsup.TopK(1)).loss(jnp.stack([x, x])[None]) == (1 + 25) / 2
 
 
+def test_jump_relu_feels_the_jump_and_the_penalty_in_its_threshold_and_its_encoder_alike():
+    # With θ = 2 and a ramp 2 wide, a score of 1.5 is off. Turning on gains θ · 1.5, costs λ = 2, and has a slope of ½.
+    gradient = jax.grad(loss)(identity_model(unsup.JumpReLU(2.0)), jnp.array([[1.5, 0.0, 0.5]]))
+    np.testing.assert_allclose(gradient.sparsifier.threshold, [0.5, 0, 0])
+    np.testing.assert_allclose(gradient.encoder.weight[0], [-0.5 * 1.5, 0, 0])
+
+
 def test_batch_top_k_goes_by_its_running_threshold_once_trained():
     model = sn.train(loss, identity_model(unsup.BatchTopK(1)), [SCORES] * 3, optax.sgd(0.0)).model
     assert model.encode(jnp.array([[3.5, 2.9, 7.0]])).tolist() == [[3.5, 0, 7]]

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sennit.core.arrays import widened
 from sennit.core.errors import require_sizes
 from sennit.core.maps import clone
 from sennit.core.module import Module
@@ -18,8 +17,6 @@ from sennit.unsup.solvers.entries import largest
 
 # The share of BatchTopK's running threshold that each step replaces, once there have been many.
 _THRESHOLD_RATE = 0.01
-# JumpReLU's surrogate derivative is spread over this share of the scores' root mean square.
-_BANDWIDTH = 0.5
 
 
 class Sparsifier(Module):
@@ -184,7 +181,7 @@ class ReLU(Sparsifier):
 class JumpReLU(Sparsifier):
     """z = scores where they pass a learned threshold θ of each unit, and 0 elsewhere. The penalty is λ for each zᵢ > 0.
 
-    A step has no slope, so training uses that of a ramp, half as wide as the root mean square of the scores.
+    A step has no slope, so training uses that of a ramp of width √(2λ), for the scores and for θ alike.
 
     Args:
         lam: λ, in the units of the data squared. A unit is worth using where its score passes about √(2λ).
@@ -198,8 +195,8 @@ class JumpReLU(Sparsifier):
         self.threshold: Param | None = None
 
     def __call__(self, scores: Array) -> Array:
-        # The jump is as high as the threshold, and only the threshold learns from it.
-        passes = self._passes(jax.lax.stop_gradient(scores))
+        # The jump is as high as the threshold. The encoder must feel it, or the penalty alone would sink its scores.
+        passes = self._passes(scores)
         is_on = jax.lax.stop_gradient(passes)
         height = jax.lax.stop_gradient(self._threshold(scores))
         return is_on * scores + height * (passes - is_on)
@@ -224,10 +221,11 @@ class JumpReLU(Sparsifier):
     def _passes(self, scores: Array) -> Array:
         """1 where a score is positive and above its threshold, with the derivative of a ramp."""
         margin = scores - self._threshold(scores)
-        width = jax.lax.stop_gradient(_BANDWIDTH * jnp.sqrt(jnp.square(widened(scores)).mean()))
-        ramp = jnp.clip(margin / jnp.where(width > 0, width, 1).astype(margin.dtype), -0.5, 0.5)
-        is_on = (margin > 0) & (scores > 0)
-        return is_on.astype(margin.dtype) + jnp.where(jnp.isfinite(ramp), ramp - jax.lax.stop_gradient(ramp), 0)
+        is_on = ((margin > 0) & (scores > 0)).astype(margin.dtype)
+        if not self.lam:
+            return is_on
+        ramp = jnp.clip(margin / math.sqrt(2 * self.lam), -0.5, 0.5)
+        return is_on + jnp.where(jnp.isfinite(ramp), ramp - jax.lax.stop_gradient(ramp), 0)
 
 
 class Gated(Sparsifier):

@@ -16,6 +16,7 @@ SUITES = {
     "encoders": "PSD and LISTA against the solvers, with pictures",
     "restoration": "denoising and inpainting",
     "defaults": "each model of the command line with its defaults, with pictures",
+    "quality": "sparse autoencoders on a language model's activations, beside sparsify and SAELens",
     "scale": "time and memory of the command line at ten times the data",
 }
 

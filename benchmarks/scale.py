@@ -46,7 +46,21 @@ def write_images(folder: Path, factor: int) -> Path:
     return folder / "images"
 
 
-def compare(title: str, write: Callable[[Path, int], Path]) -> None:
+def write_activations(folder: Path, factor: int) -> Path:
+    """`factor` times 4 files of 128 sequences, in float16. A row is a sum of 16 atoms, and first ones are huge."""
+    (folder / "activations").mkdir()
+    rng = np.random.default_rng(0)
+    atoms = rng.standard_normal((2048, 768), np.float32)
+    for number in range(4 * factor):
+        sequences = sum(atoms[rng.integers(len(atoms), size=(128, 128))] for _ in range(16))
+        sequences[:, 0, 0] += 3000
+        np.save(folder / "activations" / f"{number:02}.npy", sequences.astype(np.float16))
+    return folder / "activations"
+
+
+def compare(
+    title: str, write: Callable[[Path, int], Path], flags: str = "", steps: int = 3000, codes: str = "codes.npy"
+) -> None:
     print(f"\n{title}; ten times the data gets ten times the steps")
     print(f"  {'':10}{'usual':>20}{'ten times':>20}{'growth':>16}")
     results: dict[str, list[tuple[float, float]]] = {"train": [], "encode": []}
@@ -55,8 +69,9 @@ def compare(title: str, write: Callable[[Path, int], Path]) -> None:
             folder = Path(name)
             data = write(folder, factor)
             os.sync()
-            results["train"].append(measure("train", data, "--out", folder / "run", "--steps", 3000 * factor))
-            results["encode"].append(measure("encode", folder / "run", data, "--out", folder / "codes.npy"))
+            options = ["--out", folder / "run", "--steps", steps * factor, *flags.split()]
+            results["train"].append(measure("train", data, *options))
+            results["encode"].append(measure("encode", folder / "run", data, "--out", folder / codes))
     for command, (usual, tenfold) in results.items():
         cells = "".join(f"{seconds:>9.1f} s{memory:>5.0f} MiB" for seconds, memory in (usual, tenfold))
         print(f"  {command:10}{cells}{tenfold[0] / usual[0]:>8.1f}×{tenfold[1] / usual[1]:>6.2f}×")
@@ -65,4 +80,11 @@ def compare(title: str, write: Callable[[Path, int], Path]) -> None:
 PARTS = {
     "matrix": lambda: compare("A matrix of 200,000 rows of 144", write_matrix),
     "images": lambda: compare("A folder of 60 JPEG photos", write_images),
+    "activations": lambda: compare(
+        "65,536 activations of 768 in float16 files, for 2,048 units with k = 32, encoded to CSR",
+        write_activations,
+        "--rows --model topk --atoms 2048 --k 32 --batch-size 512",
+        steps=128,
+        codes="codes.npz",
+    ),
 }

@@ -39,8 +39,8 @@ def test_each_device_holds_its_share_and_the_run_resumes_on_any_number(sennit, m
     assert_same(sn.load(tmp_path / "model.safetensors"), unsplit, atol=1e-4)
     for engine in (engines[0], engines[2]):
         matrices = [array for array in engine.carry if array.ndim == 2]
-        assert len(matrices) == 2 * 3  # Two weights, each with Adam's two moments.
-        assert [[part.data.shape for part in array.addressable_shards] for array in matrices] == [[(44, 20)] * 2] * 6
+        assert len(matrices) == 2 * 4  # Two weights, each with its mean and Adam's two moments.
+        assert [[part.data.shape for part in array.addressable_shards] for array in matrices] == [[(44, 20)] * 2] * 8
     step = engine.one.lower(engine.carry, *engine.place((np.ones((16, 20), np.float32),))).compile().as_text()
     assert "f32[44,20]" in step
     assert not re.search(r"\[(88,20|20,88)\]", step)
@@ -68,7 +68,7 @@ def test_shards_make_room_for_a_dictionary_that_one_card_cannot_hold(sennit, mat
     class Card:
         platform = "gpu"
 
-    # Six copies of two weights of 20 × 2²² take 3.75 GiB.
+    # Seven copies of two weights of 20 × 2²² take 4.4 GiB.
     monkeypatch.setattr(cluster, "start", lambda *_: cluster.Placement(Card, [Card] * 4))
     monkeypatch.setattr(cluster, "memory_of", lambda device: 2 << 30)
     monkeypatch.setattr(cluster, "host_memory", lambda: 8 << 30)

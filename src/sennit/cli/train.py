@@ -29,6 +29,7 @@ from sennit.unsup.models.pipeline import Pipeline
 
 _SECONDS_BETWEEN_CHECKPOINTS = 5
 _SECONDS_BETWEEN_LINES = 2
+_DEFAULT_ATOMS = f"{by_model('atoms')}; with --rows, 4 × width for topk, batch-topk, jumprelu and gated"
 
 Kind: TypeAlias = Literal[tuple(RECIPES)]  # type: ignore[valid-type]
 
@@ -46,7 +47,7 @@ def train(
     steps: Annotated[
         int | None, Option(min=1, max=10**9, help="Optimiser steps.", show_default=by_model("steps"))
     ] = None,
-    atoms: Annotated[int | None, Option(min=1, help="Filters to learn.", show_default=by_model("atoms"))] = None,
+    atoms: Annotated[int | None, Option(min=1, help="Filters to learn.", show_default=_DEFAULT_ATOMS)] = None,
     patch: Annotated[int | None, Option(min=2, help="Side of a patch.", show_default=by_model("patch"))] = None,
     lam: Annotated[float | None, Option(help="Higher gives sparser codes.", show_default=by_model("lam"))] = None,
     k: Annotated[
@@ -128,7 +129,7 @@ def train(
             devices=placement.spread,
             shard=shards > 1,
         )
-        trained = result.model  # Every process must ask, since that gathers it.
+        trained = recipe.trained(settings, result.trainer)
 
         if run.is_writer:
             trained = to(trained, placement.home)

@@ -11,6 +11,7 @@ from sennit.recipes import preprocessing
 from sennit.recipes.datasets import Dataset
 from sennit.recipes.metrics import Measures, evaluate, measures
 from sennit.recipes.settings import Options, Settings
+from sennit.training.trainer import Trainer
 from sennit.unsup.models.pipeline import Pipeline, Preprocessor, SparseModel
 
 _BYTES_PER_VALUE = 4
@@ -42,12 +43,16 @@ class Recipe(abc.ABC):
         "batch_size": 256,
         "rate": 0.003,
     }
+    atoms_per_feature: ClassVar[int | None] = None
+    """With `--rows`, the default `atoms` is this many times the data's width."""
     own_options: ClassVar[tuple[str, ...]] = ()
     """Settings that are an error with a model that does not list them."""
     needs_images: ClassVar[bool] = False
     needs_penalty: ClassVar[bool] = False
     matrices: ClassVar[int] = 1
     """How many weights the size of the dictionary the model has."""
+    averages: ClassVar[bool] = False
+    """Whether the optimiser keeps a mean of the weights too."""
     code_copies: ClassVar[int] = 4
     """How many arrays the size of a batch's codes a step holds at its peak."""
 
@@ -78,6 +83,10 @@ class Recipe(abc.ABC):
         rate = settings.rate * min(1.0, 12 / math.sqrt(self.atom_size(settings, sample_shape)))
         return optax.adam(lambda step: rate / (1 + step * rate / 6))
 
+    def trained(self, settings: Settings, trainer: Trainer[Pipeline]) -> Pipeline:
+        """The model that a run ends with. Every process must ask, since that gathers it."""
+        return trainer.model
+
     def metrics(self, settings: Settings, pipeline: Pipeline, dataset: Dataset) -> dict[str, float]:
         """The figures that judge the trained model, on held-out samples."""
         code_size = self.code_size(settings, dataset.sample_shape)
@@ -104,5 +113,6 @@ class Recipe(abc.ABC):
         if settings.skip and target_width:
             weights += width * target_width
         codes = self.code_copies * (settings.batch_size // devices) * self.code_size(settings, sample_shape)
-        on_device = _COPIES_ON_DEVICE * weights // shards + codes
-        return Memory(_BYTES_PER_VALUE * on_device, _BYTES_PER_VALUE * _COPIES_ON_HOST * weights)
+        on_device = (_COPIES_ON_DEVICE + self.averages) * weights // shards + codes
+        on_host = (_COPIES_ON_HOST + 2 * self.averages) * weights
+        return Memory(_BYTES_PER_VALUE * on_device, _BYTES_PER_VALUE * on_host)

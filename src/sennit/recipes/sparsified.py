@@ -6,15 +6,21 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 
 from sennit.core.param import Param
 from sennit.core.surgery import replace
 from sennit.layers.dense import Dense
 from sennit.recipes import preprocessing
+from sennit.recipes.averaging import keep_average
 from sennit.recipes.datasets import Dataset
+from sennit.recipes.first_weights import filters_and_atoms
 from sennit.recipes.metrics import Measures, measures
 from sennit.recipes.recipe import Recipe
 from sennit.recipes.settings import Options, Settings
+from sennit.training.trainer import Trainer
+from sennit.unsup.models.atoms import unit_atoms
 from sennit.unsup.models.autoencoders import SparseAutoEncoder
 from sennit.unsup.models.pipeline import Pipeline, Preprocessor
 from sennit.unsup.models.sparsifiers import BatchTopK, Gated, JumpReLU, Sparsifier, TopK
@@ -28,15 +34,17 @@ _MOST_ACTIVE_UNITS_OF_A_TOKEN = 32
 class SparsifierRecipe(Recipe):
     """`sparse_autoencoder`. A subclass needs only `sparsifier`."""
 
+    atoms_per_feature = 4
     own_options: ClassVar[tuple[str, ...]] = ("target", "validation_target", "skip")
     matrices = 2
+    averages = True
 
     @abc.abstractmethod
     def sparsifier(self, settings: Settings) -> Sparsifier:
         """The rule that makes the codes."""
 
     def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseAutoEncoder:
-        return sparse_autoencoder(
+        model = sparse_autoencoder(
             dataset.features,
             settings.atoms,
             self.sparsifier(settings),
@@ -44,14 +52,29 @@ class SparsifierRecipe(Recipe):
             skip=bool(settings.skip),
             key=jax.random.key(settings.seed),
         )
+        samples = targets = np.asarray(preprocess(dataset.fitting))
+        if dataset.target:
+            targets = np.asarray(_target_preprocessor(settings, dataset.target)(dataset.target.fitting))
+        filters, atoms = filters_and_atoms(samples, targets, settings.atoms, settings.seed)
+        model = replace(model, "encoder.weight", Param(jnp.asarray(filters)).T)
+        return replace(model, "decoder.weight", Param(jnp.asarray(atoms)))
 
     def pipeline(self, settings: Settings, dataset: Dataset) -> Pipeline:
         if dataset.target is None:
             return super().pipeline(settings, dataset)
         preprocess = self.preprocessor(settings, dataset)
-        # The error that is lowered and reported is that of the target as it stands, so it is never whitened.
-        target = preprocessing.fit(dataset.target, settings.replace(whiten=False))
+        target = _target_preprocessor(settings, dataset.target)
         return TranscoderPipeline(preprocess, self.build(settings, preprocess, dataset), target)
+
+    def optimizer(self, settings: Settings, sample_shape: tuple[int, ...]) -> optax.GradientTransformation:
+        adam = super().optimizer(settings, sample_shape)
+        return adam if _is_plain_top_k(settings) else optax.chain(adam, keep_average())
+
+    def trained(self, settings: Settings, trainer: Trainer[Pipeline]) -> Pipeline:
+        if _is_plain_top_k(settings):
+            return trainer.model
+        mean = trainer.model_from(lambda state, _: state[-1].params)
+        return replace(mean, "model.decoder.weight", Param(unit_atoms(mean.model.decoder)))
 
     def measure(self, pipeline: Pipeline, x: jax.Array, target: jax.Array | None = None) -> Measures:
         if not isinstance(pipeline, TranscoderPipeline):
@@ -92,14 +115,15 @@ class TopKRecipe(BatchTopKRecipe):
         return TopK(settings.k)
 
     def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseAutoEncoder:
-        if settings.version is None:
-            return _first_top_k(settings, dataset)
+        if _is_plain_top_k(settings):
+            return _plain_top_k(settings, dataset)
         return super().build(settings, preprocess, dataset)
 
 
 class JumpReLURecipe(SparsifierRecipe):
     """Each unit learns a threshold, and each use of one costs `lam`."""
 
+    defaults: ClassVar[Options] = {**Recipe.defaults, "lam": 2.0, "rate": 0.01}
     needs_penalty = True
     code_copies = 8
 
@@ -110,6 +134,7 @@ class JumpReLURecipe(SparsifierRecipe):
 class GatedRecipe(SparsifierRecipe):
     """An L1 penalty chooses the units, and does not shrink their codes."""
 
+    defaults: ClassVar[Options] = {**Recipe.defaults, "lam": 2.5, "rate": 0.01}
     needs_penalty = True
     code_copies = 8
 
@@ -117,8 +142,18 @@ class GatedRecipe(SparsifierRecipe):
         return Gated(settings.lam)
 
 
-def _first_top_k(settings: Settings, dataset: Dataset) -> SparseAutoEncoder:
-    """The model in the checkpoint of a run that has no version."""
+def _target_preprocessor(settings: Settings, target: Dataset) -> Preprocessor:
+    """The error that is lowered and reported is that of the target as it stands, so it is never whitened."""
+    return preprocessing.fit(target, settings.replace(whiten=False))
+
+
+def _is_plain_top_k(settings: Settings) -> bool:
+    """On pictures, and in the checkpoint of any run that has no version, `topk` has no encoder bias and no average."""
+    return settings.model == "topk" and (settings.patch is not None or settings.version is None)
+
+
+def _plain_top_k(settings: Settings, dataset: Dataset) -> SparseAutoEncoder:
+    # With a bias, a few units are seldom chosen for patches, and their filters stay noise.
     encoder = Dense(dataset.features, settings.atoms, jax.nn.relu, bias=False, key=jax.random.key(settings.seed))
     atoms = encoder.weight.value.T
     decoder = Dense.from_weights(Param(atoms / jnp.linalg.norm(atoms, axis=1, keepdims=True)))

@@ -33,7 +33,10 @@ def choose(given: Options, sampler: Sampler) -> tuple[Recipe, Settings]:
         sampler.require_use_for("patch", wanted_by=f"--model {model}")
     defaults = {"model": model, "data": [], "seed": 0, **recipe.defaults, **sampler.defaults}
     options = {name: value for name, value in {**defaults, **given}.items() if name not in sampler.foreign_options}
-    return recipe, recipe.completed(Settings(**options))  # type: ignore[arg-type]
+    settings = Settings(**options)  # type: ignore[arg-type]
+    if settings.rows and recipe.atoms_per_feature and "atoms" not in given:
+        settings = settings.replace(atoms=recipe.atoms_per_feature * sampler.sample_shape(settings)[0])
+    return recipe, recipe.completed(settings)
 
 
 def require_whole_transcoder(given: Options) -> None:

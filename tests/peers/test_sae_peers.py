@@ -9,6 +9,7 @@ import pytest
 
 import sennit as sn
 from sennit import unsup
+from sennit.cli.main import run
 from tests.unsup.models.sae_by_hand import forward
 from tests.unsup.models.sae_cases import CASES, MODELS, N_CODE, N_IN, K, X, assert_gives
 
@@ -110,3 +111,25 @@ def test_sennit_loads_what_sparsify_saves(dtype, transcode, skip, tmp_path):
     module = randomised(sparsify.SparseCoder(N_IN, settings, dtype=getattr(torch, dtype)))
     module.save_to_disk(tmp_path)
     assert_gives(unsup.load_sae(tmp_path), *outputs(module.float()))
+
+
+@pytest.mark.parametrize(
+    ("options", "format"),
+    [
+        ("--model topk --k 3 --whiten --standardize", "saelens"),
+        ("--model topk --k 3", "sparsify"),
+        ("--model batch-topk --k 3", "saelens"),
+        ("--model gated --lam 0.1", "saelens"),
+        ("--model tied --lam 0.1", "saelens"),
+        ("--model topk --k 3 --target y.npy --skip", "sparsify"),
+        ("--model jumprelu --lam 0.1 --target y.npy --skip", "saelens"),
+    ],
+)
+def test_a_peer_takes_raw_rows_from_an_exported_run(options, format, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = np.float32(5 + np.random.default_rng(0).normal(size=(100, N_IN)) * [1, 2, 3, 4])
+    np.save("x.npy", x)
+    np.save("y.npy", np.square(x))
+    assert run(["train", "x.npy", *options.split(), "--atoms", "10", "--steps", "20", "--out", "run"]) == 0
+    assert run(["export", "run", "--format", format, "--out", "sae"]) == 0
+    assert_gives(sn.load("run/model.safetensors"), *outputs(opened("sae", format), x), x)

@@ -7,14 +7,15 @@ from typing import Annotated
 import jax
 from typer import Argument, Option
 
-from sennit.cli import flags, outputs, runs
-from sennit.cli.messages import say
+from sennit.cli import flags, outputs
+from sennit.cli.messages import say, warn
+from sennit.cli.models import files_of_models, open_model
 from sennit.data.folders import data_files
 from sennit.data.opening import open_data
 from sennit.devices import cluster
 from sennit.devices.placement import to
 from sennit.recipes.samplers import sampler_for
-from sennit.unsup.models.pipeline import Pipeline
+from sennit.unsup.models.sparse_rows import output_side
 
 
 def decode(
@@ -25,17 +26,19 @@ def decode(
 ) -> None:
     """Turn codes back into rows."""
     cluster.keep_to(device)
-    model = runs.model_file(model)
-    pipeline = to(runs.load_pipeline(model), device)
-    preprocess = pipeline.preprocess
+    pipeline, model = open_model(model)
+    pipeline = to(pipeline, device)
+    preprocess = output_side(pipeline)
     if len(preprocess.sample_shape) > 1:
         raise ValueError(f"{model} is a model of images, whose codes do not hold a patch's brightness and contrast.")
-    files = data_files(codes, skip=runs.files_of_run, rows=True)
+    files = data_files(codes, skip=files_of_models, rows=True)
     outputs.require_writable(out, files)
     sampler = sampler_for(open_data(files, rows=True))
 
+    if getattr(pipeline.model, "skip", None) is not None:
+        warn("the model's skip connection needs its input, which codes do not hold, so these rows are without it.")
     units = len(pipeline.model.atoms)
     form = outputs.RowForm(preprocess.sample_shape, "feature", preprocess.columns)
-    rows_of = functools.partial(jax.jit(Pipeline.decode), pipeline)
+    rows_of = functools.partial(jax.jit(type(pipeline).decode), pipeline)
     count = outputs.write_results(out, form, rows_of, sampler.blocks((units,), None), sampler.name)
     say(f"Wrote rows of shape {(count, *form.shape)} to {out}, with {model}.")

@@ -9,17 +9,21 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.sparse import csr_array
 from typer import Argument, Option
 
-from sennit.cli import flags, outputs, runs
+from sennit.cli import flags, outputs
 from sennit.cli.messages import say, warn
+from sennit.cli.models import files_of_models, open_model
 from sennit.data.folders import data_files
 from sennit.data.opening import open_data
 from sennit.devices import cluster
 from sennit.devices.placement import to
+from sennit.recipes.metrics import rows_at_once
 from sennit.recipes.preprocessing import pixel_range
 from sennit.recipes.samplers import sampler_for
 from sennit.unsup.models.pipeline import Pipeline
+from sennit.unsup.models.sparse_rows import as_csr, compact_codes, padded
 
 
 def encode(
@@ -37,11 +41,11 @@ def encode(
     if deterministic:
         cluster.make_deterministic()
     cluster.keep_to(device)
-    model = runs.model_file(model)
-    pipeline = to(runs.load_pipeline(model), device)
+    pipeline, model = open_model(model)
+    pipeline = to(pipeline, device)
     sample_shape = pipeline.preprocess.sample_shape
     as_rows = len(sample_shape) == 1 if rows is None else rows
-    files = data_files(data, skip=runs.files_of_run, rows=as_rows)
+    files = data_files(data, skip=files_of_models, rows=as_rows)
     outputs.require_writable(out, files)
     opened = open_data(files, rows=as_rows, columns=pipeline.preprocess.columns, missing="keep" if missing else "error")
     sampler = sampler_for(opened)
@@ -55,12 +59,22 @@ def encode(
     code = jax.eval_shape(codes_of, np.zeros((1, math.prod(sample_shape)), np.float32))
     form = outputs.RowForm(code.shape[1:], "unit")
     blocks = _warning_of_units(sampler.blocks(sample_shape, stride), pixel_range(pipeline.preprocess))
-    count = outputs.write_results(out, form, codes_of, blocks, sampler.name)
+    has_sparsifier = getattr(pipeline.model, "sparsifier", None) is not None
+    if has_sparsifier and len(form.shape) == 1 and not (exact or missing):
+        count = outputs.write_blocks(out, form, _sparse_codes(pipeline, blocks, form.shape[0]), sampler.name)
+    else:
+        count = outputs.write_results(out, form, codes_of, blocks, sampler.name)
     say(f"Wrote codes of shape {(count, *form.shape)} to {out}, with {model}.")
 
 
 def _infer_from_known(pipeline: Pipeline, rows: jax.Array) -> jax.Array:
     return pipeline.infer(rows, known=~jnp.isnan(rows))
+
+
+def _sparse_codes(pipeline: Pipeline, blocks: Iterable[np.ndarray], n_code: int) -> Iterator[csr_array]:
+    codes_of = jax.jit(compact_codes)
+    for rows, size in outputs.of_one_size(blocks, lambda width: rows_at_once(max(n_code, width))):
+        yield as_csr(codes_of(pipeline, padded(rows, size)))[: len(rows)]
 
 
 def _warning_of_units(blocks: Iterable[np.ndarray], usual: float | None) -> Iterator[np.ndarray]:

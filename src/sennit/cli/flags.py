@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from sennit.recipes.table import DEFAULT_MODEL, RECIPES
 
-ModelPath = Annotated[Path, Argument(help="A model.safetensors from `sennit train`, or its folder.")]
+ModelPath = Annotated[Path, Argument(help="A run, its model.safetensors, or a folder of SAELens or sparsify.")]
 AsRows = Annotated[bool | None, Option(help="Read (sequences, positions, width) as rows, not as pictures.")]
 Device = Annotated[str | None, Option(help="cpu, gpu, gpu:1 and so on.", show_default="a GPU if any")]
 Deterministic = Annotated[

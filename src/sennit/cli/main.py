@@ -12,6 +12,8 @@ import typer
 from sennit.cli.decode import decode
 from sennit.cli.denoise import denoise
 from sennit.cli.encode import encode
+from sennit.cli.export import export
+from sennit.cli.features import features
 from sennit.cli.inpaint import inpaint
 from sennit.cli.inspect import inspect
 from sennit.cli.messages import logged_warnings_shown, printable, say
@@ -27,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     help="Learn sparse codes from images, arrays and tables.",
 )
-for command in (train, encode, decode, inspect, denoise, inpaint):
+for command in (train, encode, decode, features, export, inspect, denoise, inpaint):
     app.command()(command)
 
 

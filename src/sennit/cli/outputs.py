@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from scipy.sparse import csr_array
 
 from sennit.cli.locks import claimed
 from sennit.data.errors import DataError
@@ -52,33 +53,45 @@ def require_writable(out: Path, inputs: Sequence[Path]) -> None:
 def write_results(
     out: Path, form: RowForm, compute: Callable[[np.ndarray], jax.Array], blocks: Iterable[np.ndarray], name: str
 ) -> int:
-    """Write `compute` of each row in `blocks`, which come from the data `name`, and return their number.
+    """Write `compute` of each row in `blocks`, which come from the data `name`, and return their number."""
+    sized = of_one_size(blocks, lambda width: max(1, _VALUES_AT_ONCE // max(math.prod(form.shape), width)))
+    return write_blocks(out, form, (in_blocks(compute, rows, size) for rows, size in sized), name)
 
-    An earlier file stands until this one is whole.
-    """
-    target = Path(os.path.realpath(out))
-    count = 0
-    with claimed(out, target.with_name(f".{target.name[:50]}.lock")):
-        remove_leftovers(out)
-        with _WRITERS[out.suffix.lower()](out, form) as append:
-            for rows, size in _of_one_size(blocks, math.prod(form.shape)):
-                results = in_blocks(compute, rows, size)
-                if not np.isfinite(results).all():
-                    sample = count + np.argwhere(~np.isfinite(results))[0, 0]
-                    raise DataError(f"{name}: sample {sample} has values too large for the model.")
-                append(results)
-                count += len(rows)
+
+def write_blocks(out: Path, form: RowForm, results: Iterable[np.ndarray | csr_array], name: str) -> int:
+    """Write the results for the data `name`, and return their number. An earlier file stands until this is whole."""
+    count, suffix = 0, out.suffix.lower()
+    with claimed_file(out), _WRITERS[suffix](out, form) as append:
+        for block in results:
+            if not np.isfinite(block.data if isinstance(block, csr_array) else block).all():
+                sample = count + np.argwhere(~np.isfinite(_dense(block)))[0, 0]
+                raise DataError(f"{name}: sample {sample} has values too large for the model.")
+            append(block if suffix == ".npz" else _dense(block))
+            count += block.shape[0]
     return count
 
 
-def _of_one_size(blocks: Iterable[np.ndarray], result_size: int) -> Iterator[tuple[np.ndarray, int]]:
-    """The same rows in blocks that take little memory, each with the size that all but the last have."""
+@contextlib.contextmanager
+def claimed_file(out: Path) -> Iterator[None]:
+    """Keep other commands from writing `out`, and clear away what a killed one left."""
+    target = Path(os.path.realpath(out))
+    with claimed(out, target.with_name(f".{target.name[:50]}.lock")):
+        remove_leftovers(out)
+        yield
+
+
+def of_one_size(blocks: Iterable[np.ndarray], size_for: Callable[[int], int]) -> Iterator[tuple[np.ndarray, int]]:
+    """The same rows in blocks, each with the size that all but the last have, which depends on the rows' width."""
     pending = None
     for block in blocks:
-        size = max(1, _VALUES_AT_ONCE // max(result_size, block.shape[1]))
+        size = size_for(block.shape[1])
         pending = block if pending is None else np.concatenate([pending, block])
         while len(pending) >= size:
             yield pending[:size], size
             pending = pending[size:]
     if pending is not None and len(pending):
         yield pending, size
+
+
+def _dense(block: np.ndarray | csr_array) -> np.ndarray:
+    return block.toarray() if isinstance(block, csr_array) else block

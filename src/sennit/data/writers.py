@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, TypeAlias
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from sennit.data.extras import library
 from sennit.data.readers import parquet
@@ -25,7 +26,7 @@ Append: TypeAlias = Callable[[np.ndarray], None]
 
 @contextlib.contextmanager
 def growing_csr(path: Path, row_shape: tuple[int, ...]) -> Iterator[Append]:
-    """A float32 matrix for `scipy.sparse.load_npz`, with each row flattened."""
+    """A float32 matrix for `scipy.sparse.load_npz`, with each row flattened. It takes rows as a `csr_array` too."""
     width = math.prod(row_shape)
     with replacing(path) as temporary, contextlib.ExitStack() as stack:
         # An archive takes one member at a time, so each first grows in a file of its own, on the same disk.
@@ -34,7 +35,12 @@ def growing_csr(path: Path, row_shape: tuple[int, ...]) -> Iterator[Append]:
             for dtype in ("<f4", "<i4", "<i8")
         )
 
-        def append(rows: np.ndarray) -> None:
+        def append(rows: np.ndarray | csr_array) -> None:
+            if isinstance(rows, csr_array):
+                row_ends.extend(values.length + rows.indptr[1:].astype(np.int64))
+                columns.extend(rows.indices)
+                values.extend(rows.data)
+                return
             places = np.flatnonzero(rows != 0)
             row_ends.extend(values.length + np.searchsorted(places, width * np.arange(1, len(rows) + 1)))
             columns.extend(places % width)

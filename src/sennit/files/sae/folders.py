@@ -36,6 +36,11 @@ FORMATS = {
 FILES = (SETTINGS, *(format.file for format in FORMATS.values()))
 
 
+def has_any(folder: Path) -> bool:
+    """Whether a folder has a file of either format, or holds such folders."""
+    return any((folder / name).is_file() for name in FILES) or any(folder.glob(f"*/{SETTINGS}"))
+
+
 def read_folder(folder: PathLike) -> Weights:
     """The autoencoder in a folder of either format."""
     folder = Path(folder)

@@ -6,11 +6,13 @@ import numpy as np
 
 from sennit.files.sae.weights import Weights
 from sennit.unsup.models.pipeline import Pipeline, Preprocessor
+from sennit.unsup.models.sparse_rows import output_side
+from sennit.unsup.models.transcoder_pipeline import TranscoderPipeline
 
 
 def folded(weights: Weights, pipeline: Pipeline) -> Weights:
     """What the pipeline computes, given the `weights` of its model. The arithmetic is in float64."""
-    before = after = pipeline.preprocess
+    before, after = pipeline.preprocess, output_side(pipeline)
     if before.contrast is not None or len(before.sample_shape) > 1:
         raise ValueError("A model of images normalises each patch's contrast, which SAELens and sparsify cannot do.")
     weights = weights.with_center(False)
@@ -21,8 +23,10 @@ def folded(weights: Weights, pipeline: Pipeline) -> Weights:
         skip, _ = _giving_raw(after, skip, offset)
     atoms, offset = _giving_raw(after, weights.atoms, offset)
     raw = dataclasses.replace(weights, encoder=encoder, bias=bias, atoms=atoms, offset=offset, skip=skip)
+    if isinstance(pipeline, TranscoderPipeline):
+        return dataclasses.replace(raw, is_transcoder=True)
     # Centring first keeps the digits of data that lies far from the origin.
-    return raw.with_center(not raw.is_transcoder)
+    return dataclasses.replace(raw.with_center(True), is_transcoder=False)
 
 
 def _taking_raw(preprocess: Preprocessor, matrix: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,24 @@
+"""`sennit export`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from sennit.cli import flags
+from sennit.cli.messages import say
+from sennit.cli.models import open_model
+from sennit.devices import cluster
+from sennit.unsup.models.exchange import save_sae
+
+
+def export(
+    model: flags.ModelPath,
+    out: Annotated[Path, Option(help="A new or empty folder.")],
+    format: Annotated[Literal["saelens", "sparsify"], Option(help="The library that is to load it.")] = "saelens",
+) -> None:
+    """Write an autoencoder for SAELens or sparsify, to take raw rows."""
+    cluster.keep_to("cpu")
+    pipeline, source = open_model(model)
+    save_sae(out, pipeline, format)
+    say(f"Wrote {source} to {out}, for {format}.")

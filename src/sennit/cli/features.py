@@ -1,0 +1,136 @@
+"""`sennit features`."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from sennit.cli import flags, outputs
+from sennit.cli.messages import say
+from sennit.cli.models import files_of_models, open_model
+from sennit.cli.page.writing import examples_in_context, write_page
+from sennit.data.errors import DataError
+from sennit.data.folders import data_files, is_among
+from sennit.data.opening import open_data
+from sennit.data.rows import Rows
+from sennit.data.tokens import count_tokens
+from sennit.devices import cluster
+from sennit.devices.placement import to
+from sennit.recipes.census import ALWAYS_ON, Census, take_census
+from sennit.recipes.datasets import first_and_count
+from sennit.unsup.models.pipeline import Pipeline, Preprocessor
+from sennit.unsup.models.transcoder_pipeline import TranscoderPipeline
+
+# A browser holds no longer string than about 2²⁹ characters, and the page's data is one string.
+_MOST_EXAMPLES = 1 << 22
+_MOST_TOKENS = 1 << 25
+_SECONDS_BETWEEN_LINES = 10
+
+
+def features(
+    model: flags.ModelPath,
+    data: Annotated[list[Path], Argument(help="Rows, or (sequences, positions, width), in files or folders.")],
+    out: Annotated[Path, Option(help="The page to write, an .html file.")],
+    tokens: Annotated[Path | None, Option(metavar="FILE", help="Each row's text: .jsonl, .txt or .npy.")] = None,
+    target: Annotated[list[Path] | None, Option(metavar="PATH", help="What a transcoder should give.")] = None,
+    examples: Annotated[int, Option(min=1, max=100, help="Top examples of each unit.")] = 10,
+    context: Annotated[int, Option(min=0, max=100, help="Tokens to show on each side of one.")] = 10,
+    keep_outliers: Annotated[bool, Option("--keep-outliers", help="Count rows far from all the rest too.")] = False,
+    rows: Annotated[bool, Option("--rows", hidden=True)] = False,  # It is implied, but users of `train` will type it.
+    device: flags.Device = None,
+) -> None:
+    """Write a page that judges a model and shows what each unit responds to."""
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise ValueError(f"--out must name an .html file, got {out}.")
+    cluster.keep_to(device)
+    pipeline, source = open_model(model)
+    if len(pipeline.preprocess.sample_shape) > 1:
+        raise ValueError(f"{source} is a model of images, but features is for rows. See the run's filters.png.")
+    inputs, targets = _open_sides(pipeline, data, target, out)
+    n_code = pipeline.model.decoder.weight.shape[0]
+    shown = min(len(inputs), n_code * examples * (2 * context + 1)) if tokens else 0
+    if n_code * examples > _MOST_EXAMPLES or shown > _MOST_TOKENS:
+        raise ValueError(
+            f"A page holds at most {_MOST_EXAMPLES:,} examples and {_MOST_TOKENS:,} tokens, which {n_code:,} units "
+            "could pass. Lower --examples or --context."
+        )
+    if tokens and (count := count_tokens(tokens)) != len(inputs):
+        raise DataError(
+            f"{tokens} has {count:,} tokens, but {_name(inputs)} has {len(inputs):,} rows. "
+            "Give one for each row, in the same order."
+        )
+
+    with outputs.claimed_file(out):
+        progress = _lines_of_progress(len(inputs))
+        census = take_census(
+            to(pipeline, device), inputs, targets, examples=examples, keep_outliers=keep_outliers, progress=progress
+        )
+        contents = {
+            "model": str(model),
+            "data": _name(inputs),
+            "sequence_length": inputs.sequence_length,
+            "always_on": ALWAYS_ON,
+            "figures": census.figures(),
+            "firings": census.firings.tolist(),
+            **examples_in_context(census.leaders, inputs, tokens, context),
+        }
+        write_page(out, contents)
+    _summarise(census)
+    say(f"Wrote {out}, with {source}.")
+
+
+def _open_sides(pipeline: Pipeline, data: list[Path], target: list[Path] | None, out: Path) -> tuple[Rows, Rows | None]:
+    """The rows, and for a transcoder their targets."""
+    if not isinstance(pipeline, TranscoderPipeline):
+        if target:
+            raise ValueError("--target is for a transcoder, but this model reconstructs its input.")
+        return _open_rows(data, pipeline.preprocess, out), None
+    if not target:
+        raise ValueError("This model is a transcoder. Pass --target, with what it should give for each row.")
+    inputs, targets = _open_rows(data, pipeline.preprocess, out), _open_rows(target, pipeline.target, out)
+    if len(inputs) != len(targets):
+        raise DataError(f"{_name(inputs)} has {len(inputs):,} rows, but its target {_name(targets)} {len(targets):,}.")
+    return inputs, targets
+
+
+def _open_rows(paths: list[Path], preprocess: Preprocessor, out: Path) -> Rows:
+    files = data_files(paths, skip=files_of_models, rows=True)
+    if is_among(out, files):
+        raise ValueError(f"--out {out} would overwrite the data.")
+    rows = open_data(files, rows=True, columns=preprocess.columns)
+    if not isinstance(rows, Rows):
+        raise DataError(f"{files[0]} holds images, but features is for rows.")
+    (width,) = preprocess.sample_shape
+    if rows.shape[1] != width:
+        raise DataError(f"{_name(rows)} has a width of {rows.shape[1]}, but the model needs {width} features.")
+    return rows
+
+
+def _name(rows: Rows) -> str:
+    return first_and_count(rows.names[0], len(rows.names))
+
+
+def _lines_of_progress(total: int) -> Callable[[int], None]:
+    last = time.monotonic()
+
+    def show(done: int) -> None:
+        nonlocal last
+        if time.monotonic() - last > _SECONDS_BETWEEN_LINES:
+            last = time.monotonic()
+            say(f"row {done:,}/{total:,}")
+
+    return show
+
+
+def _summarise(census: Census) -> None:
+    figures = census.figures()
+    if census.outliers:
+        say(f"Rows left out as outliers: {census.outliers:,}. To count them, pass --keep-outliers.")
+    explained = figures["variance_explained"]
+    fit = "there is no variance" if explained is None else f"{explained:.1%} of the variance is explained"
+    say(
+        f"On {figures['rows']:,} rows, {fit}, with {figures['active_units']:.1f} active units a row. "
+        f"{figures['dead_fraction']:.1%} of the units are dead, and {figures['always_on_fraction']:.1%} always on."
+    )

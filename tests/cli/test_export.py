@@ -1,0 +1,76 @@
+"""`sennit export`, and other libraries' folders as MODEL."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import sennit as sn
+from sennit import unsup
+from tests.unsup.models.sae_by_hand import forward
+from tests.unsup.models.sae_cases import MODELS, N_CODE, N_IN, X, assert_gives
+
+RAW = np.float32(20 + X * [1, 2, 3, 4])
+
+
+def preprocessor(width, seed):
+    """Every step, with arbitrary numbers. The inverse is a little off, so that its refinement matters."""
+    rng = np.random.default_rng(seed)
+    matrix = np.eye(width) + rng.normal(size=(width, width)) / 5
+    mean, matrix, inverse, offset, scale, columns = (
+        sn.State(np.float32(a))
+        for a in (
+            np.full(width, 10),
+            matrix,
+            np.linalg.inv(matrix) * 1.1,
+            rng.normal(size=width),
+            3,
+            rng.uniform(1, 3, width),
+        )
+    )
+    whiten = unsup.Whitening(mean, matrix, inverse, refinements=1)
+    return unsup.Preprocessor((width,), None, whiten, unsup.Standardize(offset, scale), column_scale=columns)
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "n_out"),
+    [("tied", "sparsify", None), ("gated", "saelens", None), ("topk-skip", "sparsify", 4), ("relu-skip", "saelens", 5)],
+)
+def test_exported_weights_take_raw_rows(sennit, name, format, n_out, tmp_path):
+    parts = preprocessor(N_IN, 0), MODELS[name][0]()
+    pipeline = unsup.TranscoderPipeline(*parts, preprocessor(n_out, 1)) if n_out else unsup.Pipeline(*parts)
+    sn.save(tmp_path / "model.safetensors", pipeline)
+    command = ("export", tmp_path, "--format", format, "--out", tmp_path / "sae")
+    assert sennit(*command)[0] == 0
+    assert_gives(pipeline, *forward(tmp_path / "sae", RAW), RAW)
+    assert (', "transcode": true' in " ".join((tmp_path / "sae/cfg.json").read_text().split())) == (name == "topk-skip")
+    assert sennit(*command) == (
+        1,
+        f"sennit: error: {command[-1]} already exists, and is never overwritten. Name a new folder.\n",
+    )
+
+
+def test_a_model_of_images_is_refused(sennit, tmp_path):
+    preprocess = unsup.Preprocessor((2, 2, 1), unsup.PatchNorm(0.1), None, unsup.Standardize(None, sn.State(1.0)))
+    sn.save(tmp_path / "model.safetensors", unsup.Pipeline(preprocess, MODELS["topk"][0]()))
+    assert "each patch's contrast" in sennit("export", tmp_path, "--out", tmp_path / "sae")[1]
+    assert "features is for rows" in sennit("features", tmp_path, tmp_path, "--out", tmp_path / "x.html")[1]
+    assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
+
+
+@pytest.mark.parametrize(("name", "format"), [("topk", "sparsify"), ("relu-skip", "saelens")])
+def test_a_peers_folder_among_the_data_encodes_and_decodes(sennit, name, format, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder, model = tmp_path / "data/sae", MODELS[name][0]()
+    unsup.save_sae(folder, model, format)
+    rows = np.random.default_rng(0).normal(size=(1100, N_IN))  # More than two blocks.
+    np.save("data/rows.npy", rows)
+    assert sennit("encode", folder, "data", "--out", "codes.npz")[0] == 0
+    codes, expected = scipy.sparse.load_npz("codes.npz"), forward(folder, rows)[0]
+    assert (codes.shape, codes.nnz, codes.has_canonical_format) == ((1100, N_CODE), np.count_nonzero(expected), True)
+    np.testing.assert_allclose(codes.toarray(), expected, atol=1e-5)
+
+    status, printed = sennit("decode", folder / "cfg.json", "codes.npz", "--out", "rows.npy")
+    assert (status, "skip connection" in printed) == (0, name == "relu-skip")
+    by_hand = expected @ np.asarray(model.atoms) + np.asarray(model.decoder.bias)
+    np.testing.assert_allclose(np.load("rows.npy"), by_hand, atol=1e-4)
+    assert "such as data/sae" in sennit("encode", "data", "data", "--out", "codes.npz")[1]

@@ -1,0 +1,197 @@
+"""`sennit features`, on a model whose codes can be read off its input."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import sennit as sn
+from sennit import unsup
+from sennit.cli.main import run
+from sennit.cli.models import open_model
+from sennit.data import Rows
+from sennit.data.sources import Opened
+from sennit.data.tokens import read_excerpt
+from sennit.recipes.census import Leaders, take_census
+from tests.unsup.models.sae_by_hand import forward
+from tests.unsup.models.sae_cases import MODELS
+
+# Units 0 to 2 are the positive parts of the first three features. Unit 2 is always on, and unit 3 is dead.
+ROWS = np.random.default_rng(0).normal(size=(150, 8, 4)).astype(np.float32) + np.float32([0, 0, 9, 0])
+ROWS[:, 0, 0] = 1000
+ROWS[100, 2, 0] = 7
+ORDINARY = ROWS[:, 1:].reshape(-1, 4).astype(float)
+HOSTILE = [
+    "</script>",
+    "<!--<script>",
+    "<b>bold</b>",
+    "&amp;$data",
+    "<img src=x onerror=alert(1)>",
+    "\n",
+    "\u202e",
+    "é\ud83d",
+]
+TOKENS = [HOSTILE if sequence == 100 else [f" {sequence}.{place}" for place in range(8)] for sequence in range(150)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("features")
+    encoder = sn.Dense.from_weights(sn.Param(np.diag(np.float32([1, 1, 1, 0]))))
+    unsup.save_sae(folder / "<i>", unsup.SparseAutoEncoder(encoder, sparsifier=unsup.TopK(3)))
+    unsup.save_sae(folder / "transcoder", MODELS["relu-skip"][0]())
+    np.save(folder / "rows.npy", ROWS)
+    np.save(folder / "flat.npy", ORDINARY)
+    np.save(folder / "target.npy", np.random.default_rng(1).normal(size=(150, 8, 5)))
+    np.save(folder / "short.npy", np.zeros((3, 5)))
+    np.save(folder / "huge.npy", np.full((3, 4), 3e38))
+    np.save(folder / "numbers.npy", np.zeros((150, 8), int))
+    np.save(folder / "objects.npy", np.array(TOKENS, object))
+    (folder / "tokens.jsonl").write_text("\n".join(map(json.dumps, TOKENS)))
+    (folder / "numbers.jsonl").write_text('["a"]\n[1, 2]')
+    (folder / "few.txt").write_text("a\nb\n")
+    (folder / "latin.txt").write_bytes(b"\xe9")
+    arguments = [
+        folder / "<i>",
+        folder / "rows.npy",
+        "--tokens",
+        folder / "tokens.jsonl",
+        "--out",
+        folder / "page.html",
+    ]
+    assert run(["features", *map(str, arguments), "--examples", "3", "--context", "6"]) == 0
+    return folder
+
+
+def contents(page):
+    return json.loads(re.search(r'<script id="data".*?>(.*?)</script>', page.read_text("utf-8"))[1])
+
+
+def explained(output, target):
+    return 1 - np.square(output - target).sum() / np.square(target - target.mean(0)).sum()
+
+
+def test_the_figures_are_those_of_the_ordinary_rows(folder):
+    page, firings = contents(folder / "page.html"), [*(ORDINARY[:, :3] > 0).sum(0), 0]
+    assert page["firings"] == firings
+    assert page["figures"] == {
+        "rows": 1050,
+        "outliers": 150,
+        "variance_explained": pytest.approx(explained(ORDINARY.clip(0) * [1, 1, 1, 0], ORDINARY)),
+        "active_units": pytest.approx(sum(firings) / 1050),
+        "dead_fraction": 0.25,
+        "always_on_fraction": 0.25,
+    }
+    assert page["figures"]["variance_explained"] < 0.6
+
+
+def test_outliers_can_be_kept(sennit, folder, tmp_path):
+    printed = sennit("features", folder / "<i>", folder / "rows.npy", "--keep-outliers", "--out", tmp_path / "x.html")[
+        1
+    ]
+    assert "On 1,200 rows, 100.0% of the variance" in printed
+    assert contents(tmp_path / "x.html")["rows"][:10] == list(range(0, 80, 8))
+
+
+def test_each_example_has_its_value_and_its_token(folder):
+    page, rows = contents(folder / "page.html"), ROWS.reshape(-1, 4)
+    best = np.argsort(np.where(rows[:, :1] == 1000, 0, -rows), axis=0)[:3, :3].T
+    assert (page["counts"], page["rows"]) == ([3, 3, 3, 0], best.ravel().tolist())
+    np.testing.assert_allclose(page["values"], rows[best, np.arange(3)[:, None]].ravel(), rtol=1e-3)
+    text = page["text"]
+    tokens = [text["vocabulary"][text["tokens"][place]] for place in text["places"]]
+    assert tokens == [TOKENS[row // 8][row % 8] for row in page["rows"]]
+
+
+def test_tokens_and_names_are_not_markup_and_nothing_is_fetched(folder):
+    page = (folder / "page.html").read_text("utf-8")
+    assert set(HOSTILE) <= set(contents(folder / "page.html")["text"]["vocabulary"])
+    assert (page.count("<script"), page.count("</script")) == (2, 2)
+    assert not re.search(r"<b>|<i>|<img|<!--|innerHTML|https?:", page)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="no Chromium")
+def test_a_browser_shows_the_tokens_as_text_within_their_sequence(folder, tmp_path):
+    quiet = ["--disable-gpu", "--no-first-run", "--disable-background-networking", "--disable-component-update"]
+    as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
+    address = f"{(folder / 'page.html').as_uri()}#0"
+    command = ["chromium", "--headless", *quiet, *as_root, f"--user-data-dir={tmp_path}", "--dump-dom", address]
+    shown = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout
+    first_example = re.sub(r' title=".*?"', "", shown).partition('id="examples"')[2].partition("</tr>")[0]
+    after = "&amp;$data<img src=x onerror=alert(1)>↵\\u202eé\\ud83d"
+    texts = list(map(html.unescape, re.findall(r">([^<>]+)<", first_example)))
+    assert texts == ["7.00", "</script><!--<script>", "<b>bold</b>", after, "100, 2"]
+    assert "1 in over 90% of rows" in shown
+
+
+def test_a_transcoder_is_judged_on_its_target(sennit, folder, tmp_path):
+    data = [folder / "rows.npy", "--target", folder / "target.npy"]
+    assert sennit("features", folder / "transcoder", *data, "--out", tmp_path / "x.html")[0] == 0
+    expected = explained(forward(folder / "transcoder", ORDINARY)[1], np.load(data[2])[:, 1:].reshape(-1, 5))
+    assert contents(tmp_path / "x.html")["figures"]["variance_explained"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("<i> rows.npy --tokens few.txt", "few.txt has 2 tokens, but rows.npy has 1,200 rows"),
+        ("<i> rows.npy --tokens numbers.npy", "tokenizer.decode"),
+        ("<i> rows.npy --tokens numbers.jsonl", "Line 2 of numbers.jsonl"),
+        ("<i> rows.npy --tokens objects.npy", "pickled objects"),
+        ("<i> rows.npy --tokens latin.txt", "not in UTF-8"),
+        ("<i> rows.npy --tokens absent.txt", "No such file"),
+        ("<i> rows.npy --tokens tokens.pt", "formats .jsonl .txt .npy"),
+        ("<i> target.npy", "width of 5, but the model needs 4"),
+        ("<i> rows.npy --target rows.npy", "--target is for a transcoder"),
+        ("<i> rows.npy --out rows.npy", "must name an .html file"),
+        ("transcoder rows.npy", "Pass --target"),
+        ("transcoder rows.npy --target short.npy", "its target short.npy 3"),
+        ("transcoder huge.npy --target short.npy", "sample 0 has values too large"),
+    ],
+)
+def test_bad_input_gets_one_line_and_the_earlier_page_stands(sennit, folder, arguments, cause, monkeypatch):
+    monkeypatch.chdir(folder)
+    before = sorted(folder.iterdir()), (folder / "page.html").read_bytes()
+    status, printed = sennit("features", "--out", "page.html", *arguments.split())
+    assert (status, printed.count("\n"), cause in printed) == (1, 1, True), printed
+    assert (sorted(folder.iterdir()), (folder / "page.html").read_bytes()) == before
+
+
+def test_every_format_of_tokens(tmp_path):
+    (tmp_path / "a.txt").write_bytes("\ufeff a\r\n\n\u2028\nb\rc\nd".encode())
+    (tmp_path / "a.jsonl").write_text('[" a"]\n\n["", "\\u2028"]\n["b\\rc"]\n"d"\n')
+    np.save(tmp_path / "a.npy", np.array([[" a", ""], ["\u2028", "b\rc"]]))
+    for name, length, begins in [("a.txt", 3, [0, 3]), ("a.jsonl", 1, [0, 1, 3]), ("a.npy", 1, [0, 2])]:
+        excerpt = read_excerpt(tmp_path / name, np.arange(4), length)
+        assert [excerpt.vocabulary[token] for token in excerpt.tokens] == [" a", "", "\u2028", "b\rc"]
+        assert np.flatnonzero(excerpt.begins).tolist() == begins
+
+
+def test_leaders_go_by_magnitude_and_then_by_the_earlier_row():
+    leaders = Leaders(3, 2)
+    leaders.add(np.array([0, 0, 1]), np.array([0, 2, 0]), np.float32([1, 4, 2]))
+    leaders.add(np.array([2]), np.array([0]), np.float32([0.5]))
+    leaders.add(np.array([3, 4]), np.array([0, 0]), np.float32([2, -3]))
+    assert (leaders.values.tolist(), leaders.rows[0].tolist()) == ([[-3, 2], [0, 0], [4, 0]], [4, 1])
+
+
+def test_memory_does_not_grow_with_the_rows(folder):
+    pipeline, _ = open_model(folder / "<i>")
+    take_census(pipeline, Rows([folder / "flat.npy"]), None, examples=3, keep_outliers=False)  # It compiles.
+
+    def peak(copies):
+        rows = Rows([Opened("rows", np.tile(ROWS.reshape(-1, 4), (copies, 1)))])
+        tracemalloc.start()
+        try:
+            take_census(pipeline, rows, None, examples=3, keep_outliers=False)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(20) < peak(2) + 4 * 18 * 1200

@@ -38,6 +38,7 @@ nav:
   - estimators.md
   - restoration.md
   - command-line.md
+  - language-models.md
   - data.md
   - writing-a-reader.md
   - machines.md

@@ -37,6 +37,7 @@ nav:
   - preprocessing.md
   - estimators.md
   - restoration.md
+  - signals-and-tables.md
   - command-line.md
   - language-models.md
   - data.md

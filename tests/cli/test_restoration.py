@@ -71,6 +71,13 @@ def test_a_turned_photo_comes_out_upright_with_its_colour_profile(sennit, out):
         assert np.abs(np.float64(result) - np.rot90(read("in.jpg"), -1)).mean() < 4
 
 
+def test_a_deep_ppm_keeps_its_bits(sennit):
+    pixels = np.uint16(NOISY[..., :3] * 65535)
+    Path("in.ppm").write_bytes(b"P6\n# From a raw converter\n48 40\n65535\n" + pixels.astype(">u2").tobytes())
+    assert sennit("denoise", "in.ppm", "--out", "out.png", "--sigma", 0)[0] == 0
+    np.testing.assert_array_equal(read("out.png"), pixels, strict=True)
+
+
 def test_a_palette_becomes_its_colours(sennit):
     picture = Image.fromarray(BYTES[..., :3]).quantize(16)
     for name in ("in.tif", "in.gif", "in.png"):
@@ -141,6 +148,8 @@ def test_an_input_is_replaced_only_when_asked(sennit):
         ("denoise photo.png mask.png --out out.png", "must be a folder"),
         ("denoise photo.png photo.png --out out", "would both be written"),
         ("denoise pages.tif --out out.tif", "several pages"),
+        ("denoise film.png --out film.png --overwrite", "is an animation"),
+        ("denoise negative.tif --out out.tif", "float values in an unusual colour model"),
         ("denoise cut.png --out out.png", "cut.png cannot be read"),
         ("denoise absent.png --out out.png", "does not exist"),
         ("denoise photo.png --out out.png --sigma inf", "sigma must be"),
@@ -157,6 +166,8 @@ def test_what_cannot_be_done_gets_one_line_and_writes_nothing(sennit, command, m
     tifffile.imwrite("pages.tif", np.zeros((2, 9, 9), np.uint8), photometric="minisblack")
     Path("cut.png").write_bytes(Path("photo.png").read_bytes()[:900])
     Path("table.csv").write_text("1,2")
+    Image.new("L", (9, 9)).save("film.png", save_all=True, append_images=[Image.new("L", (9, 9), 255)])
+    tifffile.imwrite("negative.tif", np.float32(NOISY[..., 0]), photometric="miniswhite")
     before = {file: file.read_bytes() for file in Path().iterdir()}
     status, printed = sennit(*command.split())
     assert (status, printed.count("\n")) == (1, 1)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import imagecodecs
 import numpy as np
 import tifffile
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile
 
 from sennit.data.errors import DataError, reading
 from sennit.data.images import Images
@@ -41,6 +41,7 @@ def read_photo(path: Path) -> Photo:
             return _read_tiff(path)
         with path.open("rb") as file:
             start = file.read(_END_OF_PNG_HEADER)
+        _require_still(path)
         return _read_png(path, start) if start.startswith(png.SIGNATURE) else _read_with_pillow(path)
 
 
@@ -61,6 +62,14 @@ def write_photo(path: Path, photo: Photo) -> None:
         WRITERS[path.suffix.lower()].write(temporary, photo)
 
 
+def _require_still(path: Path) -> None:
+    is_animated = False
+    with contextlib.suppress(Exception), Image.open(path) as image:  # The decoder will say what is wrong.
+        is_animated = image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False)
+    if is_animated:
+        raise DataError(f"{path} is an animation. Save each frame as a file of its own.")
+
+
 def _read_png(path: Path, header: bytes) -> Photo:
     """Through libpng, since Pillow cuts 16-bit colour to 8 bits."""
     width, height = struct.unpack_from(">II", header, 16)
@@ -74,13 +83,26 @@ def _read_png(path: Path, header: bytes) -> Photo:
 def _read_with_pillow(path: Path) -> Photo:
     with Image.open(path, formats=["JPEG", "WEBP", "BMP", "GIF", "PPM"]) as image:
         require_size(path, image.height, image.width)
-        if image.mode in ("L", "F", "RGBA"):
+        if image.format == "PPM" and image.mode == "RGB" and (deep := _deep_ppm(path, image)) is not None:
+            pixels = deep
+        elif image.mode in ("L", "F", "RGBA"):
             pixels = np.asarray(image)
+        elif image.mode == "1":
+            pixels = np.asarray(image.convert("L"))
         elif image.mode.startswith("I"):
             pixels = np.asarray(image).astype(np.uint16)
         else:
             pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
         return _with_notes_of(image, pixels)
+
+
+def _deep_ppm(path: Path, image: ImageFile.ImageFile) -> np.ndarray | None:
+    """The pixels of a binary file with more than 8 bits, which Pillow would cut to 8."""
+    codec, _, offset, arguments = image.tile[0]
+    if codec != "ppm" or not isinstance(arguments, tuple) or (white := arguments[-1]) < 256:
+        return None
+    values = np.fromfile(path, ">u2", 3 * image.height * image.width, offset=offset).clip(max=white)
+    return (values.astype(np.uint32) * 65535 // white).astype(np.uint16).reshape(image.height, image.width, 3)
 
 
 def _with_notes_of(image: Image.Image, pixels: np.ndarray) -> Photo:
@@ -107,6 +129,8 @@ def _read_tiff(path: Path) -> Photo:
             return Photo(upright(pixels, page.tags.valueof("Orientation")), page.iccprofile)
         if page.extrasamples:
             raise DataError(f"{path} has extra channels beside an unusual colour model. Convert it to grey or RGB.")
+        if page.sampleformat != tifffile.SAMPLEFORMAT.UINT:
+            raise DataError(f"{path} has signed or float values in an unusual colour model. Convert it to grey or RGB.")
         dtype = np.uint8 if page.bitspersample in range(9) else np.uint16
     # Palettes, inks and odd depths become plain grey or RGB.
     return Photo(np.rint(Images([path]).read(0) * np.iinfo(dtype).max).astype(dtype))

@@ -198,6 +198,16 @@ def test_a_dual_that_proves_too_much_certifies_nothing():
     assert not info.converged.any()
 
 
+def test_a_dual_that_forgets_its_scale_does_not_certify_codes_of_zero():
+    class Unscaled(Pairs):
+        def dual(self, slope):
+            return 1.0, 0.0
+
+    with pytest.warns(unsup.ConvergenceWarning, match="Unscaled's prox and dual"):
+        _, info = unsup.lasso(X, ATOMS, LAM, penalty=Unscaled(), max_iter=1, method="fista", return_info=True)
+    assert not info.converged.any()
+
+
 def test_a_users_operator_with_a_mask_and_its_gradient():
     seen, matrix = np.arange(8) != 2, 2 * fft.idct(np.eye(8), norm="ortho")
     fit = Lasso(LAM / 7, fit_intercept=False, tol=1e-13, max_iter=100_000).fit(

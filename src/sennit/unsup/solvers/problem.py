@@ -16,6 +16,7 @@ from sennit.unsup.solvers.penalties import L1, GroupNorms, WeightedL1, for_atoms
 SINGLE_PRECISION_REACH = 1e-5
 # Rounding cannot take a gap further below zero than this share of the objective.
 _IMPOSSIBLE_GAP = -1e-3
+_CLEAR_EXCESS = 1e-2
 
 
 class SolverInfo(NamedTuple):
@@ -154,13 +155,25 @@ class Problem:
         scale, conjugate = map(jnp.asarray, jax.vmap(self.penalty.dual)(slope / for_samples(self.lam, slope)))
         self._require_shape("dual", scale, energy.shape)
         self._require_shape("dual", conjugate, energy.shape)
-        conjugate = self.lam * conjugate / self._penalty_unit()
-        gap = duality_gap(energy, charge, per_sample(codes * slope), scale, conjugate).astype(codes.dtype)
+        owed = self.lam * conjugate / self._penalty_unit()
+        gap = duality_gap(energy, charge, per_sample(codes * slope), scale, owed).astype(codes.dtype)
         objective = energy + charge
         if not self.has_built_in_penalty:
             # Only a wrong `dual` gives such a gap, which must not pass for a certificate.
-            gap = jnp.where(gap < _IMPOSSIBLE_GAP * objective, jnp.nan, gap)
+            is_wrong = gap < _IMPOSSIBLE_GAP * objective
+            is_wrong |= self._exceeds_conjugate(slope / for_samples(self.lam, slope), scale, conjugate)
+            gap = jnp.where(is_wrong, jnp.nan, gap)
         return objective, jnp.maximum(gap, 0)
+
+    def _exceeds_conjugate(self, slopes: Array, scale: Array, conjugate: Array) -> Array:
+        """Whether a trial code z has ⟨scale · slope, z⟩ − g(z) clearly above what `dual` gave as the greatest.
+
+        The gap alone misses a scale that is too large, since at codes of zero that makes it exactly zero.
+        """
+        trial = jax.vmap(self.penalty.prox)(slopes, jnp.ones(len(slopes), slopes.dtype))
+        products = for_samples(scale, slopes) * slopes * trial
+        excess = per_sample(products) - jax.vmap(self.penalty.value)(trial) - conjugate
+        return excess > _CLEAR_EXCESS * (1 + per_sample(jnp.abs(products)))
 
     def atom_lengths(self) -> Array:
         """The scale of each atom, shaped to broadcast against codes. Solvers divide by it, so it is never zero.

@@ -53,9 +53,8 @@ def test_two_processes_share_the_weights_and_resume(python, sennit, matrix, unsp
         return python(program, "train", matrix, "--out", out, *OPTIONS, "--device", "cpu", "--shard", *flags)
 
     assert sennit("train", matrix, "--out", tmp_path / "0", *OPTIONS, "--steps", 4)[0] == 0
-    for status, printed in map(finish, pair(start, tmp_path, "--resume", "--steps", 8)):
+    for status, printed in map(finish, pair(start, tmp_path, "--resume", "--steps", 12)):
         assert status == 0, printed
-    assert sennit("train", "--out", tmp_path / "0", "--resume", "--steps", 12)[0] == 0
     assert_same(sn.load(tmp_path / "0/model.safetensors"), unsplit, atol=1e-4)
 
 

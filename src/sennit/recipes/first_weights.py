@@ -3,7 +3,7 @@
 import numpy as np
 
 # Units that start alike fire together, so each should claim less than all of its sample.
-_GAIN = 0.5
+GAIN = 0.5
 _MOST_DECORRELATED_FEATURES = 4096
 
 
@@ -26,5 +26,5 @@ def filters_and_atoms(x: np.ndarray, targets: np.ndarray, count: int, seed: int)
         # Otherwise every filter would answer mostly to the few directions in which the data varies most.
         covariance = (x.T @ x / len(x)).astype(float)
         filters = sought @ np.linalg.inv(covariance + np.eye(x.shape[1])).astype(np.float32)
-    filters = _GAIN * filters / np.einsum("ij,ij->i", filters, sought)[:, None]
+    filters = GAIN * filters / np.einsum("ij,ij->i", filters, sought)[:, None]
     return filters, directions(targets)

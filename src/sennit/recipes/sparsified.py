@@ -15,7 +15,7 @@ from sennit.layers.dense import Dense
 from sennit.recipes import preprocessing
 from sennit.recipes.averaging import keep_average
 from sennit.recipes.datasets import Dataset
-from sennit.recipes.first_weights import filters_and_atoms
+from sennit.recipes.first_weights import GAIN, filters_and_atoms
 from sennit.recipes.metrics import Measures, measures
 from sennit.recipes.recipe import Recipe
 from sennit.recipes.settings import Options, Settings
@@ -140,6 +140,12 @@ class GatedRecipe(SparsifierRecipe):
 
     def sparsifier(self, settings: Settings) -> Sparsifier:
         return Gated(settings.lam)
+
+    def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseAutoEncoder:
+        # The gates start as shrunk as the penalty wants them, and the codes do not. Adam would be slow to get there.
+        shrinkage = jnp.full(settings.atoms, GAIN * settings.lam, float)
+        model = replace(super().build(settings, preprocess, dataset), "encoder.bias", Param(-shrinkage))
+        return replace(model, "sparsifier.shift", Param(shrinkage))
 
 
 def _target_preprocessor(settings: Settings, target: Dataset) -> Preprocessor:

@@ -132,7 +132,7 @@ def train(
         trained = recipe.trained(settings, result.trainer)
 
         if run.is_writer:
-            trained = to(trained, placement.home)
+            trained = recipe.calibrated(settings, to(trained, placement.home), dataset)
             figures = recipe.metrics(settings, trained, dataset)
             reports.report(run, trained, figures, result, dataset)
 

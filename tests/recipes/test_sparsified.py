@@ -5,8 +5,6 @@ import numpy as np
 import optax
 from safetensors.numpy import save_file
 
-import sennit as sn
-from sennit.cli.main import run
 from sennit.data import open_data
 from sennit.recipes.averaging import keep_average
 from sennit.recipes.first_weights import filters_and_atoms
@@ -59,14 +57,6 @@ def test_tokens_get_more_atoms_than_features_and_few_active_ones(tmp_path):
         choose({"model": "topk", **given}, sampler)[1] for given in ({}, {"rows": True}, {"rows": True, "atoms": 64})
     ]
     assert [(settings.atoms, settings.k) for settings in chosen] == [(256, 16), (3072, 32), (64, 4)]
-
-
-def test_batch_top_k_ends_with_k_active_units_on_average(tmp_path):
-    np.save(tmp_path / "x.npy", planted_rows(200))
-    options = ["--model", "batch-topk", "--atoms", "32", "--k", "3", "--steps", "20", "--batch-size", "16"]
-    assert run(["train", str(tmp_path / "x.npy"), "--out", str(tmp_path / "run"), *options]) == 0
-    codes = sn.load(tmp_path / "run/model.safetensors").encode(dataset_of(tmp_path / "x.npy").training[:])
-    np.testing.assert_allclose((codes > 0).sum(1).mean(), 3, atol=0.01)
 
 
 def test_the_mean_of_the_weights_by_hand():

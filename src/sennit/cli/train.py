@@ -132,7 +132,7 @@ def train(
         trained = recipe.trained(settings, result.trainer)
 
         if run.is_writer:
-            trained = recipe.calibrated(settings, to(trained, placement.home), dataset)
+            trained = to(trained, placement.home)
             figures = recipe.metrics(settings, trained, dataset)
             reports.report(run, trained, figures, result, dataset)
 

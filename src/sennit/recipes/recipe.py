@@ -87,10 +87,6 @@ class Recipe(abc.ABC):
         """The model that a run ends with. Every process must ask, since that gathers it."""
         return trainer.model
 
-    def calibrated(self, settings: Settings, pipeline: Pipeline, dataset: Dataset) -> Pipeline:
-        """The trained model, with whatever is best measured on its final weights."""
-        return pipeline
-
     def metrics(self, settings: Settings, pipeline: Pipeline, dataset: Dataset) -> dict[str, float]:
         """The figures that judge the trained model, on held-out samples."""
         code_size = self.code_size(settings, dataset.sample_shape)

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from sennit.core.param import Param, State
+from sennit.core.param import Param
 from sennit.core.surgery import replace
-from sennit.devices.placement import on_device_of
 from sennit.layers.dense import Dense
 from sennit.recipes import preprocessing
 from sennit.recipes.averaging import keep_average
@@ -23,7 +22,6 @@ from sennit.recipes.settings import Options, Settings
 from sennit.training.trainer import Trainer
 from sennit.unsup.models.atoms import unit_atoms
 from sennit.unsup.models.autoencoders import SparseAutoEncoder
-from sennit.unsup.models.passes import Pass
 from sennit.unsup.models.pipeline import Pipeline, Preprocessor
 from sennit.unsup.models.sparsifiers import BatchTopK, Gated, JumpReLU, Sparsifier, TopK
 from sennit.unsup.models.transcoder_pipeline import TranscoderPipeline
@@ -31,7 +29,6 @@ from sennit.unsup.models.usual_autoencoder import sparse_autoencoder
 
 _ATOMS_PER_ACTIVE_UNIT = 16
 _MOST_ACTIVE_UNITS_OF_A_TOKEN = 32
-_MOST_CALIBRATED_SCORES = 1 << 25
 
 
 class SparsifierRecipe(Recipe):
@@ -108,18 +105,6 @@ class BatchTopKRecipe(SparsifierRecipe):
 
     def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseAutoEncoder:
         return replace(super().build(settings, preprocess, dataset), "lam", float(settings.lam))
-
-    def calibrated(self, settings: Settings, pipeline: Pipeline, dataset: Dataset) -> Pipeline:
-        """The running threshold is that of the latest weights. With their mean, it lets a tenth too many units pass."""
-        model = pipeline.model
-        if not (isinstance(model, SparseAutoEncoder) and isinstance(model.sparsifier, BatchTopK)):
-            return pipeline
-        rows = dataset.fitting[:: math.ceil(len(dataset.fitting) * settings.atoms / _MOST_CALIBRATED_SCORES)]
-        x = pipeline.prepare(rows)
-        scores = np.asarray(Pass(model, x, x).scores)
-        threshold = max(0.0, float(np.quantile(scores, 1 - model.sparsifier.k / settings.atoms)))
-        state = State(on_device_of(np.float32(threshold), x), full_precision=True)
-        return replace(pipeline, "model.sparsifier.threshold", state)
 
 
 class TopKRecipe(BatchTopKRecipe):

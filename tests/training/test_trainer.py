@@ -208,3 +208,23 @@ def test_optax_labels_can_be_made_by_path_beside_frozen_parts():
     trained = sn.train(reconstruction, model, [X], optimizer).model
     assert (trained[0].weight == model[0].weight).all()
     assert trained[1].bias.all()
+
+
+class Clipped(sn.Module):
+    def __init__(self, start):
+        self.w = sn.Param(start)
+
+    def after_step(self):
+        self.w.value = jnp.where(self.w > -5, self.w, -5)
+
+
+@pytest.mark.parametrize("build", [lambda start: sn.Group(w=sn.Param(start)), Clipped])
+def test_a_large_array_is_guarded_and_restored_like_a_small_one(build):
+    start = jnp.ones(1 << 20).at[0].set(-jnp.inf)
+    trainer = sn.Trainer(lambda m, x: jnp.sqrt(m.w[1] * x), build(start), optax.sgd(1.0))
+    trainer.step(1.0)
+    trainer.restore(trainer.model, trainer.optimizer_state, 1)
+    trainer.step(0.0)  # The loss is 0, and its gradient NaN.
+    with pytest.raises(sn.NonFiniteError) as caught:
+        trainer.step(1.0)
+    assert (caught.value.step, caught.value.model.w[1:3].tolist()) == (2, [0.5, 1])

@@ -67,7 +67,8 @@ class Engine:
         return part if self._packing.joins else copied(part)
 
     def write(self, state: TrainState) -> None:
-        current = jax.tree.leaves(self._packing.unpack(self.carry))
+        now = self._packing.unpack(self.carry)
+        current, state = jax.tree.leaves(now), state._replace(workspace=now.workspace)
         homes = [array.sharding if array.committed else None for array in current]
         self.carry = self._packing.pack(list(map(copied, jax.tree.leaves(state), homes)))
 
@@ -89,14 +90,15 @@ class Engine:
         return next(filter(None, map(committed_device, arrays)), None)
 
     def _start(self, step: Step, arrays: list[jax.Array]) -> TrainState:
-        return copied(step.start(arrays), self._home)
+        state = copied(step.start(arrays), self._home)
+        return state._replace(workspace=step.workspace(state.arrays)) if all(map(is_on_cpu, arrays)) else state
 
     def _in_context(self, step: Step) -> Callable[..., tuple[TrainState, StepOutput]]:
         return lambda state, *batch: step(state, *batch)
 
     def _compile(self, **options: Any) -> None:
         options["compiler_options"] = _cpu_options() if self._on_cpu else None
-        self.one = jax.jit(self._one, donate_argnums=0, **options)
+        self.one = jax.jit(self._one, donate_argnums=0, keep_unused=True, **options)
         self.many = jax.jit(self._many, donate_argnums=0, **options)
 
     def _place_leaf(self, leaf: Any) -> Any:

@@ -19,6 +19,7 @@ from sennit.core.transformations import is_differentiated
 from sennit.core.traversal import Flat, flatten, unflatten
 from sennit.core.types import PyTree
 from sennit.training.curvature import Curvature
+from sennit.training.guard import LARGE, Change, are_all_finite, is_sound
 from sennit.training.loss import CheckedLoss, Loss, typed_key
 from sennit.training.optimizers import Optimizer
 from sennit.training.state import Fault, StepOutput, TrainState
@@ -62,7 +63,7 @@ class Step:
         # An explicit dtype drops weak typing, which would force a second compilation.
         optimizer = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), optimizer)
         key = None if self._first_key is None else jax.random.key_data(self._first_key)
-        return TrainState(arrays, optimizer, key, step=jnp.int32(0), fault=jnp.int32(Fault.NONE))
+        return TrainState(arrays, optimizer, key, step=jnp.int32(0), fault=jnp.int32(Fault.NONE), workspace={})
 
     def __call__(self, state: TrainState, *batch: PyTree) -> tuple[TrainState, StepOutput]:
         values = self.values(state.arrays)
@@ -90,7 +91,8 @@ class Step:
             writes = self._unless_spoilt(writes, state.arrays, output.loss)
         else:
             is_loss_bad = ~jnp.isfinite(output.loss)
-        arrays, is_update_bad = self._updated(state.arrays, values, self.trained.values(updates), writes)
+        arrays, changes = self._updated(state.arrays, values, self.trained.values(updates), writes)
+        is_update_bad = ~is_sound(list(changes.values()))
 
         fault = jnp.where(is_update_bad, jnp.int32(Fault.UPDATE_NOT_FINITE), jnp.int32(Fault.NONE))
         fault = jnp.where(is_loss_bad, jnp.int32(Fault.LOSS_NOT_FINITE), fault)
@@ -101,8 +103,20 @@ class Step:
             optimizer=_with_dtypes_of(optimizer, state.optimizer),
             step=state.step + is_good.astype(jnp.int32),
             fault=fault,
+            workspace={index: _leftovers(changes[index], len(room)) for index, room in state.workspace.items()},
         )
         return new_state, output._replace(loss=jnp.where(is_good, output.loss, jnp.nan))
+
+    def workspace(self, arrays: Arrays) -> dict[int, Arrays]:
+        """Room for each large trained array's gradient and update, which XLA would otherwise allocate at every step.
+
+        On the CPU, that costs a page fault for every 4 KiB.
+        """
+        large = [index for index in self.trained.indices if arrays[index].size >= LARGE]
+        if not large:
+            return {}
+        constrained = jax.eval_shape(lambda arrays: constraint_writes(self._layout, arrays, large), arrays)
+        return {index: [jnp.zeros_like(arrays[index]) for _ in range(1 + (index in constrained))] for index in large}
 
     def key_from(self, data: jax.Array) -> jax.Array:
         """The key whose data a `TrainState` holds."""
@@ -155,24 +169,26 @@ class Step:
         floating = {index: new for index, new in writes.items() if jnp.issubdtype(new.dtype, jnp.inexact)}
         # A value may be infinite on purpose, as a running minimum is at first.
         changed = [jnp.where(new == arrays[index], 0, new) for index, new in floating.items()]
-        is_sound = _are_all_finite([loss, *changed])
+        are_sound = are_all_finite([loss, *changed])
         return {
-            index: new if index in self._layout.random_slots else jax.lax.select(is_sound, new, arrays[index])
+            index: new if index in self._layout.random_slots else jax.lax.select(are_sound, new, arrays[index])
             for index, new in writes.items()
         }
 
-    def _updated(self, arrays: Arrays, values: Arrays, steps: Arrays, writes: Writes) -> tuple[Arrays, jax.Array]:
-        """The model's next arrays, and whether any trained one has met a value that is not finite."""
+    def _updated(
+        self, arrays: Arrays, values: Arrays, steps: Arrays, writes: Writes
+    ) -> tuple[Arrays, dict[int, Change]]:
+        """The model's next arrays, and the change to each trained slot."""
         stepped = self.with_values(arrays, list(map(operator.add, values, steps)))
         result = substituted(stepped, list(writes), list(writes.values()))
         constraints = constraint_writes(self._layout, result, set(self.trained.indices))
         result = substituted(result, list(constraints), list(constraints.values()))
-        # The steps are tested, not their results, since a parameter may be infinite on purpose, as a mask is.
-        tested = list(steps)
-        for number, index in enumerate(self.trained.indices):
-            if result[index] is not stepped[index]:
-                tested[number] = result[index] + 0 * steps[number]
-        return result, ~_are_all_finite(tested)
+        changes = {i: Change(arrays[i], step, stepped[i], result[i]) for i, step in zip(self.trained.indices, steps)}
+        return result, changes
+
+
+def _leftovers(change: Change, count: int) -> Arrays:
+    return [change.stepped, change.result][:count]
 
 
 def _changes_to_a_mutable_tree(layout: Layout, arrays: Arrays, after: Flat) -> Writes:
@@ -187,12 +203,3 @@ def _with_dtypes_of(new: optax.OptState, old: optax.OptState) -> optax.OptState:
     old_leaves, structure = jax.tree.flatten(old)
     pairs = zip(jax.tree.leaves(new), old_leaves, strict=True)
     return jax.tree.unflatten(structure, [jnp.asarray(leaf, like.dtype) for leaf, like in pairs])
-
-
-def _are_all_finite(arrays: Arrays) -> jax.Array:
-    """Zero times an array sums to NaN unless it is finite. Arrays of one shape share that sum, the costly part."""
-    by_shape: dict[tuple[int, ...], jax.Array] = {}
-    for array in arrays:
-        zeros = 0 * array
-        by_shape[array.shape] = by_shape[array.shape] + zeros if array.shape in by_shape else zeros
-    return jnp.isfinite(sum(zeros.sum() for zeros in by_shape.values()))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import sennit as sn
 from sennit import unsup
+from sennit.unsup.solvers.entries import largest_scores
 from tests.models import assert_same, normal
 
 SCORES = jnp.array([[1.0, -5.0, 2.0], [4.0, 3.0, 0.5]])
@@ -118,6 +119,28 @@ def test_training_on_a_mesh_equals_training_with_the_kernels(sparsifier):
         for options in ({}, {"devices": jax.devices("cpu"), "shard": True})
     )
     assert_same(spread, alone, atol=1e-5)
+
+
+@settings(max_examples=12)
+@given(st.integers(1, 300), st.integers(1, 40), st.integers(1, 400), st.integers(1, 40), st.integers(1, 50))
+def test_the_fused_product_finds_what_sorting_does(rows, width, n_code, k, spread):
+    # Small whole numbers make every score exact, and many of them equal.
+    rng, k = np.random.default_rng(rows), min(k, n_code)
+    x, filters, bias = (np.float32(rng.integers(-spread, spread, s)) for s in [(rows, width), (n_code, width), n_code])
+    scores = x @ filters.T + bias
+    units, values = map(np.asarray, jax.jit(largest_scores, static_argnums=3)(x, filters, bias, k))
+    assert np.array_equal(np.sort(values), np.sort(scores)[:, -k:])
+    assert np.array_equal(values, np.take_along_axis(scores, units, 1))
+    assert (np.diff(np.sort(units)) > 0).all()
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.nan])
+def test_a_score_that_is_nan_is_chosen(bad):
+    filters = np.array(normal(500, 3))
+    filters[321, 1] = bad
+    units, values = largest_scores(normal(40, 3), filters, None, 2)
+    assert np.array_equal(np.isnan(values), units == 321)
+    assert (units == 321).any(1).all()
 
 
 def test_large_batches_with_equal_and_missing_scores():

@@ -400,11 +400,8 @@ class SparseAutoEncoder(AutoEncoder):
         rows = on_device_of(self._centred(x), encoder.weight).reshape(-1, n_in)
         filters = encoder.weight.T.value
         bias = None if encoder.bias is None else encoder.bias.value
-        products = jax.lax.stop_gradient(rows) @ jax.lax.stop_gradient(filters).T
-        of_rows, units = sparsifier._choose(products, bias)
-        scores = known_entries(products[of_rows, units], rows, filters, of_rows, units)
-        if bias is not None:
-            scores += bias[units]
+        of_rows, units, values = sparsifier._choose_scores(rows, filters, bias)
+        scores = known_entries(values, rows, filters, bias, of_rows, units)
         return SparseCodes(of_rows, units, jax.nn.relu(scores), (*x.shape[:-1], n_code))
 
     def _decode(self, codes: Array | SparseCodes, x: Array | None, like: Array | None) -> Array:

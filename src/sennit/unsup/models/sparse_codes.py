@@ -56,14 +56,16 @@ def decode_entries(decoder: Dense, codes: SparseCodes) -> Array:
 
 
 @jax.custom_jvp
-def known_entries(values: Array, x: Array, weight: Array, rows: Array, units: Array) -> Array:
-    """Some entries of `x @ weight.T`, whose `values` are known, with the derivative of those entries alone."""
+def known_entries(values: Array, x: Array, weight: Array, bias: Array | None, rows: Array, units: Array) -> Array:
+    """Some entries of `x @ weight.T + bias`, whose `values` are known, with the derivative of those entries alone."""
     return values
 
 
 @known_entries.defjvp
 def _derivative(arguments: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    values, x, weight, rows, units = arguments
-    _, x_change, weight_change, _, _ = tangents
+    values, x, weight, bias, rows, units = arguments
+    _, x_change, weight_change, bias_change, _, _ = tangents
     change = row_products(x_change, weight, rows, units) + row_products(x, weight_change, rows, units)
+    if bias is not None:
+        change += bias_change[units]
     return known_entries(*arguments), change.astype(values.dtype)

@@ -13,7 +13,7 @@ from sennit.core.module import Module
 from sennit.core.param import Param, State
 from sennit.core.surgery import replace
 from sennit.unsup.models.passes import Pass, along_units, mean_of_sums
-from sennit.unsup.solvers.entries import largest
+from sennit.unsup.solvers.entries import largest, largest_scores
 
 # The share of BatchTopK's running threshold that each step replaces, once there have been many.
 _THRESHOLD_RATE = 0.01
@@ -74,6 +74,13 @@ class Sparsifier(Module):
         """The rows and the units of the chosen entries of `products + bias`."""
         raise NotImplementedError
 
+    def _choose_scores(self, x: Array, filters: Array, bias: Array | None) -> tuple[Array, Array, Array]:
+        """The rows, the units and the values of the chosen entries of `x @ filters.T + bias`, with no derivative."""
+        x, filters, bias = jax.lax.stop_gradient((x, filters, bias))
+        products = x @ filters.T
+        rows, units = self._choose(products, bias)
+        return rows, units, products[rows, units] + (0 if bias is None else bias[units])
+
 
 class TopK(Sparsifier):
     """Keep the k largest scores of each row, if they are positive.
@@ -105,6 +112,11 @@ class TopK(Sparsifier):
         _require_room(self, products.shape[1])
         units = largest(products, bias, self.k)
         return jax.lax.broadcasted_iota(jnp.int32, units.shape, 0).ravel(), units.ravel()
+
+    def _choose_scores(self, x: Array, filters: Array, bias: Array | None) -> tuple[Array, Array, Array]:
+        _require_room(self, len(filters))
+        units, values = largest_scores(x, filters, bias, self.k)
+        return jax.lax.broadcasted_iota(jnp.int32, units.shape, 0).ravel(), units.ravel(), values.ravel()
 
 
 class BatchTopK(Sparsifier):

@@ -27,6 +27,13 @@ def largest(scores: Array, offsets: Array | None, count: int) -> Array:
     return _largest.bind(*jax.lax.stop_gradient((scores, offsets)), count=count)
 
 
+def largest_scores(x: Array, filters: Array, bias: Array | None, count: int) -> tuple[Array, Array]:
+    """The places and the values of the `count` largest in each row of `x @ filters.T + bias`, with no derivative."""
+    dtype = jnp.result_type(x, filters, *([] if bias is None else [bias]))
+    arrays = x, filters, jnp.zeros(len(filters)) if bias is None else bias
+    return _largest_scores.bind(*(jax.lax.stop_gradient(array).astype(dtype) for array in arrays), count=count)
+
+
 def weighted_rows(weights: Array, table: Array, sources: Array, targets: Array, count: int) -> Array:
     """`(count, width)`, in which row t is the sum of weights[e] · table[sources[e]] over the e with targets[e] = t."""
     dtype = jnp.result_type(weights, table)
@@ -46,6 +53,12 @@ def largest_in_jax(scores: Array, offsets: Array, *, count: int) -> Array:
     return jax.lax.top_k(scores + offsets[None] if offsets.size else scores, count)[1]
 
 
+def largest_scores_in_jax(x: Array, filters: Array, bias: Array, *, count: int) -> tuple[Array, Array]:
+    scores = x @ filters.T + bias[None]
+    places = jax.lax.top_k(jnp.where(jnp.isnan(scores), jnp.inf, scores), count)[1]
+    return places, jnp.take_along_axis(scores, places, 1)
+
+
 def weighted_rows_in_jax(weights: Array, table: Array, sources: Array, targets: Array, *, count: int) -> Array:
     return jax.ops.segment_sum(weights[:, None] * table[sources], targets, count)
 
@@ -61,6 +74,15 @@ def _largest_on_host(out: np.ndarray, scores: np.ndarray, offsets: np.ndarray) -
     from sennit.unsup.solvers.kernels.entries import find_largest
 
     _on_all_cores(functools.partial(find_largest, scores, offsets, out), len(out), scores.size)
+
+
+def _largest_scores_on_host(
+    places: np.ndarray, values: np.ndarray, x: np.ndarray, filters: np.ndarray, bias: np.ndarray
+) -> None:
+    from sennit.unsup.solvers.kernels.selection import find_largest_scores
+
+    work = functools.partial(find_largest_scores, x, filters, bias, places, values)
+    _on_all_cores(work, len(x), len(x) * filters.size // 16)
 
 
 def _weighted_rows_on_host(
@@ -100,8 +122,9 @@ def _on_all_cores(work: Callable[[int, int], None], count: int, values: int) -> 
 # As operations of JAX.
 
 
-def _operation(name: str, in_jax: Callable[..., Array], on_host: Callable[..., None]) -> Primitive:
+def _operation(name: str, in_jax: Callable[..., Any], on_host: Callable[..., None], results: int = 1) -> Primitive:
     operation = Primitive(name)
+    operation.multiple_results = results > 1
 
     def run(*arrays: Array, **options: int) -> Array:
         with jax.disable_jit(False):
@@ -111,23 +134,24 @@ def _operation(name: str, in_jax: Callable[..., Array], on_host: Callable[..., N
     def compiled(*arrays: Array, options: tuple[tuple[str, int], ...]) -> Array:
         return operation.bind(*arrays, **dict(options))
 
-    def result_type(*arguments: Any, **options: int) -> jax.core.ShapedArray:
+    def result_type(*arguments: Any, **options: int) -> Any:
         specs = [jax.ShapeDtypeStruct(argument.shape, argument.dtype) for argument in arguments]
         result = jax.eval_shape(functools.partial(in_jax, **options), *specs)
-        return jax.core.ShapedArray(result.shape, result.dtype)
+        return jax.tree.map(lambda spec: jax.core.ShapedArray(spec.shape, spec.dtype), result)
 
     def by_kernel(*arrays: Array, **options: int) -> Array:
         from jax.experimental.buffer_callback import buffer_callback
 
         result = jax.eval_shape(functools.partial(in_jax, **options), *arrays)
-        return buffer_callback(lambda _, *buffers: on_host(*map(np.asarray, buffers)), result)(*arrays)
+        return buffer_callback(lambda _, *buffers: on_host(*map(np.asarray, jax.tree.leaves(buffers))), result)(*arrays)
 
     def lower(context: mlir.LoweringRuleContext, *values: Any, **options: int) -> Any:
         implementation = by_kernel if _suits_a_kernel(context) else in_jax
-        return mlir.lower_fun(implementation, multiple_results=False)(context, *values, **options)
+        return mlir.lower_fun(implementation, multiple_results=results > 1)(context, *values, **options)
 
-    def batch(arrays: Sequence[Array], axes: Sequence[int | None], **options: int) -> tuple[Array, int]:
-        return jax.vmap(functools.partial(in_jax, **options), tuple(axes))(*arrays), 0
+    def batch(arrays: Sequence[Array], axes: Sequence[int | None], **options: int) -> tuple[Any, Any]:
+        result = jax.vmap(functools.partial(in_jax, **options), tuple(axes))(*arrays)
+        return result, jax.tree.map(lambda _: 0, result)
 
     operation.def_impl(run)
     operation.def_abstract_eval(result_type)
@@ -180,6 +204,7 @@ def _transposed_row_products(
 
 
 _largest = _operation("largest_entries", largest_in_jax, _largest_on_host)
+_largest_scores = _operation("largest_scores", largest_scores_in_jax, _largest_scores_on_host, results=2)
 _weighted_rows = _operation("weighted_rows", weighted_rows_in_jax, _weighted_rows_on_host)
 _row_products = _operation("row_products", row_products_in_jax, _row_products_on_host)
 _make_bilinear(_weighted_rows, _transposed_weighted_rows)

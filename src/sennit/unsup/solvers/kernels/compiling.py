@@ -17,9 +17,14 @@ def kernel(function: Function, **options: bool) -> Function:
     """Compile on first use, and keep the result on disk if there is a place for it."""
     njit: Any = numba.njit
     try:
-        return njit(function, cache=True, **_OPTIONS, **options)
+        return njit(function, cache=True, **(_OPTIONS | options))
     except RuntimeError:  # Neither the package's folder nor the user's cache can be written to.
-        return njit(function, **_OPTIONS, **options)
+        return njit(function, **(_OPTIONS | options))
+
+
+def kernel_for_nan(function: Function) -> Function:
+    """For a function that must see NaN, and so cannot have fast arithmetic."""
+    return kernel(function, fastmath=False)
 
 
 def inner_kernel(function: Function) -> Function:

@@ -84,10 +84,23 @@ def add_weighted_rows(
             total[column] = 0
         entry = heads[target]
         while entry >= 0:
-            weight, row = weights[entry], table[sources[entry]]
+            # Memory serves four rows at once little slower than one.
+            a, row_a, entry = _take(weights, table, sources, links, entry, entry)
+            b, row_b, entry = _take(weights, table, sources, links, entry, heads[target])
+            c, row_c, entry = _take(weights, table, sources, links, entry, heads[target])
+            d, row_d, entry = _take(weights, table, sources, links, entry, heads[target])
             for column in range(len(total)):
-                total[column] += weight * row[column]
-            entry = links[entry]
+                total[column] += a * row_a[column] + b * row_b[column] + c * row_c[column] + d * row_d[column]
+
+
+@inner_kernel
+def _take(
+    weights: np.ndarray, table: np.ndarray, sources: np.ndarray, links: np.ndarray, entry: int, spare: int
+) -> tuple[np.float32, np.ndarray, int]:
+    """An entry's weight and row, and the next entry. Past the last, the spare's row with a weight of zero."""
+    if entry < 0:
+        return np.float32(0), table[sources[spare]], entry
+    return weights[entry], table[sources[entry]], links[entry]
 
 
 @kernel
@@ -111,9 +124,16 @@ def multiply_rows(
     last: int,
 ) -> None:
     """Set each entry of `out` to the inner product of one row of `left` and one of `right`."""
-    for entry in range(first, last):
-        a, b = left[of_left[entry]], right[of_right[entry]]
-        total = np.float32(0)
-        for column in range(len(a)):
-            total += a[column] * b[column]
-        out[entry] = total
+    for entry in range(first, last, 4):
+        # Four at a time, as above. At the end, the last one is repeated.
+        i, j, k, m = entry, min(entry + 1, last - 1), min(entry + 2, last - 1), min(entry + 3, last - 1)
+        left_i, left_j, left_k, left_m = left[of_left[i]], left[of_left[j]], left[of_left[k]], left[of_left[m]]
+        right_i, right_j, right_k = right[of_right[i]], right[of_right[j]], right[of_right[k]]
+        right_m = right[of_right[m]]
+        sum_i = sum_j = sum_k = sum_m = np.float32(0)
+        for column in range(left.shape[1]):
+            sum_i += left_i[column] * right_i[column]
+            sum_j += left_j[column] * right_j[column]
+            sum_k += left_k[column] * right_k[column]
+            sum_m += left_m[column] * right_m[column]
+        out[i], out[j], out[k], out[m] = sum_i, sum_j, sum_k, sum_m

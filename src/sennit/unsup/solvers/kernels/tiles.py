@@ -1,0 +1,106 @@
+"""One tile of a matrix product, held in vector registers. Numba cannot be talked into this, so it is written for LLVM.
+
+A tile is `UNITS` filters by `ROWS` rows. The rows lie along the vectors, so the filters need no transposing.
+"""
+
+from typing import Any
+
+from llvmlite import binding, ir
+from numba.core import cgutils, types
+
+from sennit.unsup.solvers.kernels.simd import intrinsic
+
+_HAS_WIDE_REGISTERS = binding.get_host_cpu_features().get("avx512f", False)
+_LANES = 16 if _HAS_WIDE_REGISTERS else 8
+# As many sums as leave a few registers free: AVX-512 has 32, and AVX2 has 16.
+UNITS = 12 if _HAS_WIDE_REGISTERS else 6
+ROWS = 2 * _LANES
+
+_INT = ir.IntType(32)
+_VECTOR = ir.VectorType(ir.FloatType(), _LANES)
+
+
+@intrinsic
+def multiply_tile(_: Any, panel: Any, filters: Any, bias: Any, keys: Any, ahead: Any, stride: Any) -> Any:
+    """Set `keys` to integers that sort as `filters @ panel + bias` does, with NaN as the largest.
+
+    Args:
+        panel: The rows, transposed: `(width, ROWS)`.
+        filters: `(UNITS, at least width)`.
+        bias: `(UNITS,)`.
+        keys: `(UNITS, ROWS)`.
+        ahead: An address from which to fetch memory into the cache meanwhile.
+        stride: How many bytes of that to cover for each column.
+    """
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        arrays = [context.make_array(kind)(context, builder, value) for kind, value in zip(signature.args[:4], args)]
+        panel, filters, bias, keys = (array.data for array in arrays)
+        width, pitch = builder.extract_value(arrays[0].shape, 0), builder.extract_value(arrays[1].shape, 1)
+        index = width.type
+        multiply_add = _declare(builder, f"llvm.fmuladd.v{_LANES}f32", _VECTOR, [_VECTOR] * 3)
+
+        starts = [builder.gep(filters, [builder.mul(pitch, index(unit))]) for unit in range(UNITS)]
+        sums = [[cgutils.alloca_once_value(builder, _VECTOR(None)) for _ in range(2)] for _ in range(UNITS)]
+        with cgutils.for_range(builder, width) as loop:
+            _prefetch(builder, builder.add(args[4], builder.mul(loop.index, args[5])))
+            halves = [builder.load(half, align=4) for half in _halves(builder, panel, loop.index)]
+            for start, pair in zip(starts, sums):
+                weight = _splat(builder, builder.load(builder.gep(start, [loop.index])))
+                for half, total in zip(halves, pair):
+                    builder.store(builder.call(multiply_add, [half, weight, builder.load(total)]), total)
+
+        for unit, pair in enumerate(sums):
+            offset = _splat(builder, builder.load(builder.gep(bias, [index(unit)])))
+            for total, half in zip(pair, _halves(builder, keys, index(unit))):
+                builder.store(_sortable(builder, builder.fadd(builder.load(total), offset)), half, align=4)
+        return context.get_dummy_value()
+
+    return types.void(panel, filters, bias, keys, types.intp, types.intp), emit
+
+
+@intrinsic
+def marks_above(_: Any, keys: Any, unit: Any, bounds: Any) -> Any:
+    """A bit for each of the `ROWS` entries of `keys[unit]`, which is set if that is above its bound."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        keys, bounds = (context.make_array(signature.args[i])(context, builder, args[i]).data for i in (0, 2))
+        index = args[1].type
+        marks = index(0)
+        for at, *pair in zip((0, _LANES), _halves(builder, keys, args[1]), _halves(builder, bounds, index(0))):
+            is_above = builder.icmp_signed(">", *(builder.load(half, align=4) for half in pair))
+            bits = builder.zext(builder.bitcast(is_above, ir.IntType(_LANES)), index)
+            marks = builder.or_(marks, builder.shl(bits, index(at)))
+        return marks
+
+    return types.intp(keys, types.intp, bounds), emit
+
+
+def _halves(builder: ir.IRBuilder, data: ir.Value, row: ir.Value) -> list[ir.Value]:
+    """Pointers to the two vectors of one row of an array `(..., ROWS)`."""
+    kind = ir.VectorType(data.type.pointee, _LANES).as_pointer()
+    start = builder.gep(data, [builder.mul(row, row.type(ROWS))])
+    return [builder.bitcast(builder.gep(start, [row.type(at)]), kind) for at in (0, _LANES)]
+
+
+def _sortable(builder: ir.IRBuilder, scores: ir.Value) -> ir.Value:
+    """The floats' bits, with all but the sign inverted in the negative ones."""
+    integers = ir.VectorType(_INT, _LANES)
+    bits, largest = builder.bitcast(scores, integers), integers([0x7FFFFFFF] * _LANES)
+    keys = builder.xor(bits, builder.and_(builder.ashr(bits, integers([31] * _LANES)), largest))
+    return builder.select(builder.fcmp_unordered("uno", scores, scores), largest, keys)
+
+
+def _declare(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: list[ir.Type]) -> ir.Function:
+    return cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, arguments), name)
+
+
+def _splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    first = builder.insert_element(_VECTOR(ir.Undefined), value, _INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT, _LANES)(None))
+
+
+def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Ask for data to be read into the second-level cache. Any address is safe."""
+    fetch = _declare(builder, "llvm.prefetch.p0", ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+    builder.call(fetch, [builder.inttoptr(address, cgutils.voidptr_t), _INT(0), _INT(2), _INT(1)])

@@ -53,7 +53,7 @@ def _select(keys: np.ndarray, units: np.ndarray, value_bits: np.ndarray) -> None
     for unit in range(len(keys)):
         marks = marks_above(keys, unit, bounds) & ((1 << rows) - 1)
         while marks:
-            row = trailing_zeros(marks)
+            row: int = trailing_zeros(marks)  # type: ignore[call-arg]
             marks &= marks - 1
             found[row, counts[row]], places[row, counts[row]] = keys[unit, row], unit
             counts[row] += 1

@@ -6,12 +6,8 @@ import optax
 import pytest
 
 import sennit as sn
-from sennit.devices.staging import equations
-from sennit.layers import correlation
-from sennit.layers.correlation import Geometry, by_convolution, by_products, convolves_on_cpu
 from sennit.training.engines import Engine
 from tests.layers.test_agreement import assert_agrees, normal, randomised
-from tests.models import reconstruction
 
 TABLE = [(0, 0), (2, 0), (1, 1), (0, 3), (1, 3)]
 
@@ -45,10 +41,6 @@ def stamped(x, kernel, lengths, pads, stride=1, dilation=1, groups=1):
     return y[(slice(None), *(slice(pad[0], pad[0] + n) for n, pad in zip(lengths, pads)))]
 
 
-def primitives(f, *args):
-    return {op.primitive.name for op in equations(jax.jit(f).trace(*args).jaxpr)}
-
-
 # Kernel size, image lengths, padding as given, the margins that it means, and other options.
 CASES = {
     "1d": ((3,), (7,), "valid", [(0, 0)], {}),
@@ -58,9 +50,9 @@ CASES = {
     "2d grouped": ((2, 3), (5, 6), 1, [(1, 1), (1, 1)], {"groups": 2, "stride": (1, 2)}),
     "2d pairs": ((2, 2), (5, 6), [(0, 2), 1], [(0, 2), (1, 1)], {"dilation": (2, 1), "stride": (2, 3)}),
     "2d stride skips": ((1, 1), (5, 6), "same", [(0, 0), (0, 0)], {"stride": 3}),
-    "2d banded": ((3, 5), (7, 12), [1, (3, 1)], [(1, 1), (3, 1)], {"dilation": (1, 2), "stride": 2}),
+    "2d wide": ((3, 5), (7, 12), [1, (3, 1)], [(1, 1), (3, 1)], {"dilation": (1, 2), "stride": 2}),
     "3d": ((2, 1, 3), (4, 3, 5), (1, 0, 2), [(1, 1), (0, 0), (2, 2)], {"groups": 2, "stride": (2, 1, 2)}),
-    "3d banded": ((2, 2, 5), (3, 4, 7), "same", [(0, 1), (0, 1), (2, 2)], {}),
+    "3d wide": ((2, 2, 5), (3, 4, 7), "same", [(0, 1), (0, 1), (2, 2)], {}),
 }
 cases = pytest.mark.parametrize(("size", "lengths", "padding", "pads", "options"), CASES.values(), ids=CASES)
 
@@ -114,47 +106,6 @@ def test_the_size_of_a_transposed_output(padding, usual, allowed):
             layer(x, size=size)
 
 
-def derivatives(method, geometry, x, kernel):
-    """The output, forward mode, reverse mode, both kinds of second order, and a gradient for each sample."""
-
-    def output(pair):
-        return method(*pair, geometry)
-
-    gradient = jax.grad(lambda pair: jnp.sin(output(pair)).sum())
-    pair, direction = (x, kernel), (jnp.cos(x), jnp.cos(kernel))
-    return (
-        jax.jvp(output, (pair,), (direction,)),
-        jax.jvp(gradient, (pair,), (direction,)),
-        jax.vjp(gradient, pair)[1](direction),
-        jax.vmap(lambda sample: gradient((sample[None], kernel)))(x),
-    )
-
-
-@pytest.mark.parametrize(
-    ("shape", "size", "groups", "path"),
-    [
-        ((2, 5, 6, 2), (3, 2), 2, "whole"),
-        ((12, 5, 6, 2), (3, 2), 1, "chunks"),
-        ((13, 5, 6, 2), (3, 2), 1, "chunks"),
-        ((2, 5, 8, 2), (2, 5), 1, "bands"),
-    ],
-)
-def test_products_equal_xlas_convolution_to_second_order(monkeypatch, shape, size, groups, path):
-    monkeypatch.setattr(correlation, "_WINDOW_VALUES", 600)
-    banded, by_bands = [], correlation._by_bands
-    monkeypatch.setattr(correlation, "_by_bands", lambda *args: banded.append(True) or by_bands(*args))
-    geometry = Geometry((2, 1), ((1, 0), (0, 1)), (1, 1), groups)
-    x, kernel = normal(*shape), 0.3 * normal(*size, 2 // groups, 4, seed=1)
-    is_looped = "scan" in primitives(lambda x: by_products(x, kernel, geometry), x)
-    assert (is_looped, bool(banded)) == (path == "chunks", path == "bands")
-    found, expected = (
-        jax.tree.leaves(jax.jit(derivatives, static_argnums=(0, 1))(method, geometry, x, kernel))
-        for method in (by_products, by_convolution)
-    )
-    for a, b in zip(found, expected, strict=True):
-        np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max())
-
-
 @pytest.mark.parametrize(
     ("weights", "inputs", "result"),
     [
@@ -180,8 +131,7 @@ def test_dtypes_promote_and_gradients_keep_theirs(weights, inputs, result):
     np.testing.assert_allclose(np.asarray(y).astype(complex), expected, rtol=1e-2, atol=1e-2)
 
 
-def test_a_half_precision_gradient_does_not_stall_over_many_chunks(monkeypatch):
-    monkeypatch.setattr(correlation, "_WINDOW_VALUES", 1)
+def test_a_half_precision_gradient_does_not_stall_over_many_images():
     layer, x = sn.bf16(sn.Conv(1, 1, 1, bias=False)), jnp.ones((1024, 1, 1), jnp.bfloat16)
     assert jax.jit(jax.grad(lambda m: m(x).sum()))(layer).weight.value.item() == 1024
 
@@ -218,15 +168,6 @@ def test_an_empty_batch(size, options):
 def test_mistakes_are_named(build, message):
     with pytest.raises(ValueError, match=message):
         build()
-
-
-def test_a_training_step_on_the_cpu_holds_no_xla_convolution():
-    encoder, x = sn.Conv((3, 3), 2, 4, jax.nn.relu, stride=2), normal(2, 7, 7, 2)
-    step = jax.jit(jax.grad(reconstruction)).trace(sn.Chain(encoder, encoder.transposed()), x)
-    assert "stablehlo.dot_general" in step.lower(lowering_platforms=("cpu",)).as_text()
-    assert not convolves_on_cpu(step.jaxpr)
-    geometry = Geometry((1, 1), ((0, 0), (0, 0)), (1, 1))
-    assert convolves_on_cpu(jax.make_jaxpr(jax.jit(lambda x: by_convolution(x, encoder.weight.value, geometry)))(x))
 
 
 @pytest.mark.parametrize("uses_lax", [False, True])
@@ -325,17 +266,6 @@ def test_a_full_table_is_an_ordinary_convolution(device):
     # A weight's curvature is the sum of the squares of the inputs that it meets, so it cannot be negative.
     squares = np.lib.stride_tricks.sliding_window_view(x**2, (3, 3), (1, 2)).sum((-1, -2)).mean(0)
     np.testing.assert_allclose(found[2], [*np.repeat(squares.ravel(), 3), 9, 9, 9], rtol=1e-5)
-
-
-def test_the_platform_that_runs_it_picks_the_method(monkeypatch):
-    layer, x = sn.Conv((3, 3), 2, 4, stride=2), normal(2, 7, 7, 2)
-    step = jax.jit(jax.grad(lambda m: reconstruction(sn.Chain(m, m.transposed()), x)))
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    traced = step.trace(layer)
-    assert "stablehlo.convolution" not in traced.lower(lowering_platforms=("cpu",)).as_text()
-    on_gpu = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "stablehlo.convolution" in on_gpu
-    assert "stablehlo.dot_general" not in on_gpu
 
 
 def test_an_eager_call_runs_where_the_layer_lies(device):

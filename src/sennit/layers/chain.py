@@ -16,7 +16,6 @@ from sennit.core.stateful import call_pure, call_through
 from sennit.core.traversal import flatten
 from sennit.core.types import Model, PyTree
 from sennit.devices.placement import cpu, find_device, gpu, to
-from sennit.layers.fusion import fused
 
 Layer = Callable[..., Any]
 
@@ -122,7 +121,7 @@ def _is_move(layer: Layer) -> bool:
 
 
 def _run(layers: tuple[Layer, ...], x: PyTree) -> PyTree:
-    for layer in fused(layers):
+    for layer in layers:
         x = layer(x)
     return x
 

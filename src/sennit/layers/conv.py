@@ -11,9 +11,10 @@ from sennit.core.module import Module
 from sennit.core.param import Variable
 from sennit.core.types import ArrayInput
 from sennit.layers import weights, windows
-from sennit.layers.correlation import Geometry, correlate, correlate_adjoint
+from sennit.layers.correlation import correlate, correlate_adjoint
 from sennit.layers.inputs import as_input
 from sennit.layers.tables import Table, connected
+from sennit.layers.trilinear import Geometry
 from sennit.layers.weights import Activation, Bias, Initializer, activate, add_bias, dense_value, glorot_uniform
 from sennit.layers.windows import Margins, Padding, PerAxis, Sizes, per_axis
 
@@ -156,10 +157,6 @@ class _Convolution(Module):
 
 class Conv(_Convolution):
     """Cross-correlation: `y[p] = activation(Σₜ x[stride·p + dilation·t] @ weight[t] + bias)` on the padded input.
-
-    On the CPU it runs as matrix products, because XLA's own convolution has a very slow gradient inside loops.
-    There, for a kernel of width 5 or more on a small image, a NaN or an infinity in the input spreads along whole
-    rows of the output.
 
     Args:
         size: The kernel's length along each of 1 to 3 spatial axes. A lone number means one axis.

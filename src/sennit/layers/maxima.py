@@ -22,11 +22,11 @@ def max_along(x: Array, axis: int) -> Array:
 def channel_maxima(x: Array) -> Array:
     """The maximum of each channel of images `(n, *lengths, channels)`, with spatial axes of length 1."""
     n, *lengths, channels = x.shape
-    peaks = _pick(x.reshape(n, math.prod(lengths), channels), first_peaks(x))
+    peaks = _pick(x.reshape(n, math.prod(lengths), channels), _first_peaks(x))
     return peaks.reshape(n, *[1] * len(lengths), channels)
 
 
-def first_peaks(x: Array) -> Array:
+def _first_peaks(x: Array) -> Array:
     """Where each channel has its first maximum or NaN, counted over all spatial axes: `(n, 1, channels)`."""
     n, height, *other_lengths, channels = x.shape
     width = math.prod(other_lengths)

@@ -15,7 +15,6 @@ from sennit.core.types import PyTree
 from sennit.devices.meshes import DeviceRow, copied
 from sennit.devices.scheduling import destination
 from sennit.devices.staging import equations, staged
-from sennit.layers.correlation import convolves_on_cpu
 from sennit.training.batches import Batch, Gather, as_input
 from sennit.training.buffers import Buffers, Packing
 from sennit.training.state import StepOutput, TrainState
@@ -84,7 +83,8 @@ class Engine:
 
     def can_loop(self, batch: Batch) -> bool:
         """Inside a loop, XLA's CPU back end takes the gradient of `lax.conv` some 40 times slower."""
-        return not (self._on_cpu and convolves_on_cpu(self._trace(batch)))
+        names = {operation.primitive.name for operation in self.operations(batch)}
+        return not (self._on_cpu and "conv_general_dilated" in names)
 
     def _home_of(self, arrays: list[jax.Array]) -> jax.Device | None:
         return next(filter(None, map(committed_device, arrays)), None)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from sennit.core.types import ArrayInput
-from sennit.layers.correlation import Geometry, correlate, correlate_adjoint
+from sennit.layers.correlation import correlate, correlate_adjoint
+from sennit.layers.trilinear import Geometry
 from sennit.unsup.solvers.inputs import owned_array
 from sennit.unsup.solvers.pytrees import ArrayHolder
 

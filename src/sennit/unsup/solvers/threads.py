@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from threadpoolctl import ThreadpoolController
 
+from sennit.devices.cores import count_cores
+
 
 class _Process:
     """What a forked child cannot inherit, because it gets none of its parent's threads."""
@@ -57,7 +59,7 @@ def share_out(solve: Callable[[slice], None], count: int, most: int) -> None:
 
     The threads are our own: Numba's `parallel` would abort if two solvers ran at once, and does not survive a fork.
     """
-    cores = _count_cores()
+    cores = count_cores()
     size = max(1, min(most, math.ceil(count / cores)))
     with _process.lock:
         if cores not in _process.pools:
@@ -89,9 +91,3 @@ def one_blas_thread() -> Iterator[None]:
 @functools.cache
 def _libraries() -> ThreadpoolController:
     return ThreadpoolController()
-
-
-def _count_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -1,0 +1,170 @@
+; A handler for XLA's foreign function interface, which shares out @tasks calls of @task among XLA's own threads.
+; The types are the leading fields of the structures in xla/ffi/api/c_api.h, whose layout XLA keeps stable.
+
+%Version = type { i64, ptr, i32, i32 }            ; size, extensions, major, minor
+%Metadata = type { i64, %Version, i32 }           ; size, version, traits
+%Extension = type { i64, i32, ptr, ptr }          ; size, type, next, metadata
+%Buffer = type { i64, ptr, i32, ptr }             ; size, extensions, dtype, data
+%Buffers = type { i64, ptr, i64, ptr, ptr }       ; size, extensions, count, types, buffers
+%Frame = type { i64, ptr, ptr, ptr, i32, %Buffers, %Buffers } ; size, extensions, API, context, stage, inputs, outputs
+%Api = type { i64, ptr, %Version, ptr, [12 x ptr] } ; size, extensions, version, internals, functions
+%Schedule = type { i64, ptr, ptr, ptr, ptr }      ; size, extensions, context, function, argument
+%Destroy = type { i64, ptr, ptr }                 ; size, extensions, error
+
+; A helper may start after the call has returned, so the job lives on the heap until its last user has left.
+%Job = type { i64, i64, i64, [4 x ptr] }          ; tasks begun, tasks ended, users, arrays
+
+declare ptr @malloc(i64)
+declare void @free(ptr)
+declare i32 @sched_yield()
+
+define ptr @handler(ptr %frame) {
+entry:
+  %extension.at = getelementptr %Frame, ptr %frame, i32 0, i32 1
+  %extension = load ptr, ptr %extension.at
+  %is.plain = icmp eq ptr %extension, null
+  br i1 %is.plain, label %run, label %look
+look:
+  %type.at = getelementptr %Extension, ptr %extension, i32 0, i32 1
+  %type = load i32, ptr %type.at
+  %asks.for.metadata = icmp eq i32 %type, 1
+  br i1 %asks.for.metadata, label %describe, label %run
+describe:
+  %metadata.at = getelementptr %Extension, ptr %extension, i32 0, i32 3
+  %metadata = load ptr, ptr %metadata.at
+  %version.at = getelementptr %Metadata, ptr %metadata, i32 0, i32 1
+  store %Version { i64 24, ptr null, i32 0, i32 3 }, ptr %version.at
+  %traits.at = getelementptr %Metadata, ptr %metadata, i32 0, i32 2
+  store i32 0, ptr %traits.at
+  ret ptr null
+run:
+  %job = call ptr @new_job(ptr %frame)
+  call void @call_helpers(ptr %frame, ptr %job)
+  call void @work(ptr %job)
+  call void @wait(ptr %job)
+  call void @leave(ptr %job)
+  ret ptr null
+}
+
+define internal ptr @new_job(ptr %frame) {
+  %inputs = getelementptr %Frame, ptr %frame, i32 0, i32 5, i32 4
+  %outputs = getelementptr %Frame, ptr %frame, i32 0, i32 6, i32 4
+  %first = call ptr @data(ptr %inputs, i64 0)
+  %second = call ptr @data(ptr %inputs, i64 1)
+  %result = call ptr @data(ptr %outputs, i64 0)
+  %scratch = call ptr @data(ptr %outputs, i64 1)
+  %with.first = insertvalue %Job { i64 0, i64 0, i64 1, [4 x ptr] poison }, ptr %first, 3, 0
+  %with.second = insertvalue %Job %with.first, ptr %second, 3, 1
+  %with.result = insertvalue %Job %with.second, ptr %result, 3, 2
+  %contents = insertvalue %Job %with.result, ptr %scratch, 3, 3
+  %job = call ptr @malloc(i64 56)
+  store %Job %contents, ptr %job
+  ret ptr %job
+}
+
+define internal ptr @data(ptr %buffers.at, i64 %number) {
+  %buffers = load ptr, ptr %buffers.at
+  %buffer.at = getelementptr ptr, ptr %buffers, i64 %number
+  %buffer = load ptr, ptr %buffer.at
+  %data.at = getelementptr %Buffer, ptr %buffer, i32 0, i32 3
+  %data = load ptr, ptr %data.at
+  ret ptr %data
+}
+
+; Where XLA has no threads to give, the caller does all the tasks.
+define internal void @call_helpers(ptr %frame, ptr %job) {
+entry:
+  %request = alloca %Schedule
+  %disposal = alloca %Destroy
+  %api.at = getelementptr %Frame, ptr %frame, i32 0, i32 2
+  %api = load ptr, ptr %api.at
+  %context.at = getelementptr %Frame, ptr %frame, i32 0, i32 3
+  %context = load ptr, ptr %context.at
+  %with.context = insertvalue %Schedule { i64 40, ptr null, ptr null, ptr @help, ptr null }, ptr %context, 2
+  %with.job = insertvalue %Schedule %with.context, ptr %job, 4
+  store %Schedule %with.job, ptr %request
+  %users = getelementptr %Job, ptr %job, i32 0, i32 2
+  %threads = load i64, ptr @threads
+  br label %count
+count:
+  %called = phi i64 [1, %entry], [%one.more, %ask]
+  %is.enough = icmp sge i64 %called, %threads
+  br i1 %is.enough, label %end, label %ask
+ask:
+  atomicrmw add ptr %users, i64 1 acq_rel
+  %schedule.at = getelementptr %Api, ptr %api, i32 0, i32 4, i32 11
+  %schedule = load ptr, ptr %schedule.at
+  %error = call ptr %schedule(ptr %request)
+  %one.more = add i64 %called, 1
+  %is.granted = icmp eq ptr %error, null
+  br i1 %is.granted, label %count, label %refused
+refused:
+  atomicrmw sub ptr %users, i64 1 acq_rel
+  %with.error = insertvalue %Destroy { i64 24, ptr null, ptr null }, ptr %error, 2
+  store %Destroy %with.error, ptr %disposal
+  %destroy.at = getelementptr %Api, ptr %api, i32 0, i32 4, i32 2
+  %destroy = load ptr, ptr %destroy.at
+  call void %destroy(ptr %disposal)
+  br label %end
+end:
+  ret void
+}
+
+define internal void @help(ptr %job) {
+  call void @work(ptr %job)
+  call void @leave(ptr %job)
+  ret void
+}
+
+define internal void @work(ptr %job) {
+entry:
+  %tasks = load i64, ptr @tasks
+  %ended = getelementptr %Job, ptr %job, i32 0, i32 1
+  %arrays.at = getelementptr %Job, ptr %job, i32 0, i32 3
+  %arrays = load [4 x ptr], ptr %arrays.at
+  %first = extractvalue [4 x ptr] %arrays, 0
+  %second = extractvalue [4 x ptr] %arrays, 1
+  %result = extractvalue [4 x ptr] %arrays, 2
+  %scratch = extractvalue [4 x ptr] %arrays, 3
+  br label %claim
+claim:
+  %number = atomicrmw add ptr %job, i64 1 acq_rel
+  %is.left = icmp slt i64 %number, %tasks
+  br i1 %is.left, label %compute, label %end
+compute:
+  call void @task(i64 %number, ptr %first, ptr %second, ptr %result, ptr %scratch)
+  atomicrmw add ptr %ended, i64 1 acq_rel
+  br label %claim
+end:
+  ret void
+}
+
+; Every task has begun by now, so this waits for running threads only, and cannot deadlock.
+define internal void @wait(ptr %job) {
+entry:
+  %tasks = load i64, ptr @tasks
+  %ended.at = getelementptr %Job, ptr %job, i32 0, i32 1
+  br label %look
+look:
+  %ended = load atomic i64, ptr %ended.at acquire, align 8
+  %is.over = icmp eq i64 %ended, %tasks
+  br i1 %is.over, label %end, label %pause
+pause:
+  call i32 @sched_yield()
+  br label %look
+end:
+  ret void
+}
+
+define internal void @leave(ptr %job) {
+entry:
+  %users.at = getelementptr %Job, ptr %job, i32 0, i32 2
+  %users = atomicrmw sub ptr %users.at, i64 1 acq_rel
+  %was.last = icmp eq i64 %users, 1
+  br i1 %was.last, label %dispose, label %end
+dispose:
+  call void @free(ptr %job)
+  br label %end
+end:
+  ret void
+}

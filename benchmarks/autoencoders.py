@@ -6,21 +6,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 
 import sennit as sn
 from benchmarks import peers
 from benchmarks.families import between, generator, optional, summarise
 from benchmarks.timing import race
 
-if not torch.cuda.is_available():
+torch = optional("torch")
+if torch and not torch.cuda.is_available():
     os.environ.setdefault("SPARSIFY_DISABLE_TRITON", "1")
 sparsify, sae_lens = optional("sparsify"), optional("sae_lens")
 
 PRODUCT = "the encoder's product alone"
 
 
-def sparsify_step(model: Any, x: torch.Tensor) -> peers.Stepper:
+def sparsify_step(model: Any, x: Any) -> peers.Stepper:
     """What sparsify's trainer does with a batch, here with fused Adam."""
     n_code, width = model.atoms.shape
     twin = sparsify.SparseCoder(width, sparsify.SparseCoderConfig(num_latents=n_code, k=model.sparsifier.k), x.device)
@@ -40,7 +40,7 @@ def sparsify_step(model: Any, x: torch.Tensor) -> peers.Stepper:
     return step
 
 
-def sae_lens_step(model: Any, x: torch.Tensor) -> peers.Stepper:
+def sae_lens_step(model: Any, x: Any) -> peers.Stepper:
     """SAELens's forward pass and Adam. It keeps no unit atoms, and is spared its trainer's clipping and statistics."""
     n_code, width = model.atoms.shape
     config = sae_lens.TopKTrainingSAEConfig(width, n_code, k=model.sparsifier.k, device=str(x.device))

@@ -1,107 +1,128 @@
-"""Adam steps on convolutional networks, one at a time and inside `train`."""
+"""Adam steps on four kinds of convolutional network, against the same networks in PyTorch."""
 
-import functools
-import time
 from collections.abc import Callable
+from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import torch
+from jax.nn import relu
 
 import sennit as sn
 from benchmarks import peers
-from benchmarks.timing import race, show
+from benchmarks.families import between, generator, optional, summarise
+from benchmarks.timing import race
+
+torch = optional("torch")
+CLASSES = 10
 
 
-def one_convolution() -> sn.Chain:
-    return sn.Chain(sn.Conv((3, 3), 3, 64, bias=False), sn.GlobalMaxPool(), sn.flatten, sn.Dense(64, 10))
+def lenet(rng: np.random.Generator, channels: int, length: int) -> sn.Chain:
+    first, second, left = between(rng, 6, 20), between(rng, 16, 50), ((length - 4) // 2 - 4) // 2
+    features = [sn.Conv((5, 5), channels, first, relu), sn.MaxPool(2), sn.Conv((5, 5), first, second, relu)]
+    head = [sn.Dense(left**2 * second, 120, relu), sn.Dense(120, 84, relu), sn.Dense(84, CLASSES)]
+    return sn.Chain(*features, sn.MaxPool(2), sn.flatten, *head)
 
 
-def two_convolutions() -> sn.Chain:
-    first, second = sn.Conv((3, 3), 3, 32, jax.nn.relu), sn.Conv((3, 3), 32, 64, jax.nn.relu)
-    return sn.Chain(first, sn.MaxPool(2), second, sn.MaxPool(2), sn.flatten, sn.Dense(6 * 6 * 64, 10))
+def normalised(size: int, n_in: int, n_out: int, groups: int = 1) -> list[sn.Module]:
+    return [sn.Conv((size, size), n_in, n_out, bias=False, padding=size // 2, groups=groups), sn.BatchNorm(n_out, relu)]
+
+
+def stack(rng: np.random.Generator, channels: int, length: int) -> sn.Chain:
+    narrow = between(rng, 16, 64, 8)
+    wide = 2 * narrow
+    fine = normalised(3, channels, narrow) + normalised(3, narrow, narrow)
+    coarse = normalised(3, narrow, wide) + normalised(3, wide, wide)
+    return sn.Chain(*fine, sn.MaxPool(2), *coarse, sn.GlobalMeanPool(), sn.flatten, sn.Dense(wide, CLASSES))
+
+
+def depthwise(rng: np.random.Generator, channels: int, length: int) -> sn.Chain:
+    narrow = between(rng, 16, 64, 8)
+    wide = 2 * narrow
+    layers = normalised(3, channels, narrow)
+    for n_in in (narrow, wide):
+        layers += normalised(3, n_in, n_in, groups=n_in) + normalised(1, n_in, wide)
+    return sn.Chain(*layers, sn.GlobalMeanPool(), sn.flatten, sn.Dense(wide, CLASSES))
+
+
+def autoencoder(rng: np.random.Generator, channels: int, length: int) -> sn.Chain:
+    narrow, halving = between(rng, 16, 64, 8), {"stride": 2, "padding": 1}
+    return sn.Chain(
+        sn.Conv((4, 4), channels, narrow, relu, **halving),
+        sn.Conv((4, 4), narrow, 2 * narrow, relu, **halving),
+        sn.ConvTranspose((4, 4), 2 * narrow, narrow, relu, **halving),
+        sn.ConvTranspose((4, 4), narrow, channels, **halving),
+    )
 
 
 def loss(model: Callable[[jax.Array], jax.Array], x: jax.Array, labels: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(model(x), labels).mean()
+    y = model(x)
+    if y.shape == x.shape:
+        return jnp.mean((y - x) ** 2)
+    return optax.softmax_cross_entropy_with_integer_labels(y, labels).mean()
 
 
-def in_equinox(layer: object) -> list[eqx.Module]:
-    """The same layer with the same weights, for one image with its channels first."""
-    key = jax.random.key(0)
-    if isinstance(layer, sn.Conv):
-        twin = eqx.nn.Conv2d(*layer.weight.shape[2:], 3, use_bias=layer.bias is not None, key=key)
-        twin = eqx.tree_at(
-            lambda m: m.weight, jax.tree.map(jnp.zeros_like, twin), layer.weight.value.transpose(3, 2, 0, 1)
-        )
-        return [twin, *([eqx.nn.Lambda(jax.nn.relu)] if layer.activation else [])]
-    if isinstance(layer, sn.Dense):
-        twin = jax.tree.map(jnp.zeros_like, eqx.nn.Linear(*layer.weight.shape, key=key))
-        return [eqx.tree_at(lambda m: m.weight, twin, layer.weight.value.T)]
-    if isinstance(layer, sn.MaxPool):
-        return [eqx.nn.MaxPool2d(2, 2)]
-    if isinstance(layer, sn.GlobalMaxPool):
-        return [eqx.nn.Lambda(lambda x: x.max((1, 2), keepdims=True))]
-    return [eqx.nn.Lambda(lambda x: x.transpose(1, 2, 0).ravel())]
-
-
-class FlattenChannelsLast(torch.nn.Module):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x.permute(0, 2, 3, 1).flatten(1)
-
-
-def in_torch(layer: object) -> list[torch.nn.Module]:
+def in_torch(layer: Any) -> list[Any]:
     """The same layer with the same weights."""
+    nn = torch.nn
     if isinstance(layer, sn.MaxPool):
-        return [torch.nn.MaxPool2d(2)]
-    if isinstance(layer, sn.GlobalMaxPool):
-        return [torch.nn.AdaptiveMaxPool2d(1)]
-    if not isinstance(layer, sn.Conv | sn.Dense):
-        return [FlattenChannelsLast()]
-    if isinstance(layer, sn.Conv):
-        twin = torch.nn.Conv2d(*layer.weight.shape[2:], 3, bias=layer.bias is not None)
-        twin.weight.data = peers.tensor(layer.weight.transpose(3, 2, 0, 1)).contiguous()
+        return [nn.MaxPool2d(layer.size)]
+    if isinstance(layer, sn.GlobalMeanPool):
+        return [nn.AdaptiveAvgPool2d(1)]
+    if layer is sn.flatten:
+        flatten = nn.Module()
+        flatten.forward = lambda x: x.permute(0, 2, 3, 1).flatten(1)
+        return [flatten]
+    if isinstance(layer, sn.BatchNorm):
+        twin, weight = nn.BatchNorm2d(*layer.shape), layer.weight
+    elif isinstance(layer, sn.Dense):
+        twin, weight = nn.Linear(*layer.weight.shape), layer.weight.T
     else:
-        twin = torch.nn.Linear(*layer.weight.shape)
-        twin.weight.data = peers.tensor(layer.weight.T).contiguous()
+        size, _, n_in, n_out = layer.weight.shape
+        kind, order = (nn.Conv2d, (3, 2, 0, 1)) if isinstance(layer, sn.Conv) else (nn.ConvTranspose2d, (2, 3, 0, 1))
+        options = {"groups": layer.groups, "bias": layer.bias is not None}
+        padding = 0 if layer.padding == "valid" else layer.padding[0][0]
+        twin = kind(n_in * layer.groups, n_out, size, layer.stride, padding, **options)
+        weight = layer.weight.transpose(*order)
+    twin.weight.data = peers.tensor(weight).contiguous()
     if layer.bias is not None:
         twin.bias.data = peers.tensor(layer.bias)
-    return [twin, *([torch.nn.ReLU(inplace=True)] if layer.activation else [])]
+    return [twin, *([nn.ReLU(inplace=True)] if layer.activation else [])]
 
 
-def compare(title: str, build: Callable[[], sn.Chain]) -> None:
-    """Time one network's step in Sennit, PyTorch and Equinox, once all three are seen to train alike."""
-    model = build()
-    rng = np.random.default_rng(0)
-    x = jnp.asarray(rng.normal(size=(64, 32, 32, 3)), jnp.float32)
-    labels = jnp.asarray(rng.integers(10, size=64))
+def torch_step(model: sn.Chain, x: jax.Array, labels: jax.Array) -> peers.Stepper:
     twin = torch.nn.Sequential(*(part for layer in model for part in in_torch(layer)))
-    twin = twin.to(memory_format=torch.channels_last)
-    sequential = eqx.nn.Sequential([part for layer in model for part in in_equinox(layer)])
-    steppers = {
-        "Sennit Trainer.step": peers.sennit_step(loss, model, x, labels),
-        "PyTorch, channels last": peers.torch_step(
-            lambda x, labels: torch.nn.functional.cross_entropy(twin(x), labels),
-            twin.parameters(),
-            peers.tensor(x).permute(0, 3, 1, 2),
-            peers.tensor(labels).long(),
-        ),
-        "Equinox": peers.equinox_step(
-            lambda m, *batch: loss(jax.vmap(m), *batch), sequential, x.transpose(0, 3, 1, 2), labels
-        ),
-    }
-    race(f"S5. Adam step, 64 images of 32×32×3: {title}", steppers, peers.same_training(steppers), calls=10, rounds=11)
+    twin = twin.to(peers.tensor(x).device, memory_format=torch.channels_last)
 
-    clock: list[float] = []
-    every = sn.Callback(lambda _: clock.append(time.perf_counter()), every=10)
-    sn.train(loss, model, [(x, labels)] * 100, optax.adam(peers.RATE), callbacks=[every])
-    print(f"  {'Sennit train, per step':34}{show(np.median(np.diff(clock)) / 10):>10}")
+    def torch_loss(x: Any, labels: Any) -> Any:
+        y = twin(x)
+        if y.shape == x.shape:
+            return torch.nn.functional.mse_loss(y, x)
+        return torch.nn.functional.cross_entropy(y, labels)
+
+    batch = peers.tensor(x).permute(0, 3, 1, 2), peers.tensor(labels).long()
+    return peers.torch_step(torch_loss, twin.parameters(), *batch)
 
 
-PARTS = {
-    "one": functools.partial(compare, "conv 3→64, global max pool, dense", one_convolution),
-    "two": functools.partial(compare, "conv 3→32, pool, conv 32→64, pool, dense", two_convolutions),
-}
+def compare(rng: np.random.Generator, build: Callable[..., sn.Chain]) -> dict[str, float]:
+    batch, length, channels = between(rng, 16, 64, 8), between(rng, 28, 64, 4), int(rng.choice([1, 3]))
+    model = build(rng, channels, length)
+    values = np.random.default_rng(0)
+    x = jnp.asarray(values.normal(size=(batch, length, length, channels)), jnp.float32)
+    labels = jnp.asarray(values.integers(CLASSES, size=batch))
+    steppers = {"Sennit Trainer.step": peers.sennit_step(loss, model, x, labels)}
+    if torch:
+        steppers["PyTorch, channels last"] = torch_step(model, x, labels)
+    widths = [layer.weight.shape[-1] for layer in model if isinstance(layer, sn.Conv | sn.ConvTranspose)]
+    title = f"S5. Adam step, {build.__name__} with {widths} channels, {batch} images of {length}×{length}×{channels}"
+    return race(title, steppers, peers.same_training(steppers), rounds=5)
+
+
+def family(cases_of_each: int = 2) -> None:
+    rng = generator()
+    races = [compare(rng, build) for build in (lenet, stack, autoencoder, depthwise) for _ in range(cases_of_each)]
+    summarise("S5. Time over Sennit's", races)
+
+
+PARTS = {"steps": family}

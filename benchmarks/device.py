@@ -24,7 +24,7 @@ def tied_step(width: int, batch: int) -> None:
         "Sennit Trainer.step": peers.sennit_step(lambda m, x: jnp.mean((m(x) - x) ** 2), model, x),
         "hand-written JAX, donated": peers.jax_step(by_hand, encoder.weight.value, x),
     }
-    race(f"Tied autoencoder {width} → {2 * width}, batch {batch}", steppers, peers.same_training(steppers), calls=20)
+    race(f"Tied autoencoder {width} → {2 * width}, batch {batch}", steppers, peers.same_training(steppers))
 
 
 def top_k_step(width: int, batch: int, k: int = 32) -> None:
@@ -45,7 +45,7 @@ def top_k_step(width: int, batch: int, k: int = 32) -> None:
         "hand-written JAX, dense": peers.jax_step(by_hand, weights, x),
     }
     title = f"Top-k autoencoder {width} → {16 * width:,}, k = {k}, batch {batch}"
-    race(title, steppers, peers.same_training(steppers), calls=5)
+    race(title, steppers, peers.same_training(steppers))
 
 
 def lasso(width: int, batch: int, lam: float = 0.5) -> None:

@@ -1,58 +1,57 @@
 """Flattening a model and rebuilding it."""
 
+import itertools
 from typing import Any
 
 import jax
 import numpy as np
-import torch
 from jax.flatten_util import ravel_pytree
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import sennit as sn
 from benchmarks import peers
+from benchmarks.families import between, generator, optional, summarise
 from benchmarks.timing import race
 
+torch = optional("torch")
 
-def compare(layers: int, width: int) -> tuple[dict[str, float], dict[str, float]]:
-    rng = np.random.default_rng(0)
-    weights = [sn.Param(rng.normal(size=(99, width))) for _ in range(layers)]
-    model = sn.Chain(*map(sn.Dense.from_weights, weights))
-    tree = jax.tree.leaves(model)
-    parameters = [torch.nn.Parameter(peers.tensor(leaf)) for leaf in tree]
-    expected = np.concatenate([np.ravel(leaf) for leaf in tree])
-    title = f"{len(tree):,} leaves, {expected.size:,} parameters"
+
+def round_trip(rng: np.random.Generator, leaves: int, parameters: int) -> dict[str, float]:
+    """Dense layers of several widths. `ravel_pytree` gets their arrays in a plain list, which it walks fastest."""
+    layers = leaves // 2
+    widths = np.maximum(1, rng.uniform(0.5, 1.5, layers + 1) * (parameters / layers) ** 0.5).astype(int)
+    model = sn.Chain(*(sn.Dense.from_weights(sn.Param(rng.normal(size=shape))) for shape in itertools.pairwise(widths)))
+    arrays = jax.tree.leaves(model)
+    expected = np.concatenate(arrays, axis=None)
+
+    def there_and_back(flatten: Any, tree: Any) -> tuple[Any, Any]:
+        vector, rebuild = flatten(tree)
+        return vector, rebuild(vector)
 
     def check(results: dict[str, Any]) -> None:
-        for result in results.values():
-            leaves = [
-                getattr(leaf, "data", leaf) if torch.is_tensor(leaf) else leaf for leaf in jax.tree.leaves(result)
-            ]
-            joined = np.concatenate([np.ravel(leaf.cpu() if torch.is_tensor(leaf) else leaf) for leaf in leaves])
-            np.testing.assert_array_equal(joined, expected)
+        for vector, rebuilt in results.values():
+            np.testing.assert_array_equal(vector, expected)
+            np.testing.assert_array_equal(np.concatenate(jax.tree.leaves(rebuilt), axis=None), expected)
 
-    flatten = {
-        "Sennit destructure": lambda: sn.destructure(model)[0],
-        "Sennit, a plain list of arrays": lambda: sn.destructure(tree)[0],
-        "ravel_pytree": lambda: ravel_pytree(tree)[0],
-        "PyTorch parameters_to_vector": torch.no_grad()(lambda: parameters_to_vector(parameters)),
+    contenders = {
+        "Sennit destructure and rebuild": lambda: there_and_back(sn.destructure, model),
+        "ravel_pytree": lambda: there_and_back(ravel_pytree, arrays),
     }
-    flattening = race(f"S4. Model to vector: {title}", flatten, check, calls=20)
+    if torch and jax.default_backend() == "cpu":
+        tensors = list(map(peers.tensor, arrays))
 
-    (vector, rebuild), unravel, flat = sn.destructure(model), ravel_pytree(tree)[1], peers.tensor(expected)
-    rebuilds = {
-        "Sennit rebuild": lambda: rebuild(vector),
-        "ravel_pytree's unravel": lambda: unravel(vector),
-        "PyTorch vector_to_parameters": lambda: vector_to_parameters(flat, parameters) or parameters,
-    }
-    return flattening, race(f"S4. Vector to model: {title}", rebuilds, check, calls=20)
+        def in_torch() -> tuple[Any, Any]:
+            vector = torch.nn.utils.parameters_to_vector(tensors)
+            torch.nn.utils.vector_to_parameters(vector, tensors)
+            return vector, tensors
 
-
-def growth() -> None:
-    usual, more_leaves, more_of_both = compare(100, 100), compare(1000, 10), compare(1000, 100)
-    print(f"\n{'Growth in time at ten times the leaves':40}{'same parameters':>16}{'ten times those too':>22}")
-    for small, leaves, both in zip(usual, more_leaves, more_of_both):
-        for name in small:
-            print(f"  {name:38}{leaves[name] / small[name]:>16.1f}{both[name] / small[name]:>22.1f}")
+        contenders["PyTorch, in place"] = in_torch
+    return race(f"S4. To a vector and back, {len(arrays)} leaves, {expected.size:,} parameters", contenders, check)
 
 
-PARTS = {"usual": lambda: compare(100, 100), "growth": growth}
+def family(cases: int = 8) -> None:
+    rng = generator()
+    shapes = [(between(rng, 20, 500), between(rng, 10**4, 10**7)) for _ in range(cases)]
+    summarise("S4. Time over Sennit's", [round_trip(rng, *shape) for shape in shapes])
+
+
+PARTS = {"round-trip": family}

@@ -5,7 +5,6 @@ The `bm3d` package has a non-commercial licence, so it is no dependency, and tak
 
 import argparse
 import functools
-import importlib.util
 import statistics
 from collections.abc import Callable
 
@@ -14,6 +13,7 @@ import skimage.data
 from skimage.restoration import denoise_nl_means, inpaint_biharmonic
 
 import sennit as sn
+from benchmarks.families import optional
 from benchmarks.timing import race
 from sennit.data.folders import data_files
 from sennit.data.images import Images
@@ -53,8 +53,8 @@ def denoising(folder: str | None = None, timed: bool = True) -> None:
         "Sennit": sn.unsup.denoise,
         "scikit-image, non-local means": lambda x, sigma: denoise_nl_means(x, 5, 10, 0.6 * sigma, sigma=sigma),
     }
-    if importlib.util.find_spec("bm3d"):
-        methods["bm3d"] = importlib.import_module("bm3d").bm3d
+    if bm3d := optional("bm3d"):
+        methods["bm3d"] = bm3d.bm3d
     clean = photos(folder)
     for sigma in (15, 25, 50):
         rng = np.random.default_rng(0)

@@ -5,34 +5,42 @@ import itertools
 import time
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import torch
 
 import sennit as sn
 from benchmarks import peers
-from benchmarks.families import optional
+from benchmarks.families import between, generator, optional, summarise
 from benchmarks.timing import race, show
 
-nnx = optional("flax.nnx")
+torch, eqx, nnx = optional("torch"), optional("equinox"), optional("flax.nnx")
 
 
 def loss(model: Any, x: Any) -> jax.Array:
     return jnp.mean((model(x) - x) ** 2)
 
 
-def network(sizes: list[int]) -> sn.Chain:
+def network(sizes: list[int], ties: int = 0) -> sn.Chain:
+    """The last `ties` layers use the transposes of the first ones' weights, in reverse order."""
     activations = [jnp.tanh] * (len(sizes) - 2) + [None]
-    return sn.Chain(*(sn.Dense(a, b, f) for (a, b), f in zip(itertools.pairwise(sizes), activations)))
+    layers = [sn.Dense(a, b, f) for (a, b), f in zip(itertools.pairwise(sizes), activations)]
+    for first in range(ties):
+        layers[-1 - first] = sn.Dense.from_weights(layers[first].weight.T, activation=activations[-1 - first])
+    return sn.Chain(*layers)
 
 
-def by_hand(weights: list[Any], x: jax.Array) -> jax.Array:
-    for weight, bias in weights[:-1]:
-        x = jnp.tanh(x @ weight + bias)
-    return x @ weights[-1][0] + weights[-1][1]
+def step_by_hand(model: sn.Chain, ties: int, x: jax.Array) -> peers.Stepper:
+    def forward(parameters: tuple[list[jax.Array], list[jax.Array]], x: jax.Array) -> jax.Array:
+        weights, biases = parameters
+        weights = weights + [weight.T for weight in reversed(weights[:ties])]
+        for weight, bias in zip(weights[:-1], biases):
+            x = jnp.tanh(x @ weight + bias)
+        return x @ weights[-1] + biases[-1]
+
+    parameters = [layer.weight.value for layer in model][: len(model) - ties], [layer.bias.value for layer in model]
+    return peers.jax_step(lambda parameters, x: loss(functools.partial(forward, parameters), x), parameters, x)
 
 
 def in_equinox(model: sn.Chain) -> Any:
@@ -62,7 +70,7 @@ def nnx_step(model: Any, *batch: Any) -> peers.Stepper:
     )
 
 
-def in_torch(model: sn.Chain) -> torch.nn.Module:
+def in_torch(model: sn.Chain) -> Any:
     layers = []
     for layer in model:
         linear = torch.nn.Linear(*layer.weight.shape)
@@ -71,52 +79,79 @@ def in_torch(model: sn.Chain) -> torch.nn.Module:
     return torch.nn.Sequential(*layers[:-1])
 
 
-def adam_step(title: str, sizes: list[int], batch_size: int, calls: int) -> None:
-    model, x = network(sizes), jax.random.normal(jax.random.key(0), (batch_size, sizes[0]))
-    weights, twin = [(layer.weight.value, layer.bias.value) for layer in model], in_torch(model)
-    steppers = {
-        "Sennit Trainer.step": peers.sennit_step(loss, model, x),
-        "hand-written JAX, donated": peers.jax_step(lambda w, x: loss(functools.partial(by_hand, w), x), weights, x),
-        "Equinox filter_jit": peers.equinox_step(lambda m, x: loss(jax.vmap(m), x), in_equinox(model), x),
-        "PyTorch, fused Adam": peers.torch_step(
-            lambda x: torch.nn.functional.mse_loss(twin(x), x), twin.parameters(), peers.tensor(x)
-        ),
-    }
-    if nnx:
-        steppers["Flax NNX, split once"] = nnx_step(in_nnx(model), x)
-    race(title, steppers, peers.same_training(steppers), calls=calls, rounds=15)
+def mlps(cases: int = 12) -> None:
+    """Every second one is tied."""
+    rng, races = generator(), []
+    for case in range(cases):
+        depth, width, batch = between(rng, 2, 50), between(rng, 16, 1024), between(rng, 8, 128)
+        ties = depth // 2 * (case % 2)
+        model, x = network([width] * (depth + 1), ties), jax.random.normal(jax.random.key(0), (batch, width))
+        steppers = {
+            "Sennit Trainer.step": peers.sennit_step(loss, model, x),
+            "hand-written JAX, donated": step_by_hand(model, ties, x),
+        }
+        title = f"S1. Adam step, {depth} layers of {width}, {ties} of them tied, batch {batch}"
+        races.append(race(title, steppers, peers.same_training(steppers)))
+    summarise("S1. Time over Sennit's", races)
 
 
-def whole_run(steps: int = 5000) -> None:
-    """Each call of `train` compiles, so both are timed from the end of a first epoch to the end of a second."""
-    model, data = network([10, 5, 10]), np.random.default_rng(0).normal(size=(2 * steps, 10)).astype(np.float32)
-    clock: list[float] = []
+def autoencoders(cases: int = 4) -> None:
+    rng, races = generator(), []
+    for _ in range(cases):
+        width, hidden, batch = between(rng, 512, 1024), between(rng, 128, 512), between(rng, 64, 256)
+        model, x = network([width, hidden, width]), jax.random.normal(jax.random.key(0), (batch, width))
+        steppers = {
+            "Sennit Trainer.step": peers.sennit_step(loss, model, x),
+            "hand-written JAX, donated": step_by_hand(model, 0, x),
+        }
+        if torch:
+            steppers["PyTorch, fused Adam"] = torch_step(model, itertools.repeat(peers.tensor(x)))
+        if eqx:
+            steppers["Equinox filter_jit"] = peers.equinox_step(lambda m, x: loss(jax.vmap(m), x), in_equinox(model), x)
+        if nnx:
+            steppers["Flax NNX, split once"] = nnx_step(in_nnx(model), x)
+        title = f"S3. Adam step, autoencoder {width}-{hidden}-{width}, batch {batch}"
+        races.append(race(title, steppers, peers.same_training(steppers)))
+    summarise("S3. Time over Sennit's", races)
 
-    def tick(*_: Any) -> None:
+
+def torch_step(model: sn.Chain, batches: Any) -> peers.Stepper:
+    twin = in_torch(model)
+    return peers.torch_step(lambda: torch.nn.functional.mse_loss(twin(x := next(batches)), x), twin.parameters())
+
+
+def whole_run(sizes: list[int], batch: int, steps: int = 2000, rounds: int = 5) -> dict[str, float]:
+    """Each call of `train` compiles, so only the epochs after the first are timed."""
+    model, data = network(sizes), np.random.default_rng(0).normal(size=(batch * steps, sizes[0])).astype(np.float32)
+    times: dict[str, list[float]] = {"Sennit train": []}
+    their_step = torch_step(model, itertools.cycle(peers.tensor(data).split(batch))) if torch else None
+    their_losses, clock = [], [time.perf_counter()]
+
+    def lap(name: str) -> None:
         clock.append(time.perf_counter())
+        times.setdefault(name, []).append((clock[-1] - clock[-2]) / steps)
 
-    def with_sennit() -> float:
-        loader, each_epoch = sn.DataLoader(data, batch_size=2), sn.Callback(tick, every="epoch")
-        return sn.train(loss, model, loader, optax.adam(peers.RATE), epochs=2, callbacks=[each_epoch]).loss
+    def after_epoch(_: Any) -> None:
+        lap("Sennit train")
+        if their_step:
+            their_losses.append(float([their_step() for _ in range(steps)][-1]))
+            lap("PyTorch, fused Adam")
 
-    def with_torch() -> float:
-        twin, batches = in_torch(model), itertools.cycle(peers.tensor(data).split(2))
-        step = peers.torch_step(lambda: torch.nn.functional.mse_loss(twin(x := next(batches)), x), twin.parameters())
-        for _ in range(2):
-            last = float([step() for _ in range(steps)][-1])
-            tick()
-        return last
-
-    for _ in range(5):
-        np.testing.assert_allclose(with_sennit(), with_torch(), rtol=0.02)
-    ours, theirs = np.median(np.diff(clock)[::2].reshape(-1, 2), axis=0) / steps
-    print(f"\nS2. `train` on arrays in memory, MLP 10-5-10, batch 2, per step\n  {'Sennit train':34}{show(ours):>10}")
-    print(f"  {'PyTorch, fused Adam':34}{show(theirs):>10}{theirs / ours:>9.2f}")
+    loader, callbacks = sn.DataLoader(data, batch_size=batch), [sn.Callback(after_epoch, every="epoch")]
+    result = sn.train(loss, model, loader, optax.adam(peers.RATE), epochs=1 + rounds, callbacks=callbacks)
+    if their_step:
+        np.testing.assert_allclose(result.losses[steps - 1], their_losses[0], rtol=0.02)
+    medians = {name: float(np.median(laps[1:])) for name, laps in times.items()}
+    print(f"\nS2. `train` on arrays in memory, MLP {'-'.join(map(str, sizes))}, batch {batch}, per step")
+    for name, median in medians.items():
+        print(f"  {name:34}{show(median):>10}")
+    return medians
 
 
-PARTS = {
-    "tiny": lambda: adam_step("S1. Adam step, MLP 10-5-10, batch 2", [10, 5, 10], 2, 500),
-    "deep": lambda: adam_step("S1. Adam step, 50 layers of 32, batch 32", [32] * 51, 32, 40),
-    "train": whole_run,
-    "wide": lambda: adam_step("S3. Adam step, autoencoder 784-256-784, batch 128", [784, 256, 784], 128, 40),
-}
+def whole_runs(cases: int = 4) -> None:
+    rng = generator()
+    shapes = [(between(rng, 8, 32), between(rng, 4, 32), between(rng, 2, 16)) for _ in range(cases)]
+    summarise("S2. Time over Sennit's", [whole_run([width, hidden, width], batch) for width, hidden, batch in shapes])
+
+
+PARTS = {"mlps": mlps, "train": whole_runs, "autoencoders": autoencoders}

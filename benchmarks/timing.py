@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 # Thread pools spin for a while after their work is done, which would slow the next contender.
-_COOL_DOWN = 0.15
+_COOL_DOWN = 0.1
+_SECONDS_A_ROUND = 0.1
 
 
 def timed(function: Callable[[], Any], calls: int = 1) -> tuple[float, Any]:
@@ -25,22 +26,21 @@ def race(
     contenders: dict[str, Callable[[], Any]],
     check: Callable[[dict[str, Any]], Any],
     *,
-    calls: int = 1,
     rounds: int = 7,
-    per: int = 1,
 ) -> dict[str, float]:
-    """Print each contender's median time for one of the `per` units in a call, and its ratio to the first's.
+    """Print each contender's median time for a call, and its ratio to the first's.
 
     `check` gets every contender's first result before anything is timed, and may return a note for each.
     """
     first = {name: timed(function) for name, function in contenders.items()}
     notes = check({name: result for name, (_, result) in first.items()}) or {}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
+    for _ in range(1 + rounds):  # The first finds out how many calls fill a round.
         for name, function in contenders.items():
             time.sleep(_COOL_DOWN)
-            samples[name].append(timed(function, calls)[0] / per)
-    medians = {name: statistics.median(times) for name, times in samples.items()}
+            latest = samples[name][-1] if samples[name] else first[name][0]
+            samples[name].append(timed(function, max(1, round(_SECONDS_A_ROUND / latest)))[0])
+    medians = {name: statistics.median(times[1:]) for name, times in samples.items()}
     ours = next(iter(medians.values()))
     print(f"\n{title}\n  {'':34}{'median':>10}{'÷ first':>9}{'first call':>12}")
     for name, median in medians.items():

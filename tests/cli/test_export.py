@@ -49,6 +49,14 @@ def test_exported_weights_take_raw_rows(sennit, name, format, n_out, tmp_path):
     )
 
 
+@pytest.mark.parametrize("format", ["sparsify", "saelens"])
+def test_a_peers_folder_is_inspected(sennit, format, tmp_path):
+    unsup.save_sae(tmp_path / "sae", MODELS["topk"][0](), format)
+    status, text = sennit("inspect", tmp_path / "sae")
+    assert status == 0
+    assert "TopK" in text
+
+
 def test_a_model_of_images_is_refused(sennit, tmp_path):
     preprocess = unsup.Preprocessor((2, 2, 1), unsup.PatchNorm(0.1), None, unsup.Standardize(None, sn.State(1.0)))
     sn.save(tmp_path / "model.safetensors", unsup.Pipeline(preprocess, MODELS["topk"][0]()))

@@ -7,15 +7,21 @@ from safetensors import SafetensorError, safe_open
 from typer import Argument
 
 from sennit.cli.messages import show
+from sennit.cli.models import is_foreign
 from sennit.cli.runs import model_file
 from sennit.core.summary import describe
+from sennit.core.traversal import flatten
 from sennit.data.readers.safetensors import DTYPES
 from sennit.files.container import interpreting, read_file
 from sennit.files.encoding import decode
+from sennit.unsup.models.exchange import load_sae
 
 
 def inspect(model: Annotated[Path, Argument(help="A model file or a checkpoint, or the folder of a run.")]) -> None:
     """Show a model's layers, shapes and ties."""
+    if model.is_dir() and is_foreign(model):
+        show(describe(flatten(load_sae(model))).split("\n"))
+        return
     path = model_file(model)
     show(_foreign_tensors(path) or _structure(path))
 

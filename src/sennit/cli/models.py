@@ -14,9 +14,8 @@ from sennit.unsup.preprocessing.affine import Standardize
 
 def open_model(path: Path) -> tuple[Pipeline, Path]:
     """The model behind its preprocessing, of which another library's has none, and where it was found."""
-    file = runs.model_file(path)
-    is_foreign = path.name in folders.FILES or (path.is_dir() and not file.exists() and folders.has_any(path))
-    if not is_foreign:
+    if not is_foreign(path):
+        file = runs.model_file(path)
         return testmode(runs.load_pipeline(file)), file
     folder = path.parent if path.is_file() else path
     weights = folders.read_folder(folder)
@@ -26,10 +25,17 @@ def open_model(path: Path) -> tuple[Pipeline, Path]:
     return Pipeline(preprocess, model), folder
 
 
+def is_foreign(path: Path) -> bool:
+    """Whether this is a folder of SAELens or sparsify, or one of its files."""
+    if path.is_dir():
+        return not runs.model_file(path).exists() and folders.has_any(path)
+    return path.name in folders.FILES
+
+
 def files_of_models(folder: Path) -> list[str]:
     """The names in a folder that are a model's, and so are not data even if they lie among it."""
-    is_foreign = (folder / folders.SETTINGS).is_file()
-    return [*runs.files_of_run(folder), *((*folders.FILES, "sparsity.safetensors") if is_foreign else ())]
+    has_settings = (folder / folders.SETTINGS).is_file()
+    return [*runs.files_of_run(folder), *((*folders.FILES, "sparsity.safetensors") if has_settings else ())]
 
 
 def _unchanged(width: int) -> Preprocessor:

@@ -33,7 +33,7 @@ def _compute(first: Array, second: Array, task: Correlation) -> Array:
     first, second = jnp.asarray(first, dtype), jnp.asarray(second, dtype)
     if any(map(_has_special_type, (first, second))):
         return by_transposition(first, second, task)
-    return _correlation.bind(first, second, task=task, precision=jax.config.jax_default_matmul_precision)
+    return _correlation.bind(first, second, task=task, precision=jax.default_matmul_precision.value)
 
 
 def _has_special_type(array: Array) -> bool:

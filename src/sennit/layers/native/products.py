@@ -100,10 +100,10 @@ def _multiply(
         address = code.moved(pointers[side], offset)
         return code.load(address, lanes) if lanes else code.broadcast(address)
 
-    def operands(entry: _Sum) -> list[Value]:
-        return [operand(side, entry.place[side], vector_steps[side] * min(entry.lanes, most_lanes)) for side in (0, 1)]
+    def factor(entry: _Sum, side: int) -> Value:
+        return operand(side, entry.place[side], vector_steps[side] * min(entry.lanes, most_lanes))
 
-    return [code.multiply_add(*operands(entry), total=total) for entry, total in zip(sums, totals)]
+    return [code.multiply_add(factor(entry, 0), factor(entry, 1), total) for entry, total in zip(sums, totals)]
 
 
 def _moved(code: Code, pointers: Pointers, steps: Steps, block: int, index: Value) -> Pointers:

@@ -1,47 +1,79 @@
 """A `TrainState` as the list of buffers that a compiled step is handed."""
 
+import collections
+import itertools
+from typing import Any
+
 import jax
-import numpy as np
 
 from sennit.core.packing import join_arrays, split_vector
 from sennit.core.types import PyTree
 from sennit.training.state import TrainState
+from sennit.training.trainables import Trainables
 
 Buffers = list[jax.Array]
 
-# Handing a buffer to XLA costs more than the arithmetic of a model this small, so its arrays share one.
-_JOINED_ARRAYS, _JOINED_VALUES = 33, 4096
+# Up to this size, copying an array in and out of a bundle costs less than a buffer and a few loops of its own.
+_SMALL = 1 << 14
 
 
 class Packing:
-    """Each array is a buffer of its own, except that those of a small state share one for each dtype.
+    """The small trained arrays share one buffer, and so does each of their moments. Other arrays have one each.
 
     Attributes:
         specs: The state's shapes and dtypes.
-        joins: Whether arrays share buffers.
+        bundled: The slots of the arrays that share a buffer.
     """
 
-    def __init__(self, state: TrainState, *, may_join: bool) -> None:
+    def __init__(self, state: TrainState, trained: Trainables, *, may_bundle: bool) -> None:
         leaves, self._structure = jax.tree.flatten(state)
         self._shapes = [leaf.shape for leaf in leaves]
         self.specs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state)
-        is_small = len(leaves) <= _JOINED_ARRAYS and sum(leaf.size for leaf in leaves) <= _JOINED_VALUES
-        are_plain = all(len(leaf.devices()) == 1 and isinstance(leaf.dtype, np.dtype) for leaf in leaves)
-        self.joins = may_join and is_small and are_plain
-        dtypes = dict.fromkeys(leaf.dtype for leaf in leaves)
-        self._groups = [[index for index, leaf in enumerate(leaves) if leaf.dtype == dtype] for dtype in dtypes]
+        self.bundled = _small_slots(state, trained) if may_bundle else []
+        self._bundles = self._find_bundles(leaves, trained) if self.bundled else []
+        self._loose = sorted(set(range(len(leaves))).difference(*self._bundles))
+
+    def bundles(self, state: PyTree) -> list[list[jax.Array]]:
+        """The arrays of each shared buffer."""
+        leaves = jax.tree.leaves(state)
+        return [[leaves[place] for place in bundle] for bundle in self._bundles]
 
     def pack(self, state: PyTree) -> Buffers:
         leaves = jax.tree.leaves(state)
-        if not self.joins:
-            return leaves
-        return [join_arrays([leaves[index] for index in group]) for group in self._groups]
+        return [leaves[place] for place in self._loose] + list(map(join_arrays, self.bundles(leaves)))
 
     def unpack(self, buffers: Buffers) -> TrainState:
-        if not self.joins:
-            return jax.tree.unflatten(self._structure, buffers)
-        leaves: dict[int, jax.Array] = {}
-        for group, buffer in zip(self._groups, buffers):
-            shapes = tuple(self._shapes[index] for index in group)
-            leaves.update(zip(group, split_vector(buffer, shapes, (buffer.dtype,) * len(group))))
-        return jax.tree.unflatten(self._structure, [leaves[index] for index in sorted(leaves)])
+        leaves = dict(zip(self._loose, buffers))
+        for bundle, buffer in zip(self._bundles, buffers[len(self._loose) :]):
+            shapes = tuple(self._shapes[place] for place in bundle)
+            leaves.update(zip(bundle, split_vector(buffer, shapes, (buffer.dtype,) * len(bundle))))
+        return jax.tree.unflatten(self._structure, [leaves[place] for place in range(len(leaves))])
+
+    def _find_bundles(self, leaves: list[jax.Array], trained: Trainables) -> list[list[int]]:
+        """The bundled arrays' places among the leaves, and their like in each model-shaped part of the optimiser."""
+        places = jax.tree.unflatten(self._structure, range(len(leaves)))
+        like_the_model: object = jax.tree.structure(trained.tree(trained.indices))
+
+        def is_like_the_model(part: PyTree) -> bool:
+            return jax.tree.structure(part) == like_the_model
+
+        is_bundled = [slot in self.bundled for slot in trained.indices]
+        parts = filter(is_like_the_model, jax.tree.leaves(places.optimizer, is_like_the_model))
+        candidates: list[list[Any]] = [list(itertools.compress(trained.values(part), is_bundled)) for part in parts]
+        arrays = [places.arrays[slot] for slot in self.bundled]
+
+        def fits(bundle: list[int]) -> bool:
+            has_their_shapes = all(leaves[a].shape == leaves[b].shape for a, b in zip(bundle, arrays))
+            return has_their_shapes and len({leaves[place].dtype for place in bundle}) == 1
+
+        return [arrays, *filter(fits, candidates)]
+
+
+def _small_slots(state: TrainState, trained: Trainables) -> list[int]:
+    """Those of the commonest dtype, if there are several."""
+    by_dtype = collections.defaultdict(list)
+    for slot in trained.indices:
+        if state.arrays[slot].size <= _SMALL:
+            by_dtype[state.arrays[slot].dtype].append(slot)
+    slots = max(by_dtype.values(), key=len, default=[])
+    return slots if len(slots) > 1 else []

@@ -38,14 +38,15 @@ class Engine:
 
     one: Callable[..., tuple[Buffers, StepOutput]]
     many: Callable[..., tuple[Buffers, StepOutput]]
-    _may_pack = True
+    _may_bundle = True
 
     def __init__(self, step: Step, arrays: list[jax.Array]) -> None:
         self._home = self._home_of(arrays)
         state = self._start(step, arrays)
         leaves = jax.tree.leaves(state)
         self._on_cpu = all(map(is_on_cpu, leaves))
-        self._packing = Packing(state, may_join=self._may_pack)
+        is_on_one_cpu = self._on_cpu and all(len(leaf.devices()) == 1 for leaf in leaves)
+        self._packing = Packing(state, step.trained, may_bundle=self._may_bundle and is_on_one_cpu)
         self.specs: TrainState = self._packing.specs
         self.carry = self._packing.pack(state)
         self.waits = self._on_cpu and len(leaves) <= _FEW_BUFFERS and sum(a.size for a in leaves) <= _FEW_VALUES
@@ -62,8 +63,7 @@ class Engine:
 
     def read(self, select: Callable[[TrainState], Part]) -> Part:
         """A copy of one part of the state, which later steps will not touch."""
-        part = select(self._packing.unpack(self.carry))
-        return part if self._packing.joins else copied(part)
+        return copied(select(self._packing.unpack(self.carry)))
 
     def write(self, state: TrainState) -> None:
         now = self._packing.unpack(self.carry)
@@ -94,7 +94,7 @@ class Engine:
         return state._replace(workspace=step.workspace(state.arrays)) if all(map(is_on_cpu, arrays)) else state
 
     def _in_context(self, step: Step) -> Callable[..., tuple[TrainState, StepOutput]]:
-        return lambda state, *batch: step(state, *batch)
+        return functools.partial(step, packing=self._packing)
 
     def _compile(self, **options: Any) -> None:
         options["compiler_options"] = _cpu_options() if self._on_cpu else None
@@ -120,33 +120,31 @@ class Engine:
     def _many(self, carry: Buffers, stack: Batch, count: jax.Array) -> tuple[Buffers, StepOutput]:
         """The count is not static, so a run gives the same bits however it is cut into calls."""
 
-        def take_step(state: TrainState, index: int | jax.Array) -> tuple[TrainState, StepOutput]:
-            state, output = self._step(state, *jax.tree.map(lambda batches: batches[index], stack))
-            return state, output._replace(loss=widened(output.loss))
+        def take_step(carry: Buffers, index: int | jax.Array) -> tuple[Buffers, StepOutput]:
+            carry, output = self._one(carry, *jax.tree.map(lambda batches: batches[index], stack))
+            return carry, output._replace(loss=widened(output.loss))
 
-        def body(index: jax.Array, so_far: tuple[TrainState, StepOutput]) -> tuple[TrainState, StepOutput]:
-            state, outputs = so_far
-            state, output = take_step(state, index)
-            return state, jax.tree.map(lambda column, value: column.at[index].set(value), outputs, output)
+        def body(index: jax.Array, so_far: tuple[Buffers, StepOutput]) -> tuple[Buffers, StepOutput]:
+            carry, outputs = so_far
+            carry, output = take_step(carry, index)
+            return carry, jax.tree.map(lambda column, value: column.at[index].set(value), outputs, output)
 
-        state = self._packing.unpack(carry)
         room = len(jax.tree.leaves(stack)[0])
-        _, example = jax.eval_shape(take_step, state, 0)
+        _, example = jax.eval_shape(take_step, carry, 0)
         outputs = jax.tree.map(lambda value: jnp.zeros(room, value.dtype), example)
-        state, outputs = jax.lax.fori_loop(0, count, body, (state, outputs))
-        return self._packing.pack(state), outputs
+        return jax.lax.fori_loop(0, count, body, (carry, outputs))
 
 
 class SplitEngine(Engine):
     """For a model whose parts lie on different devices. Each stage is compiled, and every array stays put."""
 
-    _may_pack = False
+    _may_bundle = False
 
     def __init__(self, step: Step, arrays: list[jax.Array]) -> None:
         super().__init__(step, arrays)
 
         def one(carry: Buffers, *batch: PyTree) -> tuple[Buffers, StepOutput]:
-            state, output = step(self._packing.unpack(carry), *batch)
+            state, output = step(self._packing.unpack(carry), *batch, packing=self._packing)
             return self._packing.pack(state), output
 
         self.one = staged(one, [committed_device(array) for array in self.carry])
@@ -173,7 +171,7 @@ class SplitEngine(Engine):
 class MeshEngine(Engine):
     """Splits each batch over devices, which may belong to several processes."""
 
-    _may_pack = False
+    _may_bundle = False
 
     def __init__(self, step: Step, arrays: list[jax.Array], devices: Sequence[jax.Device], shard: bool) -> None:
         self.row = DeviceRow(devices, shard)
@@ -217,7 +215,7 @@ class MeshEngine(Engine):
     def _in_context(self, step: Step) -> Callable[..., tuple[TrainState, StepOutput]]:
         def on_mesh(state: TrainState, *batch: PyTree) -> tuple[TrainState, StepOutput]:
             with jax.sharding.use_abstract_mesh(self.row.mesh.abstract_mesh):  # For a `shard_map` in the loss.
-                return step(state, *batch)
+                return step(state, *batch, packing=self._packing)
 
         return on_mesh
 

@@ -1,10 +1,12 @@
 """Finding out whether a step has met a value that is not finite, in few passes over memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from sennit.core.packing import join_arrays
 
 # From this size on, an array's passes over memory cost more than starting them.
 LARGE = 1 << 20
@@ -26,19 +28,26 @@ class Change(NamedTuple):
     result: jax.Array
 
 
-def is_sound(changes: Sequence[Change]) -> jax.Array:
-    """Whether no change brings in NaN or infinity. A parameter may be infinite on purpose, as a mask is."""
-    small, verdicts = [], []
-    for change in changes:
+def is_sound(changes: Mapping[int, Change], bundled: Sequence[int]) -> jax.Array:
+    """Whether no change brings in NaN or infinity. A parameter may be infinite on purpose, as a mask is.
+
+    Args:
+        changes: By slot.
+        bundled: The slots whose arrays lie end to end in one buffer, so that one pass checks them all.
+    """
+    small, verdicts = {}, []
+    for slot, change in changes.items():
         is_rewritten = change.result is not change.stepped
         if change.old.size < LARGE:
-            small.append(change.result + 0 * change.step if is_rewritten else change.step)
+            small[slot] = change.result + 0 * change.step if is_rewritten else change.step
             continue
         # The sum is needed anyway, and the step would have to be stored just for this.
         verdicts.append(_is_finite_where_changed(change.stepped, change.old))
         if is_rewritten:
             verdicts.append(_is_finite(change.result))
-    return jnp.stack([are_all_finite(small), *verdicts]).all()
+    if bundled:
+        verdicts.append(_is_finite(join_arrays([small.pop(slot) for slot in bundled])))
+    return jnp.stack([are_all_finite(list(small.values())), *verdicts]).all()
 
 
 def are_all_finite(arrays: Sequence[jax.Array]) -> jax.Array:

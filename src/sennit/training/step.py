@@ -1,5 +1,6 @@
 """One training step, as a pure function from a `TrainState` and a batch to the next state."""
 
+import functools
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,6 +19,8 @@ from sennit.core.stateful import Writes, in_mode, run_for_a_step
 from sennit.core.transformations import is_differentiated
 from sennit.core.traversal import Flat, flatten, unflatten
 from sennit.core.types import PyTree
+from sennit.training.buffers import Packing
+from sennit.training.bundling import run_bundled
 from sennit.training.curvature import Curvature
 from sennit.training.guard import LARGE, Change, are_all_finite, is_sound
 from sennit.training.loss import CheckedLoss, Loss, typed_key
@@ -65,47 +68,20 @@ class Step:
         key = None if self._first_key is None else jax.random.key_data(self._first_key)
         return TrainState(arrays, optimizer, key, step=jnp.int32(0), fault=jnp.int32(Fault.NONE), workspace={})
 
-    def __call__(self, state: TrainState, *batch: PyTree) -> tuple[TrainState, StepOutput]:
-        values = self.values(state.arrays)
-
+    def __call__(self, state: TrainState, *batch: PyTree, packing: Packing) -> tuple[TrainState, StepOutput]:
         def objective(values: Arrays) -> tuple[jax.Array, tuple[StepOutput, Writes]]:
             output, writes = self._evaluate(state, values, batch)
             if not (is_differentiated(output.loss) or writes):
                 self._report_no_gradient(state, batch)
             return output.loss, (output, writes)
 
-        gradients, (output, writes) = jax.grad(objective, has_aux=True)(values)
-        # JAX's gradient of a complex parameter is the conjugate of the uphill direction.
-        uphill = self.trained.tree([gradient.conj() for gradient in gradients])
-        updates, optimizer = self.optimizer.update(
-            uphill,
-            state.optimizer,
-            self.trained.tree(values),
-            value=output.loss,
-            grad=uphill,
-            value_fn=lambda tree: self._evaluate(state, self.trained.values(tree), batch)[0].loss,
-            **self._for_curvature(state.arrays, batch),
-        )
-        if self.optimizer.skips_bad_steps(state.optimizer):
-            is_loss_bad = jnp.bool_(False)
-            writes = self._unless_spoilt(writes, state.arrays, output.loss)
-        else:
-            is_loss_bad = ~jnp.isfinite(output.loss)
-        arrays, changes = self._updated(state.arrays, values, self.trained.values(updates), writes)
-        is_update_bad = ~is_sound(list(changes.values()))
-
-        fault = jnp.where(is_update_bad, jnp.int32(Fault.UPDATE_NOT_FINITE), jnp.int32(Fault.NONE))
-        fault = jnp.where(is_loss_bad, jnp.int32(Fault.LOSS_NOT_FINITE), fault)
-        fault = jnp.where(state.fault == Fault.NONE.value, fault, state.fault)
-        is_good = fault == Fault.NONE.value
-        new_state = state._replace(
-            arrays=[old if new is old else jax.lax.select(is_good, new, old) for new, old in zip(arrays, state.arrays)],
-            optimizer=_with_dtypes_of(optimizer, state.optimizer),
-            step=state.step + is_good.astype(jnp.int32),
-            fault=fault,
-            workspace={index: _leftovers(changes[index], len(room)) for index, room in state.workspace.items()},
-        )
-        return new_state, output._replace(loss=jnp.where(is_good, output.loss, jnp.nan))
+        gradients, (output, writes) = jax.grad(objective, has_aux=True)(self.values(state.arrays))
+        update = functools.partial(self._update, batch=batch, bundled=packing.bundled)
+        if not packing.bundled:
+            return update(state, gradients, output, writes)
+        by_slot = dict(zip(self.trained.indices, gradients))
+        bundles = [*packing.bundles(state), [by_slot[slot] for slot in packing.bundled]]
+        return run_bundled(update, (state, gradients, output, writes), bundles)
 
     def workspace(self, arrays: Arrays) -> dict[int, Arrays]:
         """Room for each large trained array's gradient and update, which XLA would otherwise allocate at every step.
@@ -128,6 +104,49 @@ class Step:
     def with_values(self, arrays: Sequence[jax.Array], values: Arrays) -> Arrays:
         indices = self.trained.indices
         return substituted(arrays, indices, [value.astype(arrays[i].dtype) for i, value in zip(indices, values)])
+
+    def _update(
+        self,
+        state: TrainState,
+        gradients: Arrays,
+        output: StepOutput,
+        writes: Writes,
+        *,
+        batch: Sequence[PyTree],
+        bundled: Sequence[int],
+    ) -> tuple[TrainState, StepOutput]:
+        values = self.values(state.arrays)
+        # JAX's gradient of a complex parameter is the conjugate of the uphill direction.
+        uphill = self.trained.tree([gradient.conj() for gradient in gradients])
+        updates, optimizer = self.optimizer.update(
+            uphill,
+            state.optimizer,
+            self.trained.tree(values),
+            value=output.loss,
+            grad=uphill,
+            value_fn=lambda tree: self._evaluate(state, self.trained.values(tree), batch)[0].loss,
+            **self._for_curvature(state.arrays, batch),
+        )
+        if self.optimizer.skips_bad_steps(state.optimizer):
+            is_loss_bad = jnp.bool_(False)
+            writes = self._unless_spoilt(writes, state.arrays, output.loss)
+        else:
+            is_loss_bad = ~jnp.isfinite(output.loss)
+        arrays, changes = self._updated(state.arrays, values, self.trained.values(updates), writes)
+        is_update_bad = ~is_sound(changes, bundled)
+
+        fault = jnp.where(is_update_bad, jnp.int32(Fault.UPDATE_NOT_FINITE), jnp.int32(Fault.NONE))
+        fault = jnp.where(is_loss_bad, jnp.int32(Fault.LOSS_NOT_FINITE), fault)
+        fault = jnp.where(state.fault == Fault.NONE.value, fault, state.fault)
+        is_good = fault == Fault.NONE.value
+        new_state = state._replace(
+            arrays=[old if new is old else jax.lax.select(is_good, new, old) for new, old in zip(arrays, state.arrays)],
+            optimizer=_with_dtypes_of(optimizer, state.optimizer),
+            step=state.step + is_good.astype(jnp.int32),
+            fault=fault,
+            workspace={index: _leftovers(changes[index], len(room)) for index, room in state.workspace.items()},
+        )
+        return new_state, output._replace(loss=jnp.where(is_good, output.loss, jnp.nan))
 
     def _evaluate(self, state: TrainState, values: Arrays, batch: Sequence[PyTree]) -> tuple[StepOutput, Writes]:
         key = None if state.key is None else jax.random.fold_in(self.key_from(state.key), state.step)

@@ -1,0 +1,76 @@
+"""Small arrays share buffers on a CPU. That must never change what an optimiser does."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import sennit as sn
+from tests.models import assert_same, normal
+
+SHAPES = {"a": (3, 4), "b": (3, 4), "bias": (4,), "scalar": (), "empty": (0, 2), "large": (130, 130)}
+LABELS = {name: "slow" if name in ("a", "bias") else "fast" for name in SHAPES}
+
+
+def coupled(updates, _):
+    """Mixes arrays of one shape, and scales by a number that only one array has."""
+    return updates | {"a": updates["a"] + updates["b"], "b": updates["b"] * updates["scalar"]}
+
+
+OPTIMIZERS = {
+    "adam": lambda: optax.adam(0.05),
+    "masked decay": lambda: optax.adamw(0.05, weight_decay=1.0, mask={name: name == "a" for name in SHAPES}),
+    "global clip": lambda: optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.5, momentum=0.9)),
+    "trust ratio": lambda: optax.lamb(0.05),
+    "two rates": lambda: optax.multi_transform({"slow": optax.sgd(0.01), "fast": optax.sgd(0.1)}, LABELS),
+    "half moments": lambda: optax.adam(0.05, mu_dtype=jnp.bfloat16),
+    "noise": lambda: optax.chain(optax.add_noise(0.1, 0.5, key=jax.random.key(0)), optax.sgd(0.1)),
+    "coupled": lambda: optax.chain(optax.stateless(coupled), optax.sgd(0.1)),
+    "accumulated": lambda: optax.MultiSteps(optax.adam(0.05), 2),
+}
+
+
+def loss(model):
+    return sum(jnp.sum(jnp.cos((1 + number) * array)) for number, array in enumerate(jax.tree.leaves(model)))
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_steps_equal_those_of_plain_optax(name):
+    model = {key: normal(*shape, seed=seed) for seed, (key, shape) in enumerate(SHAPES.items())}
+    optimizer = OPTIMIZERS[name]()
+    trainer, state = sn.Trainer(loss, model, optimizer), optimizer.init(model)
+
+    @jax.jit
+    def by_hand(model, state):
+        updates, state = optimizer.update(jax.grad(loss)(model), state, model)
+        return optax.apply_updates(model, updates), state
+
+    for _ in range(2):
+        trainer.step()
+        model, state = by_hand(model, state)
+    assert_same(trainer.model, model, rtol=1e-4, atol=1e-5)
+
+
+def test_each_array_keeps_its_dtype():
+    model = {"a": jnp.ones(2), "b": jnp.ones(3), "half": jnp.ones(2, jnp.bfloat16), "z": jnp.ones(2, jnp.complex64)}
+    trainer = sn.Trainer(lambda m: sum(a.real.astype(float).sum() for a in m.values()), model, optax.sgd(0.25))
+    trainer.step()
+    assert_same(trainer.model, jax.tree.map(lambda array: 0.75 * array, model))
+
+
+def test_a_deep_narrow_model_takes_no_more_buffers_than_a_shallow_one():
+    def count(depth):
+        model = sn.cpu(sn.Chain(*[sn.Dense(8, 8) for _ in range(depth)]))
+        return len(sn.Trainer(lambda m, x: m(x).sum(), model, optax.adam(0.1))._engine.carry)
+
+    assert count(20) == count(1)
+
+
+@pytest.mark.parametrize("spoilt", ["first", "last"])
+def test_one_bad_gradient_in_a_bundle_keeps_every_array(spoilt):
+    model = {"first": jnp.ones(2), "middle": jnp.ones(3), "last": jnp.ones(2)} | {spoilt: jnp.array([1.0, 0.0])}
+    trainer = sn.Trainer(lambda m: sum(jnp.sqrt(a).sum() for a in m.values()), model, optax.adam(0.1))
+    with pytest.raises(sn.NonFiniteError):
+        trainer.step()
+    np.testing.assert_array_equal(np.hstack(jax.tree.leaves(trainer.model)), np.hstack(jax.tree.leaves(model)))

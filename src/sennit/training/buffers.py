@@ -14,7 +14,7 @@ from sennit.training.trainables import Trainables
 Buffers = list[jax.Array]
 
 # Up to this size, copying an array in and out of a bundle costs less than a buffer and a few loops of its own.
-_SMALL = 1 << 14
+SMALL = 1 << 14
 
 
 class Packing:
@@ -73,7 +73,7 @@ def _small_slots(state: TrainState, trained: Trainables) -> list[int]:
     """Those of the commonest dtype, if there are several."""
     by_dtype = collections.defaultdict(list)
     for slot in trained.indices:
-        if state.arrays[slot].size <= _SMALL:
+        if state.arrays[slot].size <= SMALL:
             by_dtype[state.arrays[slot].dtype].append(slot)
     slots = max(by_dtype.values(), key=len, default=[])
     return slots if len(slots) > 1 else []

@@ -19,8 +19,10 @@ from sennit.training.batches import Batch, Gather, as_input
 from sennit.training.buffers import Buffers, Packing
 from sennit.training.state import StepOutput, TrainState
 from sennit.training.step import Step
+from sennit.training.workspace import unwritten, workspace_for
 
 Part = TypeVar("Part")
+Run = Callable[..., tuple[Buffers, StepOutput]]
 
 # For a model this small, the CPU gains nothing by starting one step before the last has ended.
 _FEW_BUFFERS, _FEW_VALUES = 65, 200_000
@@ -30,25 +32,26 @@ class Engine:
     """Runs a step on one device, or in the sharding that the model came with.
 
     Attributes:
-        carry: The buffers of the `TrainState`, which every step donates.
+        carry: The buffers of the `TrainState`, and then those of the workspace. Every step donates them.
         one: `(carry, *batch) -> (carry, output)`, compiled.
         many: `(carry, stack of batches, count) -> (carry, outputs)`, compiled.
         waits: Whether the trainer should wait for each step to end.
     """
 
-    one: Callable[..., tuple[Buffers, StepOutput]]
-    many: Callable[..., tuple[Buffers, StepOutput]]
-    _may_bundle = True
+    one: Run
+    many: Run
+    _spans_devices = False
 
     def __init__(self, step: Step, arrays: list[jax.Array]) -> None:
         self._home = self._home_of(arrays)
         state = self._start(step, arrays)
         leaves = jax.tree.leaves(state)
         self._on_cpu = all(map(is_on_cpu, leaves))
-        is_on_one_cpu = self._on_cpu and all(len(leaf.devices()) == 1 for leaf in leaves)
-        self._packing = Packing(state, step.trained, may_bundle=self._may_bundle and is_on_one_cpu)
+        self._is_on_one_cpu = self._on_cpu and not self._spans_devices and _are_whole(leaves)
+        self._packing = Packing(state, step.trained, may_bundle=self._is_on_one_cpu)
         self.specs: TrainState = self._packing.specs
         self.carry = self._packing.pack(state)
+        self._state_buffers = len(self.carry)
         self.waits = self._on_cpu and len(leaves) <= _FEW_BUFFERS and sum(a.size for a in leaves) <= _FEW_VALUES
         # A step that is waited for has done with its NumPy batch before the caller can change that.
         self._ready_types = {type(leaves[0]), np.ndarray} if self.waits else {type(leaves[0])}
@@ -66,10 +69,19 @@ class Engine:
         return copied(select(self._packing.unpack(self.carry)))
 
     def write(self, state: TrainState) -> None:
-        now = self._packing.unpack(self.carry)
-        current, state = jax.tree.leaves(now), state._replace(workspace=now.workspace)
+        current = jax.tree.leaves(self._packing.unpack(self.carry))
         homes = [array.sharding if array.committed else None for array in current]
-        self.carry = self._packing.pack(list(map(copied, jax.tree.leaves(state), homes)))
+        self.carry[: self._state_buffers] = self._packing.pack(list(map(copied, jax.tree.leaves(state), homes)))
+
+    def reserve_workspace(self, batch: Batch) -> None:
+        """Keep memory for the intermediate results of steps on batches like this one."""
+        if self._is_on_one_cpu and _are_whole(batch):
+            self.carry[self._state_buffers :] = workspace_for(self._trace(batch).jaxpr, self.carry)
+
+    def release_workspace(self) -> None:
+        """Give its memory back until the next step, by swapping it for buffers that have never been touched."""
+        state, workspace = self.carry[: self._state_buffers], self.carry[self._state_buffers :]
+        self.carry = state + unwritten(workspace, after=state)
 
     def operations(self, batch: Batch) -> list[JaxprEqn]:
         """What a step on this batch does."""
@@ -90,16 +102,22 @@ class Engine:
         return next(filter(None, map(committed_device, arrays)), None)
 
     def _start(self, step: Step, arrays: list[jax.Array]) -> TrainState:
-        state = copied(step.start(arrays), self._home)
-        return state._replace(workspace=step.workspace(state.arrays)) if all(map(is_on_cpu, arrays)) else state
+        return copied(step.start(arrays), self._home)
 
     def _in_context(self, step: Step) -> Callable[..., tuple[TrainState, StepOutput]]:
         return functools.partial(step, packing=self._packing)
 
     def _compile(self, **options: Any) -> None:
         options["compiler_options"] = _cpu_options() if self._on_cpu else None
-        self.one = jax.jit(self._one, donate_argnums=0, keep_unused=True, **options)
-        self.many = jax.jit(self._many, donate_argnums=0, **options)
+        self.one = jax.jit(self._in_workspace(self._one), donate_argnums=0, keep_unused=True, **options)
+        self.many = jax.jit(self._in_workspace(self._many), donate_argnums=0, keep_unused=True, **options)
+
+    def _in_workspace(self, run: Run) -> Run:
+        def step(carry: Buffers, *arguments: PyTree) -> tuple[Buffers, StepOutput]:
+            state, output = run(carry[: self._state_buffers], *arguments)
+            return state + unwritten(carry[self._state_buffers :], after=state), output
+
+        return step
 
     def _place_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, Gather):
@@ -138,7 +156,7 @@ class Engine:
 class SplitEngine(Engine):
     """For a model whose parts lie on different devices. Each stage is compiled, and every array stays put."""
 
-    _may_bundle = False
+    _spans_devices = True
 
     def __init__(self, step: Step, arrays: list[jax.Array]) -> None:
         super().__init__(step, arrays)
@@ -171,7 +189,7 @@ class SplitEngine(Engine):
 class MeshEngine(Engine):
     """Splits each batch over devices, which may belong to several processes."""
 
-    _may_bundle = False
+    _spans_devices = True
 
     def __init__(self, step: Step, arrays: list[jax.Array], devices: Sequence[jax.Device], shard: bool) -> None:
         self.row = DeviceRow(devices, shard)
@@ -220,9 +238,13 @@ class MeshEngine(Engine):
         return on_mesh
 
 
+def _are_whole(arrays: PyTree) -> bool:
+    return all(len(leaf.devices()) == 1 for leaf in jax.tree.leaves(arrays) if isinstance(leaf, jax.Array))
+
+
 @functools.cache
 def _cpu_options() -> dict[str, bool] | None:
-    """Schedule for memory, not concurrency: glibc maps a workspace of over 32 MiB afresh for every step.
+    """Schedule for memory, not concurrency, so that a step holds few intermediate results at once.
 
     XLA may withdraw a tuning option at any release, and training must not depend on it.
     """

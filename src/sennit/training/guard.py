@@ -7,25 +7,19 @@ import jax
 import jax.numpy as jnp
 
 from sennit.core.packing import join_arrays
-
-# From this size on, an array's passes over memory cost more than starting them.
-LARGE = 1 << 20
+from sennit.training.buffers import SMALL
 
 
 class Change(NamedTuple):
     """What a step does to one trained array.
 
     Attributes:
-        old: The array before the step.
         step: What the optimiser adds.
-        stepped: Their sum.
-        result: What `after_step` and the loss's own writes make of that; `stepped` itself if nothing.
+        rewritten: What `after_step` and the loss's own writes make of the sum; None if they leave it alone.
     """
 
-    old: jax.Array
     step: jax.Array
-    stepped: jax.Array
-    result: jax.Array
+    rewritten: jax.Array | None
 
 
 def is_sound(changes: Mapping[int, Change], bundled: Sequence[int]) -> jax.Array:
@@ -35,19 +29,15 @@ def is_sound(changes: Mapping[int, Change], bundled: Sequence[int]) -> jax.Array
         changes: By slot.
         bundled: The slots whose arrays lie end to end in one buffer, so that one pass checks them all.
     """
-    small, verdicts = {}, []
-    for slot, change in changes.items():
-        is_rewritten = change.result is not change.stepped
-        if change.old.size < LARGE:
-            small[slot] = change.result + 0 * change.step if is_rewritten else change.step
-            continue
-        # The sum is needed anyway, and the step would have to be stored just for this.
-        verdicts.append(_is_finite_where_changed(change.stepped, change.old))
-        if is_rewritten:
-            verdicts.append(_is_finite(change.result))
+    small, large = {}, []
+    for slot, (step, rewritten) in changes.items():
+        if step.size > SMALL:
+            large += [step] if rewritten is None else [step, rewritten]
+        else:
+            small[slot] = step if rewritten is None else rewritten + 0 * step
     if bundled:
-        verdicts.append(_is_finite(join_arrays([small.pop(slot) for slot in bundled])))
-    return jnp.stack([are_all_finite(list(small.values())), *verdicts]).all()
+        large.append(join_arrays([small.pop(slot) for slot in bundled]))
+    return jnp.stack([are_all_finite(list(small.values())), *map(_is_finite, large)]).all()
 
 
 def are_all_finite(arrays: Sequence[jax.Array]) -> jax.Array:
@@ -61,8 +51,3 @@ def are_all_finite(arrays: Sequence[jax.Array]) -> jax.Array:
 
 def _is_finite(array: jax.Array) -> jax.Array:
     return jnp.isfinite((array - array).sum())
-
-
-def _is_finite_where_changed(new: jax.Array, old: jax.Array) -> jax.Array:
-    # The quick test settles it unless there is an infinity.
-    return jax.lax.cond(_is_finite(new), lambda: jnp.bool_(True), lambda: (jnp.isfinite(new) | (new == old)).all())

@@ -128,6 +128,7 @@ def _run(progress: Progress[Any], hooks: list[Callback], last_epoch: float, last
         for hook in hooks:
             hook._at_pause(progress, stepped=progress.step > step, ended_epoch=feed.epoch > epoch)
     trainer._settle()
+    trainer._engine.release_workspace()
 
 
 def _intervals(hooks: list[Callback], steps_per_epoch: int | None) -> list[int]:

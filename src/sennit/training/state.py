@@ -24,7 +24,6 @@ class TrainState(NamedTuple):
         key: The data of the key from which each step's own key is made; None if the loss takes none.
         step: The number of steps taken.
         fault: A `Fault`. Once it is set, `arrays` and `step` no longer change.
-        workspace: By slot, arrays that a step overwrites with its largest intermediate results. Nothing reads them.
     """
 
     arrays: list[jax.Array]
@@ -32,7 +31,6 @@ class TrainState(NamedTuple):
     key: jax.Array | None
     step: jax.Array
     fault: jax.Array
-    workspace: dict[int, list[jax.Array]]
 
 
 class StepOutput(NamedTuple):

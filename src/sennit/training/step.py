@@ -22,7 +22,7 @@ from sennit.core.types import PyTree
 from sennit.training.buffers import Packing
 from sennit.training.bundling import run_bundled
 from sennit.training.curvature import Curvature
-from sennit.training.guard import LARGE, Change, are_all_finite, is_sound
+from sennit.training.guard import Change, are_all_finite, is_sound
 from sennit.training.loss import CheckedLoss, Loss, typed_key
 from sennit.training.optimizers import Optimizer
 from sennit.training.state import Fault, StepOutput, TrainState
@@ -66,7 +66,7 @@ class Step:
         # An explicit dtype drops weak typing, which would force a second compilation.
         optimizer = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), optimizer)
         key = None if self._first_key is None else jax.random.key_data(self._first_key)
-        return TrainState(arrays, optimizer, key, step=jnp.int32(0), fault=jnp.int32(Fault.NONE), workspace={})
+        return TrainState(arrays, optimizer, key, step=jnp.int32(0), fault=jnp.int32(Fault.NONE))
 
     def __call__(self, state: TrainState, *batch: PyTree, packing: Packing) -> tuple[TrainState, StepOutput]:
         def objective(values: Arrays) -> tuple[jax.Array, tuple[StepOutput, Writes]]:
@@ -82,17 +82,6 @@ class Step:
         by_slot = dict(zip(self.trained.indices, gradients))
         bundles = [*packing.bundles(state), [by_slot[slot] for slot in packing.bundled]]
         return run_bundled(update, (state, gradients, output, writes), bundles)
-
-    def workspace(self, arrays: Arrays) -> dict[int, Arrays]:
-        """Room for each large trained array's gradient and update, which XLA would otherwise allocate at every step.
-
-        On the CPU, that costs a page fault for every 4 KiB.
-        """
-        large = [index for index in self.trained.indices if arrays[index].size >= LARGE]
-        if not large:
-            return {}
-        constrained = jax.eval_shape(lambda arrays: constraint_writes(self._layout, arrays, large), arrays)
-        return {index: [jnp.zeros_like(arrays[index]) for _ in range(1 + (index in constrained))] for index in large}
 
     def key_from(self, data: jax.Array) -> jax.Array:
         """The key whose data a `TrainState` holds."""
@@ -144,7 +133,6 @@ class Step:
             optimizer=_with_dtypes_of(optimizer, state.optimizer),
             step=state.step + is_good.astype(jnp.int32),
             fault=fault,
-            workspace={index: _leftovers(changes[index], len(room)) for index, room in state.workspace.items()},
         )
         return new_state, output._replace(loss=jnp.where(is_good, output.loss, jnp.nan))
 
@@ -202,12 +190,11 @@ class Step:
         result = substituted(stepped, list(writes), list(writes.values()))
         constraints = constraint_writes(self._layout, result, set(self.trained.indices))
         result = substituted(result, list(constraints), list(constraints.values()))
-        changes = {i: Change(arrays[i], step, stepped[i], result[i]) for i, step in zip(self.trained.indices, steps)}
+        changes = {
+            i: Change(step, None if result[i] is stepped[i] else result[i])
+            for i, step in zip(self.trained.indices, steps)
+        }
         return result, changes
-
-
-def _leftovers(change: Change, count: int) -> Arrays:
-    return [change.stepped, change.result][:count]
 
 
 def _changes_to_a_mutable_tree(layout: Layout, arrays: Arrays, after: Flat) -> Writes:

@@ -188,7 +188,7 @@ class Trainer(Generic[Model]):
         if key is not None and key_data is not None:
             key_data = jax.random.key_data(typed_key(key))
         arrays = with_distinct_streams(self._layout, flat.arrays)
-        state = TrainState(arrays, leaves, key_data, np.int32(steps), np.int32(Fault.NONE), {})  # type: ignore[arg-type]
+        state = TrainState(arrays, leaves, key_data, np.int32(steps), np.int32(Fault.NONE))  # type: ignore[arg-type]
         self._engine.write(jax.tree.map(as_input, state))
         self._steps = steps
         self._fault = Fault.NONE
@@ -202,6 +202,8 @@ class Trainer(Generic[Model]):
             state = self._engine.read(lambda state: state)
             self._engine = SplitEngine(self._step, state.arrays)
             self._engine.write(state)
+        if not self._is_engine_chosen:
+            self._engine.reserve_workspace(self._engine.place(batch))
         self._is_engine_chosen = True
 
     def _can_loop(self, batch: Batch) -> bool:

@@ -15,7 +15,7 @@ Body = Callable[[Value, list[Value]], Sequence[Value] | None]
 class Code:
     """The body of a function that works on arrays of one dtype, with vectors of one length."""
 
-    def __init__(self, dtype: np.dtype, lanes: int) -> None:
+    def __init__(self, dtype: np.dtype, lanes: int = 1) -> None:
         self.lanes = lanes
         self.lines: list[str] = []
         self._bytes = dtype.itemsize

@@ -45,6 +45,12 @@ def register(code: Code, tasks: int, threads: int) -> str:
     return name
 
 
+@functools.cache
+def doing_nothing() -> str:
+    """The name of code that leaves its outputs as it finds them. Like all the code, it needs two inputs and outputs."""
+    return register(Code(np.dtype(np.float32)), tasks=0, threads=1)
+
+
 def _compiled(text: str) -> binding.ExecutionEngine:
     """The code is already as it should run, so it needs none of LLVM's optimising passes."""
     binding.initialize_native_target()

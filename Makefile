@@ -33,10 +33,16 @@ bench: $(VENV)/installed-bench
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# pip would byte-compile on one core, the packages' own tests included. A file that does not compile is no error.
+define install
+	$(BIN)/python -m pip install --quiet --no-compile --editable '$(1)'
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' $(VENV)/lib src || true
+endef
+
 $(VENV)/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(call install,.)
 	touch $@
 
 $(VENV)/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(call install,.[$*])
 	touch $@

@@ -122,6 +122,7 @@ def _atom_weights(problem: Problem, real: type[np.floating]) -> np.ndarray:
 def _on_gram(problem: Problem, start: np.ndarray | None, settings: _Settings) -> np.ndarray:
     """The codes are scaled so that the Gram matrix, with β added to its diagonal, has ones there."""
     from sennit.unsup.solvers.kernels.gram import descend, empty_gram, whole_gram
+    from sennit.unsup.solvers.kernels.support import empty_support
 
     real, tol, max_iter, report = settings
     lam = real(problem.lam)
@@ -159,8 +160,8 @@ def _on_gram(problem: Problem, start: np.ndarray | None, settings: _Settings) ->
             # A zero atom's 1 on the diagonal is not in the product of the atoms.
             codes[:, is_zero] = 0
             slopes = correlations - times_gram(codes)
-        gram = shared_gram or empty_gram(atoms)
-        descend(gram, lower, upper, tol, max_iter, correlations, slopes, energies, codes, report[part])
+        gram, support = shared_gram or empty_gram(atoms), empty_support(len(atoms))
+        descend(gram, support, lower, upper, tol, max_iter, correlations, slopes, energies, codes, report[part])
         codes *= lam / scales
 
     share_out(solve, len(all_codes), ROWS_AT_ONCE)

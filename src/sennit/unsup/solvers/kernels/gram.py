@@ -1,4 +1,4 @@
-"""Greedy coordinate descent on the Gram matrix, for the dense lasso."""
+"""Greedy coordinate descent on the Gram matrix for the dense lasso, with exact solves where that is slow."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from sennit.unsup.solvers.kernels.compiling import duality_gap, inner_kernel, kernel
 from sennit.unsup.solvers.kernels.simd import float_bits
+from sennit.unsup.solvers.kernels.support import MOST_ATOMS, Support, add, minimise, remove, times_inverse
 
 # Going past each coordinate's minimum halves the number of updates on learned dictionaries.
 _RELAXATION = 1.5
@@ -42,6 +43,7 @@ def empty_gram(atoms: np.ndarray) -> Gram:
 @kernel
 def descend(
     gram: Gram,
+    support: Support,
     lower: np.ndarray,
     upper: np.ndarray,
     tol: float,
@@ -69,7 +71,12 @@ def descend(
         for j in range(atoms):
             slope[j] = slopes[sample, j]
         _clear_strays(gram, z, slope, lower, upper)
+        support.size[0], active = 0, 0
+        for j in range(atoms):
+            support.is_member[j] = False
+            active += z[j] != 0
         k, move, updates, check_below = 0, real(0), 0, np.inf
+        solved_at, before_solving = 0, np.inf
         while True:
             # One pass applies the last move to every slope, and finds the code that would move furthest next.
             if places[k] < 0:
@@ -99,12 +106,72 @@ def descend(
                 else:
                     break
 
+            # A solve waits until the updates have cost as much, so it never wastes more than half of the time.
+            if updates - solved_at > _cost_of_solving(active, support.size[0], atoms):
+                objective, _ = _objective_and_gap(z, slope, correlation, energies[sample], lower, upper)
+                if objective < before_solving:
+                    _solve_on_support(gram, support, z, slope, lower, upper)
+                    solved_at, before_solving, active = updates, objective, support.size[0]
+                    move, check_below, updates = real(0), np.inf, updates + 1
+                    continue
+                solved_at = max_iter * atoms  # Rounding has spoilt the last one.
+
             relaxed = z[k] + real(_RELAXATION) * move
             if relaxed * new > 0 and z[k] != 0:
                 new = relaxed
+            active += int(new != 0) - int(z[k] != 0)
             move, z[k] = new - z[k], new
             updates += 1
         report[sample, 0], report[sample, 1], report[sample, 2] = -(-updates // atoms), objective, max(gap, 0)
+
+
+@inner_kernel
+def _cost_of_solving(active: int, known: int, atoms: int) -> float:
+    """In updates, as fitted to timings. `known` atoms are in the inverse already."""
+    if not 0 < active <= MOST_ATOMS:
+        return np.inf
+    on_inverse = 0.7 * (abs(active - known) + 4) * active * (active + 30)
+    return (on_inverse + (2 * active + 8) * atoms) / (atoms + 100)
+
+
+@inner_kernel
+def _solve_on_support(
+    gram: Gram, support: Support, z: np.ndarray, slope: np.ndarray, lower: np.ndarray, upper: np.ndarray
+) -> None:
+    """Minimise over the codes that are not zero. Afterwards `support` has those that still are not."""
+    for place in range(support.size[0] - 1, -1, -1):
+        if z[support.atoms[place]] == 0:
+            remove(support, place)
+    for k in range(len(z)):
+        if z[k] != 0 and not support.is_member[k]:
+            add(support, k, gram.rows[_place(gram, k)])
+    for place in range(support.size[0]):
+        k = support.atoms[place]
+        support.codes[place], support.column[place] = z[k], slope[k] - (upper[k] if z[k] > 0 else lower[k])
+    times_inverse(support, support.column, support.step)
+    minimise(support)
+    for k in range(len(z)):
+        if z[k] != 0 and not support.is_member[k]:
+            _set_code(gram, z, slope, k, 0.0)
+    for place in range(support.size[0]):
+        _set_code(gram, z, slope, support.atoms[place], support.codes[place])
+
+
+@inner_kernel
+def _set_code(gram: Gram, z: np.ndarray, slope: np.ndarray, k: int, code: float) -> None:
+    row, old = gram.rows[_place(gram, k)], z[k]
+    z[k] = code
+    move = z[k] - old
+    for j in range(len(z)):
+        slope[j] -= move * row[j]
+
+
+@inner_kernel
+def _place(gram: Gram, k: int) -> int:
+    """Where row `k` is, which is computed if need be."""
+    if gram.places[k] < 0:
+        _add_row(gram, k)
+    return gram.places[k]
 
 
 @inner_kernel
@@ -133,12 +200,8 @@ def _clear_strays(gram: Gram, z: np.ndarray, slope: np.ndarray, lower: np.ndarra
     for k in range(len(z)):
         code = z[k]
         if code != 0 and lower[k] <= slope[k] + code <= upper[k]:
-            if gram.places[k] < 0:
-                _add_row(gram, k)
-            row = gram.rows[gram.places[k]]
-            for j in range(len(z)):
-                slope[j] += code * row[j]
-            z[k], found = 0, True
+            _set_code(gram, z, slope, k, 0.0)
+            found = True
     return found
 
 

@@ -4,15 +4,17 @@ import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import ArrayLike
 from PIL import Image
 
 from sennit.cli.messages import printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _SHEET_WIDTH = 900
 _GAP = 3
@@ -68,7 +70,7 @@ def save_bars(
     count = min(len(series[0]), _MOST_CHARTS)
     columns = min(count, _CHARTS_ACROSS)
     lines = math.ceil(count / columns)
-    figure = Figure(figsize=(2.5 + 1.3 * columns, 0.5 + lines * (0.4 + 0.17 * len(labels))), layout="constrained")
+    figure = _figure(figsize=(2.5 + 1.3 * columns, 0.5 + lines * (0.4 + 0.17 * len(labels))), layout="constrained")
     grid = figure.add_gridspec(lines, columns)
     places = np.arange(len(labels))
     thickness = 0.8 / len(series)
@@ -94,10 +96,12 @@ def save_bars(
 
 def save_loss_curve(path: str | Path, losses: ArrayLike) -> None:
     """The loss against the step. A long run is drawn as means over groups of steps, with their range shaded."""
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
     losses = np.asarray(losses, float).ravel()
     steps: np.ndarray = np.flatnonzero(np.isfinite(losses)) + 1
     values = losses[steps - 1]
-    figure = Figure(figsize=(7, 4), layout="constrained")
+    figure = _figure(figsize=(7, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="step", ylabel="loss")
     if len(values) and 0 < 20 * values.min() < values.max():
         axes.set_yscale("log")
@@ -143,12 +147,18 @@ def _like(originals: np.ndarray, reconstructions: np.ndarray) -> np.ndarray:
     return reconstructions
 
 
-def _small_plots(count: int) -> tuple[Figure, list[Axes]]:
+def _figure(**options: Any) -> "Figure":
+    from matplotlib.figure import Figure  # It takes 0.4 s to load, which most commands can spare.
+
+    return Figure(**options)
+
+
+def _small_plots(count: int) -> tuple["Figure", list["Axes"]]:
     """A grid of bare plots, with room for a line of text above."""
     columns = _side_of_square(count)
     lines = math.ceil(count / columns)
     height = 1.1 * lines + 0.4
-    figure = Figure(figsize=(max(1.6 * columns, 4), height))
+    figure = _figure(figsize=(max(1.6 * columns, 4), height))
     grid = figure.add_gridspec(lines, columns, left=0.01, right=0.99, bottom=0.1 / height, top=1 - 0.35 / height)
     plots = [figure.add_subplot(grid[number], xticks=[], yticks=[]) for number in range(count)]
     for axes in plots:

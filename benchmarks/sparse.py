@@ -118,7 +118,8 @@ def omp_case(
     for _ in range(k):
         x += rng.normal(size=(samples, 1)).astype(np.float32) * atoms[rng.integers(len(atoms), size=samples)]
     error = features * (1.15 * noise) ** 2
-    ours, theirs = ({"error": error}, {"eps": error}) if to_error else ({"k": k}, {"L": k})
+    # Without both `eps` and `lambda1`, SPAMS sometimes takes no atoms at all.
+    ours, theirs = ({"error": error}, {"eps": error}) if to_error else ({"k": k}, {"L": k, "eps": 0.0})
     columns = np.asfortranarray(atoms.T)
 
     def check(results: dict[str, Any]) -> dict[str, str]:
@@ -128,11 +129,12 @@ def omp_case(
         counts = {name: (z != 0).sum(1) for name, z in codes.items()}
         for name in codes:
             assert residuals[name].max() <= 1.01 * error if to_error else counts[name].max() <= k
+            assert residuals[name].mean() <= 2 * residuals["Sennit omp"].mean()
         return {name: f"{counts[name].mean():.1f} atoms, residual {residuals[name].mean():.3g}" for name in codes}
 
     contenders = {"Sennit omp": lambda: sn.unsup.omp(x, atoms, **ours)}
     if spams:
-        contenders["SPAMS omp"] = lambda: spams.omp(x.T, columns, **theirs).T
+        contenders["SPAMS omp"] = lambda: spams.omp(x.T, columns, **theirs, lambda1=0.0).T
     title = f"S11. OMP, {samples:,} sums of {k} of {len(atoms)} atoms, {features} features, to {next(iter(ours))}"
     return race(title, contenders, check, rounds=5)
 

@@ -1,4 +1,4 @@
-"""`sennit train` with each model's defaults on the bundled photos. Draws the filters in the docs."""
+"""`sennit train` with each model's defaults on the bundled photos. Redraws those that the docs show."""
 
 import functools
 import json
@@ -23,7 +23,8 @@ def train(kind: str) -> None:
         atoms = sn.load(out / runs.MODEL).model.atoms
         if kind == "tied":
             shutil.copy(out / runs.FILTERS, PICTURES)
-    draw(kind, atoms.reshape(-1, 12, 12, 1) if atoms.ndim == 2 else np.moveaxis(atoms, -1, 0))
+    if (PICTURES / f"{kind}.png").exists():
+        draw(kind, atoms.reshape(-1, 12, 12, 1) if atoms.ndim == 2 else np.moveaxis(atoms, -1, 0))
     shares = ", ".join(f"{name} {metrics[name]:.1%}" for name in ("variance_explained", "active_fraction"))
     print(f"  {kind:12}{seconds:>5.0f} s{memory:>6.0f} MiB  {shares}")
 

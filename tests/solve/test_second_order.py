@@ -76,6 +76,7 @@ def test_hessian_and_its_products_with_a_tie():
     assert sn.hvp(loss, tree, [1, -1], 3).tolist() == [-12, 6]
 
 
+@jax.default_matmul_precision("highest")
 def jacobian_diagonal(model, x):
     vector, rebuild = sn.destructure(model)
     return (jax.jacobian(lambda v: rebuild(v)(x).ravel())(vector) ** 2).sum(0) / len(x)

@@ -36,7 +36,7 @@ $(BIN)/python:
 # pip would byte-compile on one core, the packages' own tests included. A file that does not compile is no error.
 define install
 	$(BIN)/python -m pip install --quiet --no-compile --editable '$(1)'
-	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' $(VENV)/lib src || true
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' $(VENV)/lib src || true
 endef
 
 $(VENV)/installed: pyproject.toml | $(BIN)/python

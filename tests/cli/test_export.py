@@ -49,6 +49,24 @@ def test_exported_weights_take_raw_rows(sennit, name, format, n_out, tmp_path):
     )
 
 
+@pytest.mark.parametrize(("name", "n_out"), [("topk", None), ("relu-skip", 5)])
+def test_a_pipeline_keeps_the_leading_axes_of_sequences(name, n_out):
+    parts = preprocessor(N_IN, 0), MODELS[name][0]()
+    pipeline = unsup.TranscoderPipeline(*parts, preprocessor(n_out, 1)) if n_out else unsup.Pipeline(*parts)
+    rows = RAW[:6]
+    for method, x in [(pipeline, rows), (pipeline.encode, rows), (pipeline.decode, pipeline.encode(rows))]:
+        expected = method(x).reshape(2, 3, -1)
+        np.testing.assert_allclose(method(x.reshape(2, 3, -1)), expected, rtol=1e-5, atol=1e-5, strict=True)
+
+
+def test_sequences_with_gaps_are_solved_as_their_rows_are():
+    unchanged = unsup.Preprocessor((N_IN,), None, None, unsup.Standardize(None, sn.State(1.0)))
+    pipeline = unsup.Pipeline(unchanged, unsup.SparseAutoEncoder(sn.Dense(N_IN, N_CODE)))
+    rows, known = X[:6], X[1:] > -1
+    codes = pipeline.infer(rows.reshape(2, 3, -1), known=known.reshape(2, 3, -1))
+    np.testing.assert_array_equal(codes, pipeline.infer(rows, known=known).reshape(2, 3, N_CODE), strict=True)
+
+
 @pytest.mark.parametrize("format", ["sparsify", "saelens"])
 def test_a_peers_folder_is_inspected(sennit, format, tmp_path):
     unsup.save_sae(tmp_path / "sae", MODELS["topk"][0](), format)

@@ -16,6 +16,7 @@ from sennit import unsup
 from sennit.cli.main import run
 from sennit.cli.models import open_model
 from sennit.data import Rows
+from sennit.data.sequences import SequenceMap, Sequences
 from sennit.data.sources import Opened
 from sennit.data.tokens import read_excerpt
 from sennit.recipes.census import Leaders, take_census
@@ -49,6 +50,9 @@ def folder(tmp_path_factory):
     np.save(folder / "rows.npy", ROWS)
     np.save(folder / "flat.npy", ORDINARY)
     np.save(folder / "target.npy", np.random.default_rng(1).normal(size=(150, 8, 5)))
+    np.save(folder / "turned.npy", np.zeros((8, 150, 5)))
+    np.save(folder / "turned-tokens.npy", np.full((8, 150), "a"))
+    (folder / "pairs.jsonl").write_text(75 * (json.dumps(16 * ["a"]) + "\n"))
     np.save(folder / "short.npy", np.zeros((3, 5)))
     np.save(folder / "huge.npy", np.full((3, 4), 3e38))
     np.save(folder / "numbers.npy", np.zeros((150, 8), int))
@@ -151,7 +155,10 @@ def test_a_transcoder_is_judged_on_its_target(sennit, folder, tmp_path):
         ("<i> rows.npy --target rows.npy", "--target is for a transcoder"),
         ("<i> rows.npy --out rows.npy", "must name an .html file"),
         ("transcoder rows.npy", "Pass --target"),
-        ("transcoder rows.npy --target short.npy", "its target short.npy 3"),
+        ("transcoder rows.npy --target short.npy", "its target short.npy has 3"),
+        ("transcoder rows.npy --target turned.npy", "sequences of 8 rows, but its target turned.npy of 150"),
+        ("<i> rows.npy --tokens turned-tokens.npy", "sequence of 150 tokens where rows.npy has one of 8"),
+        ("<i> rows.npy --tokens pairs.jsonl", "sequence of 16 tokens where rows.npy has one of 8"),
         ("transcoder huge.npy --target short.npy", "sample 0 has values too large"),
     ],
 )
@@ -163,12 +170,50 @@ def test_bad_input_gets_one_line_and_the_earlier_page_stands(sennit, folder, arg
     assert (sorted(folder.iterdir()), (folder / "page.html").read_bytes()) == before
 
 
+def test_files_of_several_lengths_keep_their_sequences_and_may_lie_beside_their_tokens(sennit, folder, tmp_path):
+    np.save(tmp_path / "a.npy", ROWS[:2, 1:4])
+    np.save(tmp_path / "b.npy", ROWS[:3, 1:3])
+    np.save(tmp_path / "tokens.npy", np.array(list("abcdefghijkl")))
+    options = "--tokens", tmp_path / "tokens.npy", "--out", tmp_path / "x.html"
+    assert sennit("features", folder / "<i>", tmp_path, *options)[0] == 0
+    assert contents(tmp_path / "x.html")["text"]["beginnings"] == [0, 3, 6, 8, 10]
+
+
+def test_first_tokens_are_outliers_in_short_sequences_too(sennit, folder, tmp_path):
+    np.save(tmp_path / "x.npy", ROWS[:, :2])
+    assert sennit("features", folder / "<i>", tmp_path / "x.npy", "--out", tmp_path / "x.html")[0] == 0
+    assert contents(tmp_path / "x.html")["figures"]["outliers"] == 150
+
+
+@pytest.mark.parametrize(("command", "out"), [("features", "x.html"), ("encode", "x.npz")])
+@pytest.mark.parametrize(("names", "is_warned"), [("s9 s10", True), ("s09 s10", False), ("a10 b9", False)])
+def test_files_that_are_not_read_in_the_order_of_their_numbers(
+    sennit, folder, tmp_path, command, out, names, is_warned
+):
+    for name in names.split():
+        np.save(tmp_path / f"{name}.npy", ORDINARY[:5])
+    status, printed = sennit(command, folder / "<i>", tmp_path, "--out", tmp_path / out)
+    assert (status, "s10.npy' is read before" in printed, "read before" in printed) == (0, is_warned, is_warned)
+
+
+@pytest.mark.parametrize("name", ["topk", "relu-square"])
+def test_a_model_from_python_is_judged_as_what_it_is(sennit, folder, tmp_path, name):
+    model = MODELS[name][0]()
+    sn.save(tmp_path / "model.safetensors", model)
+    np.save(tmp_path / "y.npy", -ORDINARY)
+    target, options = (-ORDINARY, ["--target", tmp_path / "y.npy"]) if model.transcoder else (ORDINARY, [])
+    assert sennit("features", tmp_path, folder / "flat.npy", *options, "--out", tmp_path / "x.html")[0] == 0
+    expected = explained(np.asarray(model(ORDINARY)), target)
+    assert contents(tmp_path / "x.html")["figures"]["variance_explained"] == pytest.approx(expected, rel=1e-4)
+
+
 def test_every_format_of_tokens(tmp_path):
     (tmp_path / "a.txt").write_bytes("\ufeff a\r\n\n\u2028\nb\rc\nd".encode())
     (tmp_path / "a.jsonl").write_text('[" a"]\n\n["", "\\u2028"]\n["b\\rc"]\n"d"\n')
     np.save(tmp_path / "a.npy", np.array([[" a", ""], ["\u2028", "b\rc"]]))
     for name, length, begins in [("a.txt", 3, [0, 3]), ("a.jsonl", 1, [0, 1, 3]), ("a.npy", 1, [0, 2])]:
-        excerpt = read_excerpt(tmp_path / name, np.arange(4), length)
+        sequences = SequenceMap([Sequences(np.zeros((2, length, 1)))]) if length > 1 else None
+        excerpt = read_excerpt(tmp_path / name, np.arange(4), sequences)
         assert [excerpt.vocabulary[token] for token in excerpt.tokens] == [" a", "", "\u2028", "b\rc"]
         assert np.flatnonzero(excerpt.begins).tolist() == begins
 

@@ -72,6 +72,8 @@ def test_a_peer_loads_what_sennit_saves(name, format, tmp_path):
         {"architecture": "abstopk", "k": K, "rescale_acts_by_decoder_norm": True},
         {"architecture": "transcoder", **TRANSCODER},
         {"architecture": "skip_transcoder", **TRANSCODER, "d_out": N_IN},
+        {"architecture": "topk_transcoder", "k": K, **TRANSCODER},
+        {"architecture": "topk_skip_transcoder", "k": K, "rescale_acts_by_decoder_norm": True, **TRANSCODER},
         {"architecture": "jumprelu_transcoder", **TRANSCODER},
         {"architecture": "jumprelu_skip_transcoder", **TRANSCODER},
     ],
@@ -122,6 +124,7 @@ def test_sennit_loads_what_sparsify_saves(dtype, transcode, skip, tmp_path):
         ("--model gated --lam 0.1", "saelens"),
         ("--model tied --lam 0.1", "saelens"),
         ("--model topk --k 3 --target y.npy --skip", "sparsify"),
+        ("--model topk --k 3 --target y.npy --skip", "saelens"),
         ("--model jumprelu --lam 0.1 --target y.npy --skip", "saelens"),
     ],
 )

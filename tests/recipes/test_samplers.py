@@ -45,6 +45,23 @@ def test_whole_sequences_are_held_out(tmp_path, shape):
     assert len(dataset.training) + len(dataset.held_out) == sequences.size
 
 
+def test_whole_sequences_are_held_out_of_files_of_several_lengths(tmp_path):
+    for length in range(3, 9):
+        sequences, positions = np.indices((10, length))
+        np.save(tmp_path / f"{length}.npy", np.dstack([10 * length + sequences, positions]))
+    dataset = dataset_of(tmp_path, rows=True)
+    held, counts = np.unique(dataset.held_out[:, 0], return_counts=True)
+    assert (held // 10).tolist() == counts.tolist() == [3, 4, 5, 6, 7, 8]
+    assert not np.isin(dataset.training[:][:, 0], held).any()
+
+
+@pytest.mark.parametrize("length", [2, 4])
+def test_first_tokens_are_outliers_however_short_the_sequences(tmp_path, length):
+    sequences = np.random.default_rng(0).normal(size=(100, length, 8))
+    sequences[:, 0] *= 1000
+    assert dataset_of(saved(tmp_path, sequences), rows=True).outliers == 100
+
+
 @pytest.mark.parametrize("shape", [(20_000, 1), (2, 10_000, 1)])
 def test_other_rows_are_held_out_in_blocks_from_all_over_the_data(tmp_path, shape):
     held = dataset_of(saved(tmp_path, np.arange(20_000).reshape(shape)), rows=True).held_out[:, 0]

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from sennit.cli import flags, outputs
 from sennit.cli.messages import say, warn
 from sennit.cli.models import files_of_models, open_model
-from sennit.data.folders import data_files
+from sennit.data.folders import data_files, warn_if_out_of_order
 from sennit.data.opening import open_data
 from sennit.devices import cluster
 from sennit.devices.placement import to
@@ -33,6 +33,7 @@ def decode(
         raise ValueError(f"{model} is a model of images, whose codes do not hold a patch's brightness and contrast.")
     files = data_files(codes, skip=files_of_models, rows=True)
     outputs.require_writable(out, files)
+    warn_if_out_of_order(files)
     sampler = sampler_for(open_data(files, rows=True))
 
     if getattr(pipeline.model, "skip", None) is not None:

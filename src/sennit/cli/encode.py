@@ -15,7 +15,7 @@ from typer import Argument, Option
 from sennit.cli import flags, outputs
 from sennit.cli.messages import say, warn
 from sennit.cli.models import files_of_models, open_model
-from sennit.data.folders import data_files
+from sennit.data.folders import data_files, warn_if_out_of_order
 from sennit.data.opening import open_data
 from sennit.devices import cluster
 from sennit.devices.placement import to
@@ -47,6 +47,7 @@ def encode(
     as_rows = len(sample_shape) == 1 if rows is None else rows
     files = data_files(data, skip=files_of_models, rows=as_rows)
     outputs.require_writable(out, files)
+    warn_if_out_of_order(files)
     opened = open_data(files, rows=as_rows, columns=pipeline.preprocess.columns, missing="keep" if missing else "error")
     sampler = sampler_for(opened)
     if rows:

@@ -12,14 +12,15 @@ from sennit.cli.messages import say
 from sennit.cli.models import files_of_models, open_model
 from sennit.cli.page.writing import examples_in_context, write_page
 from sennit.data.errors import DataError
-from sennit.data.folders import data_files, is_among
+from sennit.data.folders import data_files, is_among, warn_if_out_of_order
 from sennit.data.opening import open_data
 from sennit.data.rows import Rows
-from sennit.data.tokens import count_tokens
+from sennit.data.tokens import require_tokens_for
 from sennit.devices import cluster
 from sennit.devices.placement import to
 from sennit.recipes.census import ALWAYS_ON, Census, take_census
 from sennit.recipes.datasets import first_and_count
+from sennit.recipes.rows import require_aligned
 from sennit.unsup.models.pipeline import Pipeline, Preprocessor
 from sennit.unsup.models.transcoder_pipeline import TranscoderPipeline
 
@@ -48,7 +49,7 @@ def features(
     pipeline, source = open_model(model)
     if len(pipeline.preprocess.sample_shape) > 1:
         raise ValueError(f"{source} is a model of images, but features is for rows. See the run's filters.png.")
-    inputs, targets = _open_sides(pipeline, data, target, out)
+    inputs, targets = _open_sides(pipeline, data, target, tokens, out)
     n_code = pipeline.model.decoder.weight.shape[0]
     shown = min(len(inputs), n_code * examples * (2 * context + 1)) if tokens else 0
     if n_code * examples > _MOST_EXAMPLES or shown > _MOST_TOKENS:
@@ -56,11 +57,9 @@ def features(
             f"A page holds at most {_MOST_EXAMPLES:,} examples and {_MOST_TOKENS:,} tokens, which {n_code:,} units "
             "could pass. Lower --examples or --context."
         )
-    if tokens and (count := count_tokens(tokens)) != len(inputs):
-        raise DataError(
-            f"{tokens} has {count:,} tokens, but {_name(inputs)} has {len(inputs):,} rows. "
-            "Give one for each row, in the same order."
-        )
+    warn_if_out_of_order(inputs.names)
+    if tokens:
+        require_tokens_for(tokens, _name(inputs), len(inputs), inputs._sequences)
 
     with outputs.claimed_file(out):
         progress = _lines_of_progress(len(inputs))
@@ -81,22 +80,29 @@ def features(
     say(f"Wrote {out}, with {source}.")
 
 
-def _open_sides(pipeline: Pipeline, data: list[Path], target: list[Path] | None, out: Path) -> tuple[Rows, Rows | None]:
+def _open_sides(
+    pipeline: Pipeline, data: list[Path], target: list[Path] | None, tokens: Path | None, out: Path
+) -> tuple[Rows, Rows | None]:
     """The rows, and for a transcoder their targets."""
     if not isinstance(pipeline, TranscoderPipeline):
         if target:
             raise ValueError("--target is for a transcoder, but this model reconstructs its input.")
-        return _open_rows(data, pipeline.preprocess, out), None
+        return _open_rows(data, pipeline.preprocess, tokens, out), None
     if not target:
         raise ValueError("This model is a transcoder. Pass --target, with what it should give for each row.")
-    inputs, targets = _open_rows(data, pipeline.preprocess, out), _open_rows(target, pipeline.target, out)
-    if len(inputs) != len(targets):
-        raise DataError(f"{_name(inputs)} has {len(inputs):,} rows, but its target {_name(targets)} {len(targets):,}.")
+    inputs = _open_rows(data, pipeline.preprocess, tokens, out)
+    targets = _open_rows(target, pipeline.target, tokens, out)
+    require_aligned(inputs, targets)
     return inputs, targets
 
 
-def _open_rows(paths: list[Path], preprocess: Preprocessor, out: Path) -> Rows:
-    files = data_files(paths, skip=files_of_models, rows=True)
+def _open_rows(paths: list[Path], preprocess: Preprocessor, tokens: Path | None, out: Path) -> Rows:
+    def not_data(folder: Path) -> list[str]:
+        if tokens and tokens.parent.resolve() == folder.resolve():
+            return [tokens.name, *files_of_models(folder)]
+        return files_of_models(folder)
+
+    files = data_files(paths, skip=not_data, rows=True)
     if is_among(out, files):
         raise ValueError(f"--out {out} would overwrite the data.")
     rows = open_data(files, rows=True, columns=preprocess.columns)

@@ -5,24 +5,35 @@ from pathlib import Path
 from sennit.cli import runs
 from sennit.core.param import State
 from sennit.core.stateful import testmode
+from sennit.files.models import load
 from sennit.files.sae import folders
-from sennit.unsup.models.exchange import model_of
+from sennit.layers.dense import Dense
+from sennit.unsup.models.autoencoders import SparseAutoEncoder
+from sennit.unsup.models.exchange import load_sae
 from sennit.unsup.models.pipeline import Pipeline, Preprocessor
 from sennit.unsup.models.transcoder_pipeline import TranscoderPipeline
 from sennit.unsup.preprocessing.affine import Standardize
 
 
 def open_model(path: Path) -> tuple[Pipeline, Path]:
-    """The model behind its preprocessing, of which another library's has none, and where it was found."""
-    if not is_foreign(path):
-        file = runs.model_file(path)
-        return testmode(runs.load_pipeline(file)), file
-    folder = path.parent if path.is_file() else path
-    weights = folders.read_folder(folder)
-    model, preprocess = model_of(weights), _unchanged(len(weights.encoder))
-    if weights.is_transcoder:
-        return TranscoderPipeline(preprocess, model, _unchanged(len(weights.offset))), folder
-    return Pipeline(preprocess, model), folder
+    """The model behind its preprocessing, of which only a run's has any, and where it was found."""
+    if is_foreign(path):
+        source = path.parent if path.is_file() else path
+        model = load_sae(source)
+    else:
+        source = runs.model_file(path)
+        model = testmode(load(source))
+    if isinstance(model, Pipeline):
+        return model, source
+    if not (isinstance(model, SparseAutoEncoder) and all(isinstance(s, Dense) for s in (model.encoder, model.decoder))):
+        raise ValueError(
+            f"{source} holds a {type(model).__name__}, not a model from `sennit train` or a SparseAutoEncoder of two "
+            "Dense layers."
+        )
+    n_in, n_out = model.encoder.weight.shape[0], model.decoder.weight.shape[-1]
+    if model.transcoder or n_in != n_out:
+        return TranscoderPipeline(_unchanged(n_in), model, _unchanged(n_out)), source
+    return Pipeline(_unchanged(n_in), model), source
 
 
 def is_foreign(path: Path) -> bool:

@@ -1,7 +1,9 @@
 """From the files and folders that a user names to a list of files."""
 
+import itertools
 import logging
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
@@ -31,6 +33,20 @@ def data_files(
 def is_among(path: Path, files: Iterable[Path]) -> bool:
     """Whether writing to `path` would overwrite one of these `data_files`."""
     return path.exists() and any(path.samefile(split_member(file)[0]) for file in files)
+
+
+def warn_if_out_of_order(files: Iterable[str | Path]) -> None:
+    """For a job whose rows are matched with others: by name, `part10` comes before `part2`."""
+    for first, second in itertools.pairwise(map(str, files)):
+        # The even pieces are text, and the odd ones numbers.
+        before, after = re.split("([0-9]+)", first), re.split("([0-9]+)", second)
+        if first < second and before[::2] == after[::2] and [*map(int, before[1::2])] > [*map(int, after[1::2])]:
+            logging.getLogger("sennit").warning(
+                "%r is read before %r. If the numbers give the order, pad them with zeros or list the files in order.",
+                first,
+                second,
+            )
+            return
 
 
 def _require_known(path: Path) -> None:

@@ -10,7 +10,7 @@ from sennit.data.columns import choose_columns
 from sennit.data.errors import DataError, reading
 from sennit.data.formats import open_file
 from sennit.data.gaps import MISSING_HINT, Missing, complete_rows, require_rule
-from sennit.data.sequences import Sequences
+from sennit.data.sequences import SequenceMap, Sequences
 from sennit.data.sources import ImageSource, Opened, RowSource
 
 
@@ -59,6 +59,10 @@ class Rows:
         lengths = {file.source.length if isinstance(file.source, Sequences) else 1 for file in matrices}
         is_whole = len(self) == sum(file.source.shape[0] for file in matrices)
         self.sequence_length = lengths.pop() if len(lengths) == 1 and is_whole else 1
+        sources = [file.source for file in matrices if file.source.shape[0]]
+        arrays = [source for source in sources if isinstance(source, Sequences)]
+        has_sequences = is_whole and len(arrays) == len(sources) and any(array.length > 1 for array in arrays)
+        self._sequences = SequenceMap(arrays) if has_sequences else None
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -36,6 +36,44 @@ class Sequences:
         )
 
 
+class SequenceMap:
+    """Where sequences begin among the rows of several files, each of which may have its own length of them."""
+
+    def __init__(self, files: list[Sequences]) -> None:
+        self._lengths = np.array([file.length for file in files])
+        sizes = np.array([file.shape[0] for file in files])
+        counts = sizes // self._lengths
+        self._first_rows = np.cumsum(sizes) - sizes
+        self._first_sequences = np.cumsum(counts) - counts
+        self.count = int(counts.sum())
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        """The length of each row's sequence."""
+        return self._lengths[_last_begun(self._first_rows, rows)]
+
+    def are_first(self, rows: np.ndarray) -> np.ndarray:
+        """Which of these rows begin a sequence."""
+        files = _last_begun(self._first_rows, rows)
+        return (rows - self._first_rows[files]) % self._lengths[files] == 0
+
+    def rows_of(self, sequences: np.ndarray) -> np.ndarray:
+        """All the rows of these sequences."""
+        files = _last_begun(self._first_sequences, sequences)
+        lengths = self._lengths[files]
+        firsts = self._first_rows[files] + (sequences - self._first_sequences[files]) * lengths
+        return np.concatenate([np.arange(first, first + length) for first, length in zip(firsts, lengths)])
+
+    def first_difference(self, other: "SequenceMap") -> tuple[int, int] | None:
+        """The lengths of the first two sequences that differ, in two maps of as many rows."""
+        rows = np.union1d(self._first_rows, other._first_rows)
+        pairs = zip(self.lengths(rows).tolist(), other.lengths(rows).tolist())
+        return next((pair for pair in pairs if pair[0] != pair[1]), None)
+
+
+def _last_begun(firsts: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    return np.searchsorted(firsts, numbers, side="right") - 1
+
+
 def may_be_sequences(array: RowSource) -> bool:
     """Whether an array has three axes, and floats that are not those of square grey pictures."""
     if len(array.shape) != 3 or array.shape[-1] <= 4 or array.dtype.kind in "biu":

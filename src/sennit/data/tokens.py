@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from sennit.data.errors import DataError, reading
+from sennit.data.sequences import SequenceMap
 
 _TOKENS_AT_ONCE = 1 << 16
 _HOW_TO_DECODE = "For token numbers, save [tokenizer.decode([number]) for number in sequence]."
@@ -33,16 +34,26 @@ class Excerpt:
     begins: np.ndarray
 
 
-def count_tokens(path: Path) -> int:
-    """The number of tokens in a file, all of which is checked."""
-    return sum(len(tokens) for tokens, _ in _pieces(path))
+def require_tokens_for(path: Path, name: str, rows: int, sequences: SequenceMap | None) -> None:
+    """Check a whole file, and that it has a token for each row of the data `name`, in the same sequences."""
+    count, conflict = 0, None
+    for tokens, is_sequence in _pieces(path):
+        if sequences and is_sequence and not conflict:
+            (length,) = sequences.lengths(np.array([count]))
+            if len(tokens) not in (0, length, rows):
+                conflict = f"{path} has a sequence of {len(tokens):,} tokens where {name} has one of {length:,} rows."
+        count += len(tokens)
+    if count != rows:
+        conflict = f"{path} has {count:,} tokens, but {name} has {rows:,} rows."
+    if conflict:
+        raise DataError(f"{conflict} Give one token for each row, in the same order.")
 
 
-def read_excerpt(path: Path, rows: np.ndarray, sequence_length: int) -> Excerpt:
-    """The tokens of `rows`, which ascend. A `sequence_length` above 1 divides them too, as the file's own lists do."""
+def read_excerpt(path: Path, rows: np.ndarray, sequences: SequenceMap | None) -> Excerpt:
+    """The tokens of `rows`, which ascend. The data's `sequences` divide them too, as the file's own lists do."""
     places: dict[str, int] = {}
     found = np.zeros(len(rows), np.int64)
-    begins = rows % sequence_length == 0 if sequence_length > 1 else rows == 0
+    begins = sequences.are_first(rows) if sequences else rows == 0
     first = 0
     for tokens, is_sequence in _pieces(path):
         start, stop = np.searchsorted(rows, [first, first + len(tokens)])

@@ -143,4 +143,5 @@ def take_census(
 def _fence(rows: Rows, preprocess: Preprocessor) -> Fence:
     # Evenly spaced rows could all be first tokens.
     some = np.random.default_rng(0).choice(len(rows), min(len(rows), _ROWS_FOR_THE_FENCE), replace=False)
-    return Fence.around(rows[some], by_column=hasattr(preprocess, "column_scale"))
+    are_first = rows._sequences.are_first(some) if rows._sequences else None
+    return Fence.around(rows[some], by_column=hasattr(preprocess, "column_scale"), are_first=are_first)

@@ -18,8 +18,13 @@ class Fence(NamedTuple):
     radius: np.ndarray
 
     @classmethod
-    def around(cls, rows: np.ndarray, *, by_column: bool = False) -> Self:
-        """Fitted to a sample `(n, features)`. With `by_column`, each feature is measured in its own spread."""
+    def around(cls, rows: np.ndarray, *, by_column: bool = False, are_first: np.ndarray | None = None) -> Self:
+        """Fitted to a sample `(n, features)`. With `by_column`, each feature is measured in its own spread.
+
+        Rows that `are_first` in their sequences are suspect, and in short ones are too many to be outvoted.
+        """
+        if are_first is not None and np.sum(~are_first) >= _FEWEST_ROWS:
+            rows = rows[~are_first]
         centre = np.median(rows, axis=0)
         offsets = np.abs(rows - centre)
         spreads = _spreads(offsets) if by_column else np.ones_like(centre)

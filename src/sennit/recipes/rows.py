@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from sennit.data.errors import DataError
+from sennit.data.folders import warn_if_out_of_order
 from sennit.data.rows import Rows, row_numbers
 from sennit.devices.processes import from_all, from_first, own_share
 from sennit.recipes import datasets
@@ -46,7 +47,7 @@ class RowSampler(Sampler):
         self.target = target
         self._sides = [rows] if target is None else [rows, target]
         if target is not None:
-            _require_aligned(rows, target)
+            require_aligned(rows, target)
 
     def outline(self) -> object:
         three = np.linspace(0, len(self.rows) - 1, 3).astype(int)
@@ -66,8 +67,12 @@ class RowSampler(Sampler):
             validation = self._alike(validation)
         most = min(datasets.rows_in_memory(side.shape[1:]) for side in sides)
         held = _NO_ROWS if validation else _rows_to_hold_out(rows, settings, min(datasets.MOST_HELD_OUT, most))
-        fitting = [_random_rows(Without(side, held), min(datasets.MOST_FITTED, most)) for side in sides]
-        fences = [from_first(Fence.around(sample, by_column=bool(settings.standardize))) for sample in fitting]
+        training = Without(rows, held)
+        fitted = training.numbers(_some_of(len(training), min(datasets.MOST_FITTED, most)))
+        fitting = [_shared(side, fitted) for side in sides]
+        are_first = rows._sequences.are_first(fitted) if rows._sequences else None
+        by_column = bool(settings.standardize)
+        fences = [from_first(Fence.around(sample, by_column=by_column, are_first=are_first)) for sample in fitting]
         survey = self._survey(fences, settings)
         if len(survey.left_out):
             is_outlier = np.any([fence.excludes(sample) for fence, sample in zip(fences, fitting)], axis=0)
@@ -139,26 +144,32 @@ class Without:
         return self.shape[0]
 
     def __getitem__(self, index: slice | np.ndarray) -> np.ndarray:
+        return self._rows[self.numbers(index)]
+
+    def numbers(self, index: slice | np.ndarray) -> np.ndarray:
+        """The numbers that these rows have in the whole matrix."""
         kept = row_numbers(index, len(self))
-        return self._rows[kept + np.searchsorted(self._kept_before, kept, side="right")]
+        return kept + np.searchsorted(self._kept_before, kept, side="right")
 
 
 def _name(rows: Rows) -> str:
     return datasets.first_and_count(rows.names[0], len(rows.names))
 
 
-def _require_aligned(rows: Rows, target: Rows) -> None:
+def require_aligned(rows: Rows, target: Rows) -> None:
+    """A transcoder's target must have a row for each row, and the same sequences if both have any."""
     if len(rows) != len(target):
         raise DataError(
             f"{_name(rows)} has {len(rows):,} rows, but its target {_name(target)} has {len(target):,}. "
             "Give one target for each row, in the same order."
         )
-    lengths = rows.sequence_length, target.sequence_length
-    if min(lengths) > 1 and lengths[0] != lengths[1]:
+    if rows._sequences and target._sequences and (lengths := rows._sequences.first_difference(target._sequences)):
         raise DataError(
             f"{_name(rows)} has sequences of {lengths[0]:,} rows, but its target {_name(target)} of {lengths[1]:,}. "
             "Save both as (sequences, positions, width)."
         )
+    if len(rows.names) != len(target.names):  # Otherwise a wrong order is the same on both sides.
+        warn_if_out_of_order([*rows.names, *target.names])
 
 
 def _checksum_and_outliers(rows: Rows, fence: Fence) -> tuple[int, np.ndarray]:
@@ -183,9 +194,10 @@ def _rows_to_hold_out(rows: Rows, settings: Settings, most: int) -> np.ndarray:
     """Whole sequences, or else blocks of rows: a row whose neighbours are trained on would flatter the model."""
     if settings.version is None:
         return _one_in_each_stretch(len(rows), most)
-    block = rows.sequence_length
-    if block == 1 or len(rows) < 10 * block:
-        block = max(1, min(len(rows) // 10, most) // _HELD_OUT_BLOCKS)
+    if (sequences := rows._sequences) and sequences.count >= 10:
+        most_sequences = max(_HELD_OUT_BLOCKS, most * sequences.count // len(rows))
+        return sequences.rows_of(_one_in_each_stretch(sequences.count, most_sequences))
+    block = max(1, min(len(rows) // 10, most) // _HELD_OUT_BLOCKS)
     blocks = _one_in_each_stretch(len(rows) // block, max(_HELD_OUT_BLOCKS, most // block))
     return (block * blocks[:, None] + np.arange(block)).ravel()
 
@@ -196,10 +208,6 @@ def _one_in_each_stretch(count: int, most: int) -> np.ndarray:
     # At a fixed place in each stretch, data whose classes take turns would lose a whole class.
     places = np.random.default_rng(0).integers(period, size=count // period)
     return places + period * np.arange(len(places))
-
-
-def _random_rows(rows: Matrix, most: int) -> np.ndarray:
-    return _shared(rows, _some_of(len(rows), most))
 
 
 def _at_most(numbers: np.ndarray, most: int) -> np.ndarray:

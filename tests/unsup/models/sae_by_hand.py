@@ -32,7 +32,7 @@ def saelens_codes(settings, tensors, x):
         scores *= np.linalg.norm(tensors["W_dec"], axis=1)
     if architecture == "abstopk":
         return largest(scores, settings["k"])
-    if architecture == "topk":
+    if architecture.startswith("topk"):
         return largest(scores.clip(0), settings["k"])
     return scores.clip(0) * (scores > tensors.get("threshold", tensors.get("topk_threshold", 0)))
 

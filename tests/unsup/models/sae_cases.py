@@ -28,10 +28,13 @@ def with_k(activation):
     return randomised(unsup.SparseAutoEncoder(sn.Dense(N_IN, N_CODE, activation, bias=False), k=K))
 
 
-def centred_with_skip(sparsifier):
+def of_layers(sparsifier, **options):
     layers = sn.Dense(N_IN, N_CODE), sn.Dense(N_CODE, N_IN)
-    skip = sn.Dense(N_IN, N_IN, bias=False)
-    return randomised(unsup.SparseAutoEncoder(*layers, sparsifier=sparsifier, center=True, skip=skip))
+    return randomised(unsup.SparseAutoEncoder(*layers, sparsifier=sparsifier, **options))
+
+
+def centred_with_skip(sparsifier):
+    return of_layers(sparsifier, center=True, skip=sn.Dense(N_IN, N_IN, bias=False), transcoder=True)
 
 
 # A name, how to build the model, and the formats that hold it.
@@ -45,13 +48,18 @@ MODELS = {
     "k-after-relu": (lambda: with_k(jax.nn.relu), "saelens sparsify"),
     "k-by-magnitude": (lambda: with_k(None), "saelens"),
     "topk-transcoder": (lambda: usual(unsup.TopK(K), n_out=N_IN), "saelens sparsify"),
-    "topk-skip": (lambda: usual(unsup.TopK(K), n_out=N_IN, skip=True), "sparsify"),
+    "topk-skip": (lambda: usual(unsup.TopK(K), n_out=N_IN, skip=True), "saelens sparsify"),
+    "topk-wider": (lambda: usual(unsup.TopK(K), n_out=5), "saelens"),
+    "topk-wider-skip": (lambda: usual(unsup.TopK(K), n_out=5, skip=True), "saelens"),
+    "relu-square": (lambda: usual(unsup.ReLU(0.1), n_out=N_IN), "saelens"),
+    "gated-square": (lambda: usual(unsup.Gated(0.1), n_out=N_IN), "saelens"),
+    "not-centred": (lambda: of_layers(unsup.TopK(K)), "saelens sparsify"),
     "relu-transcoder": (lambda: usual(unsup.ReLU(0.1), n_out=5), "saelens"),
     "relu-skip": (lambda: usual(unsup.ReLU(0.1), n_out=5, skip=True), "saelens"),
     "jumprelu-transcoder": (lambda: usual(unsup.JumpReLU(0.1), n_out=5), "saelens"),
     "batch-topk-skip": (lambda: batch_topk(n_out=N_IN, skip=True), "saelens"),
     "centred-relu-skip": (lambda: centred_with_skip(unsup.ReLU(0.1)), "saelens"),
-    "centred-topk-skip": (lambda: centred_with_skip(unsup.TopK(K)), "sparsify"),
+    "centred-topk-skip": (lambda: centred_with_skip(unsup.TopK(K)), "saelens sparsify"),
 }
 CASES = [(name, format) for name, (_, formats) in MODELS.items() for format in formats.split()]
 

@@ -83,7 +83,22 @@ def test_a_saved_model_computes_the_same_and_comes_back(name, format, tmp_path):
     expected, loaded = forward(tmp_path, X), unsup.load_sae(tmp_path)
     assert_gives(model, *expected)
     assert_gives(loaded, *expected)
-    assert sn.ties(loaded) == sn.ties(model)
+    assert (sn.ties(loaded), loaded.transcoder) == (sn.ties(model), model.transcoder)
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "setting", "value"),
+    [
+        ("relu-square", "saelens", "architecture", "transcoder"),
+        ("topk-transcoder", "saelens", "architecture", "topk_transcoder"),
+        ("topk-skip", "saelens", "architecture", "topk_skip_transcoder"),
+        ("topk-transcoder", "sparsify", "transcode", True),
+        ("not-centred", "sparsify", "transcode", False),
+    ],
+)
+def test_a_peer_is_told_the_kind_of_a_model_as_wide_as_its_input(name, format, setting, value, tmp_path):
+    unsup.save_sae(tmp_path, MODELS[name][0](), format)
+    assert json.loads((tmp_path / "cfg.json").read_text())[setting] == value
 
 
 def test_matrices_that_merely_start_equal_are_not_tied_and_half_precision_is_widened(tmp_path):
@@ -150,7 +165,7 @@ class Doubled(unsup.TopK):
     [
         ("only TopK, but this model has Gated", "sparsify", lambda: usual(unsup.Gated(0.1))),
         ("as wide as the input", "sparsify", lambda: usual(unsup.TopK(K), n_out=5)),
-        ("TopK transcoder with a skip. Use sparsify", "saelens", MODELS["topk-skip"][0]),
+        ("Gated transcoder with a skip", "saelens", lambda: usual(unsup.Gated(0.1), n_out=N_IN, skip=True)),
         ("Gated transcoder with an output of another width", "saelens", lambda: usual(unsup.Gated(0.1), n_out=5)),
         ("Train it first", "saelens", lambda: unsup.sparse_autoencoder(N_IN, N_CODE, unsup.BatchTopK(K))),
         ("no sparsifier Doubled", "saelens", lambda: usual(Doubled(K))),

@@ -225,3 +225,10 @@ def test_a_transcoders_dead_unit_is_revived_from_the_input():
 def test_errors_name_the_fault(attempt, message):
     with pytest.raises(ValueError, match=message):
         attempt()
+
+
+@pytest.mark.parametrize("n_code", [8, 32])
+def test_sparse_codes_of_another_model_are_refused(n_code):
+    codes = sn.unsup.sparse_autoencoder(4, n_code, sn.unsup.TopK(2)).encode_sparse(np.eye(4))
+    with pytest.raises(ValueError, match="codes of 16 units"):
+        sn.unsup.sparse_autoencoder(4, 16, sn.unsup.TopK(2)).decode(codes)

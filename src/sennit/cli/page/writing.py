@@ -27,7 +27,7 @@ def examples_in_context(leaders: Leaders, rows: Rows, tokens: Path | None, conte
     if tokens:
         around = np.unique(np.unique(examples)[:, None] + np.arange(-context, context + 1))
         around = around[(around >= 0) & (around < len(rows))]
-        excerpt = read_excerpt(tokens, around, rows.sequence_length)
+        excerpt = read_excerpt(tokens, around, rows._sequences)
         contents["text"] = {
             "context": context,
             "vocabulary": excerpt.vocabulary,

@@ -26,6 +26,11 @@ class Rules:
     join: Mapping[tuple[str, ...], str]
     rename: Mapping[str, str]
 
+    def __post_init__(self) -> None:
+        for name in ("split", "join", "rename"):
+            if not isinstance(rule := getattr(self, name), Mapping):
+                raise TypeError(f"{name} must be a dict, not a {type(rule).__name__}.")
+
     def forwards(self, tensors: Tensors) -> Tensors:
         """From PyTorch's state dict to the one that the Sennit model expects."""
         tensors = _transposed(_without(tensors, self.ignore), self.transpose)

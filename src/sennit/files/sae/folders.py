@@ -16,8 +16,9 @@ from sennit.files.writing import PathLike, new_folder, write_json
 
 SETTINGS = "cfg.json"
 
-# Neither format has ties. Their loaders pass over this note in the header of the safetensors file.
+# Neither format has ties, nor SAELens a gated transcoder. Their loaders pass over these notes in the file's header.
 _TIE_NOTE = "encoder_is_tied"
+_TRANSCODER_NOTE = "is_transcoder"
 _PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 
 
@@ -49,8 +50,11 @@ def read_folder(folder: PathLike) -> Weights:
     weights = format.read(settings, arrays)
     arrays.finish()
     with safetensors.safe_open(arrays.path, "numpy") as file:
-        is_tied = _TIE_NOTE in (file.metadata() or {})
-    return dataclasses.replace(weights, is_tied=is_tied and np.array_equal(weights.encoder.T, weights.atoms))
+        notes = file.metadata() or {}
+    is_tied = _TIE_NOTE in notes and np.array_equal(weights.encoder.T, weights.atoms)
+    return dataclasses.replace(
+        weights, is_tied=is_tied, is_transcoder=weights.is_transcoder or _TRANSCODER_NOTE in notes
+    )
 
 
 def write_folder(folder: PathLike, weights: Weights, format: str) -> None:
@@ -63,7 +67,8 @@ def write_folder(folder: PathLike, weights: Weights, format: str) -> None:
     for name, tensor in tensors.items():
         if not np.isfinite(tensor).all():
             raise ValueError(f"The model's {name} is not finite in float32, so {folder} is not written.")
-    notes = {"format": "pt", **({_TIE_NOTE: "true"} if weights.is_tied else {})}
+    facts = {_TIE_NOTE: weights.is_tied, _TRANSCODER_NOTE: weights.is_transcoder}
+    notes = {"format": "pt"} | {note: "true" for note, holds in facts.items() if holds}
     with new_folder(folder) as temporary:
         write_tensors(temporary / FORMATS[format].file, tensors, notes)
         write_json(temporary / SETTINGS, settings)

@@ -26,6 +26,8 @@ _ARCHITECTURES = {
     "gated": _Architecture("Gated"),
     "transcoder": _Architecture("ReLU", is_transcoder=True),
     "skip_transcoder": _Architecture("ReLU", is_transcoder=True, has_skip=True),
+    "topk_transcoder": _Architecture("TopK", is_transcoder=True),
+    "topk_skip_transcoder": _Architecture("TopK", is_transcoder=True, has_skip=True),
     "jumprelu_transcoder": _Architecture("JumpReLU", is_transcoder=True),
     "jumprelu_skip_transcoder": _Architecture("JumpReLU", is_transcoder=True, has_skip=True),
     # SAELens opens these two only to train them, so they are read and never written.
@@ -179,5 +181,4 @@ def _architecture_of(weights: Weights) -> str:
     if as_transcoder:
         return as_transcoder
     obstacle = "a skip" if is_square else "an output of another width"
-    repair = "Use sparsify." if is_square and weights.rule == "TopK" else "Train with BatchTopK, JumpReLU or ReLU."
-    raise ValueError(f"The saelens format has no {weights.rule} transcoder with {obstacle}. {repair}")
+    raise ValueError(f"The saelens format has no {weights.rule} transcoder with {obstacle}. Use another sparsifier.")

@@ -45,14 +45,15 @@ def written(weights: Weights) -> tuple[JsonObject, Tensors]:
     if n_in != n_out:
         raise ValueError(
             f"The sparsify format needs an output as wide as the input, but they have {n_out} and {n_in} features. "
-            "For such a transcoder, train with BatchTopK, JumpReLU or ReLU, and use saelens."
+            "Use saelens."
         )
+    weights = weights.with_center(not weights.is_transcoder)
     settings = {
         "d_in": n_in,
         "num_latents": n_code,
         "activation": "topk",
         "k": weights.k,
-        "transcode": not weights.center,
+        "transcode": weights.is_transcoder,
         "skip_connection": weights.skip is not None,
         # Otherwise further training would begin by rescaling the atoms, which changes the output.
         "normalize_decoder": bool(np.allclose(np.linalg.norm(weights.atoms, axis=1), 1, atol=1e-4)),

@@ -222,6 +222,8 @@ class SparseAutoEncoder(AutoEncoder):
         terms: Further terms of the loss: functions or modules that take a `Pass` and return one number.
         center: Subtract the decoder's bias from the input before encoding it.
         skip: A layer whose output for the input is added to the decoder's.
+        transcoder: Marks a model whose output stands for something other than its input, for `save_sae` and the
+            command line. It changes no result.
 
     Example:
         >>> model = sn.unsup.SparseAutoEncoder(sn.Dense(6, 24), sparsifier=sn.unsup.TopK(3))
@@ -232,6 +234,7 @@ class SparseAutoEncoder(AutoEncoder):
     sparsifier: Sparsifier | None = None
     center: bool = False
     skip: Callable[[Array], Array] | None = None
+    transcoder: bool = False
 
     def __init__(
         self,
@@ -248,6 +251,7 @@ class SparseAutoEncoder(AutoEncoder):
         terms: Sequence[Term] = (),
         center: bool = False,
         skip: Callable[[Array], Array] | None = None,
+        transcoder: bool = False,
     ) -> None:
         if lam is None:
             lam = DEFAULT_LAM if k is None and sparsifier is None else 0.0
@@ -266,6 +270,8 @@ class SparseAutoEncoder(AutoEncoder):
             self.center = True
         if skip is not None:
             self.skip = skip
+        if transcoder:
+            self.transcoder = True
 
     def encode(self, x: ArrayInput) -> Array:
         """Find codes.

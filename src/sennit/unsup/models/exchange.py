@@ -85,6 +85,7 @@ def model_of(weights: Weights) -> SparseAutoEncoder:
         revive_after=0,
         center=weights.center,
         skip=None if weights.skip is None else Dense.from_weights(_param(weights.skip), bias=False),
+        transcoder=weights.is_transcoder,
     )
 
 
@@ -133,7 +134,7 @@ def weights_of(model: object) -> Weights:
         atoms=atoms,
         offset=offset,
         center=model.center,
-        is_transcoder=skip is not None or len(encoder) != len(offset),
+        is_transcoder=model.transcoder or len(encoder) != len(offset),
         is_tied=is_shared and np.array_equal(encoder.T, atoms),
         skip=skip,
         **_rule_of(model),

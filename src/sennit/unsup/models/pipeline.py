@@ -78,10 +78,10 @@ class Preprocessor(Module):
         """Prepare samples.
 
         Args:
-            x: Raw samples `(n, *sample_shape)`, or flattened to `(n, features)`.
+            x: Raw samples `(n, *sample_shape)`, or flattened to `(n, features)`. Rows may have more leading axes.
 
         Returns:
-            Rows `(n, features)`.
+            Rows `(n, features)`, in which all leading axes are one.
         """
         rows = self._rows(x)
         if hasattr(self, "column_scale"):
@@ -111,7 +111,7 @@ class Preprocessor(Module):
 
     def _unscaled(self, y: jax.Array) -> jax.Array:
         """Undo the steps that are the same for every sample."""
-        rows = self.scale.inverse()(y.reshape(len(y), -1))
+        rows = self.scale.inverse()(y.reshape(-1, math.prod(self.sample_shape)))
         if self.whiten is not None:
             rows = self.whiten.inverse()(rows)
         if hasattr(self, "column_scale"):
@@ -121,12 +121,21 @@ class Preprocessor(Module):
     def _rows(self, x: ArrayInput) -> jax.Array:
         samples = on_device_of(x, self.scale.scale)
         features = math.prod(self.sample_shape)
+        if self._are_sequences(samples) and samples.shape[-1] == features:
+            samples = samples.reshape(-1, features)
         shapes = [(features,), self.sample_shape]
         if self.sample_shape[2:] == (1,):  # Grey patches need no axis for their channel.
             shapes.append(self.sample_shape[:2])
         if samples.shape[1:] not in shapes:
             raise ValueError(f"The model needs a batch of samples of shape {self.sample_shape}, got {samples.shape}.")
         return samples.reshape(len(samples), features) / self._white(samples)
+
+    def _are_sequences(self, x: ArrayInput) -> bool:
+        return len(self.sample_shape) == 1 and np.ndim(x) > 2
+
+    def _arranged_as(self, results: jax.Array, x: ArrayInput) -> jax.Array:
+        """A result for each row, with the leading axes that the rows had."""
+        return results.reshape(*np.shape(x)[:-1], results.shape[-1]) if self._are_sequences(x) else results
 
     def _white(self, x: ArrayInput) -> int:
         """The value in `x` that stands for 1."""
@@ -137,6 +146,8 @@ class Preprocessor(Module):
 
 class Pipeline(Module):
     """What `sennit train` saves: a model behind its preprocessing, so that every method takes raw samples.
+
+    A model of rows also takes `(sequences, positions, features)`, and its codes and outputs keep those leading axes.
 
     Args:
         preprocess: From raw samples to those that the model was trained on.
@@ -177,7 +188,7 @@ class Pipeline(Module):
         Returns:
             Codes `(n, atoms)`, or maps `(n, rows, columns, atoms)` for a convolutional model.
         """
-        return self.model.encode(self.prepare(x))
+        return self.preprocess._arranged_as(self.model.encode(self.prepare(x)), x)
 
     def infer(self, x: ArrayInput, *, known: ArrayInput | None = None) -> jax.Array:
         """The codes z that minimise ½‖y − d(z)‖² + λ‖z‖₁ for each prepared sample y, from the solver.
@@ -194,7 +205,12 @@ class Pipeline(Module):
             ValueError: If the model has no L1 penalty, or has a top-k rule. With `known`, also if its preprocessing
                 mixes the features.
         """
-        model, samples = self.model, self.prepare(x)
+        if known is not None and self.preprocess._are_sequences(known):
+            known = jnp.broadcast_to(jnp.asarray(known), np.shape(x)).reshape(-1, np.shape(x)[-1])
+        return self.preprocess._arranged_as(self._solved(self.prepare(x), known), x)
+
+    def _solved(self, samples: jax.Array, known: ArrayInput | None) -> jax.Array:
+        model = self.model
         mask = None if known is None else self._mask(known, samples)
         if mask is not None and isinstance(model, SparseCoder):
             model = model._masked(mask)
@@ -229,7 +245,7 @@ class Pipeline(Module):
                 "A patch's brightness and contrast are not in its code. To take them from raw patches x, use "
                 "preprocess.restore(model.decoder(codes), x)."
             )
-        return self.preprocess._unscaled(self.model.decoder(codes))
+        return self.preprocess._arranged_as(self.preprocess._unscaled(self.model.decoder(codes)), codes)
 
     def loss(self, x: ArrayInput) -> jax.Array:
         """What training lowers.
@@ -257,7 +273,10 @@ class Pipeline(Module):
 def _best_codes(model: SparseAutoEncoder, samples: jax.Array, mask: jax.Array | None) -> jax.Array:
     """The codes that the encoder was trained to approach: non-negative, and each penalised by its atom's norm."""
     if not model.lam or model.k is not None:
-        raise ValueError("Only a model with an L1 penalty and no top-k rule has an exact solver for its codes.")
+        raise ValueError(
+            "Only a model with an L1 penalty of its own and no top-k rule has an exact solver, which --exact and "
+            "--missing need. A sparsifier's penalty does not count, and a folder of SAELens or sparsify holds none."
+        )
     norms = atom_norms(model.decoder)
     norms = jnp.where(norms > 0, norms, 1)
     if model.decoder.bias is not None:

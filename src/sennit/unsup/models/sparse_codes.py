@@ -48,6 +48,9 @@ def is_plain_dense(layer: object) -> bool:
 
 def decode_entries(decoder: Dense, codes: SparseCodes) -> Array:
     """`decoder(codes.todense())`, for a plain dense layer."""
+    n_code = decoder.weight.shape[0]
+    if codes.shape[-1] != n_code:
+        raise ValueError(f"The decoder needs codes of {n_code} units, but got shape {codes.shape}.")
     count = math.prod(codes.shape[:-1])
     output = weighted_rows(codes.values, decoder.weight.value, codes.units, codes.rows, count)
     if decoder.bias is not None:

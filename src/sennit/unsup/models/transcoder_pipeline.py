@@ -1,6 +1,7 @@
 """A transcoder together with the preprocessing of its input and of its target."""
 
 import jax
+import numpy as np
 
 from sennit.core.types import ArrayInput
 from sennit.unsup.models.autoencoders import SparseAutoEncoder
@@ -40,7 +41,7 @@ class TranscoderPipeline(Pipeline):
         Returns:
             Rows `(n, n_out)` in the target's own units.
         """
-        return self.target._unscaled(self.model.decoder(codes))
+        return self.target._arranged_as(self.target._unscaled(self.model.decoder(codes)), codes)
 
     def loss(self, x: ArrayInput, target: ArrayInput | None = None) -> jax.Array:
         """What training lowers.
@@ -54,6 +55,8 @@ class TranscoderPipeline(Pipeline):
         """
         if target is None:
             raise TypeError("A transcoder's loss needs the targets too: call loss(x, target).")
+        if np.shape(x)[:-1] != np.shape(target)[:-1]:
+            raise ValueError(f"The input has shape {np.shape(x)}, but the target {np.shape(target)}.")
         return self.model.loss(self.prepare(x), self.target(target))
 
     def __call__(self, x: ArrayInput) -> jax.Array:
@@ -65,4 +68,4 @@ class TranscoderPipeline(Pipeline):
         Returns:
             Rows `(n, n_out)` in the target's own units.
         """
-        return self.target._unscaled(self.model(self.prepare(x)))
+        return self.target._arranged_as(self.target._unscaled(self.model(self.prepare(x))), x)

@@ -35,8 +35,8 @@ def sparse_autoencoder(
         n_in: The width of the input.
         n_code: The number of units.
         sparsifier: `TopK`, `BatchTopK`, `JumpReLU`, `Gated`, `ReLU`, or your own `Sparsifier`.
-        n_out: The width of the output of a transcoder, which is trained by `.loss(x, target)`. It does not subtract c
-            from its input.
+        n_out: The width of the output of a transcoder, which is trained by `.loss(x, target)`. Give it even if it
+            equals `n_in`. A transcoder does not subtract c from its input.
         tied: Keep E = Dᵀ.
         skip: Add a linear map of the input to the output. It starts at zero.
         nested: The sizes of smaller dictionaries, made of the first units, that should also reconstruct; see `Nested`.
@@ -61,6 +61,8 @@ def sparse_autoencoder(
         raise ValueError(f"sparse_autoencoder: a tie needs n_out to equal n_in, but they are {n_out} and {n_in}.")
     if skip and not is_transcoder:
         raise ValueError("sparse_autoencoder: a skip would copy the input. It is for a transcoder, which has an n_out.")
+    if isinstance(nested, int):
+        raise TypeError(f"sparse_autoencoder: nested is a list of sizes, such as [{nested}].")
     if any(size > n_code for size in nested):
         raise ValueError(f"sparse_autoencoder: nested sizes {list(nested)} go past n_code, which is {n_code}.")
 
@@ -84,6 +86,7 @@ def sparse_autoencoder(
         terms=terms,
         center=not is_transcoder,
         skip=Dense.from_weights(Param(jnp.zeros((n_in, n_out))), bias=False) if skip else None,
+        transcoder=is_transcoder,
     )
 
 

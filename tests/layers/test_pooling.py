@@ -88,6 +88,18 @@ def test_nan_is_not_lost_in_an_image_large_enough_for_vector_code(layer):
     assert np.isnan(jax.jit(lambda x: layer(x))(x)).any((1, 2)).all()
 
 
+@pytest.mark.parametrize(
+    ("size", "shape"), [(8, (1, 32, 32, 4)), (7, (32, 7, 7, 64)), (32, (8, 512, 16)), (4, (2, 16, 16, 16, 8))]
+)
+@pytest.mark.parametrize("padding", ["valid", "same"])
+def test_nan_is_not_lost_in_a_large_window(size, shape, padding):
+    x = normal(*shape)
+    x.flat[::1001] = np.nan
+    tiles = x.reshape(shape[0], *(n for length in shape[1:-1] for n in (length // size, size)), shape[-1])
+    expected = tiles.max(tuple(range(2, tiles.ndim - 1, 2)))
+    np.testing.assert_array_equal(sn.MaxPool(size, padding=padding)(x), expected)
+
+
 @kinds
 @pytest.mark.parametrize("case", ["2d tiles", "pairs", "adaptive", "global 2d"])
 def test_half_precision_stays_half_and_integers_become_floats(kind, case):

@@ -228,3 +228,11 @@ def test_a_large_array_is_guarded_and_restored_like_a_small_one(build):
     with pytest.raises(sn.NonFiniteError) as caught:
         trainer.step(1.0)
     assert (caught.value.step, caught.value.model.w[1:3].tolist()) == (2, [0.5, 1])
+
+
+def test_the_optimisers_state_after_a_fault_is_not_passed_off_as_good():
+    trainer = sn.Trainer(reconstruction, small(), optax.adam(0.01))
+    with pytest.raises(sn.NonFiniteError):
+        trainer.step(X * np.nan)
+    with pytest.warns(UserWarning, match="make a new Trainer from the last good model"):
+        assert np.isnan(trainer.optimizer_state[0].mu[0].weight).any()

@@ -13,10 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sennit.layers.windows import Margins, PerAxis
+
 
 def max_along(x: Array, axis: int) -> Array:
     """The maximum along one axis, which stays with length 1. Its gradient is a scatter of few values."""
     return jnp.take_along_axis(x, jnp.argmax(x, axis, keepdims=True), axis, mode="promise_in_bounds")
+
+
+def window_maxima(x: Array, size: PerAxis, stride: PerAxis, pads: Margins) -> Array:
+    """The maximum of each sliding window. The arguments have an entry for every axis of `x`."""
+    peaks = jax.lax.reduce_window(x, -np.inf, jax.lax.max, size, stride, pads)
+    has_nan = jax.lax.reduce_window(jnp.isnan(x).astype(jnp.uint8), np.uint8(0), jax.lax.max, size, stride, pads)
+    return jnp.where(has_nan, jnp.nan, peaks)
 
 
 def channel_maxima(x: Array) -> Array:

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from sennit.core.arrays import widened
@@ -86,7 +85,7 @@ class MaxPool(_Pool):
         return maxima.tile_maxima(tiles)
 
     def _reduce_windows(self, x: Array, size: PerAxis, stride: PerAxis, pads: Margins) -> Array:
-        return jax.lax.reduce_window(x, -np.inf, jax.lax.max, size, stride, pads)
+        return maxima.window_maxima(x, size, stride, pads)
 
 
 class MeanPool(_Pool):

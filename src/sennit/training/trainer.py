@@ -1,6 +1,7 @@
 """`Trainer`: a model, an optimiser's state and a compiled step."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Generic
 
@@ -19,7 +20,7 @@ from sennit.training.batches import Batch, as_input
 from sennit.training.curvature import Curvature
 from sennit.training.engines import Engine, MeshEngine, SplitEngine
 from sennit.training.loss import Loss, typed_key
-from sennit.training.state import Fault, StepOutput, TrainState
+from sennit.training.state import Fault, StepOutput
 from sennit.training.step import Step
 
 Devices = jax.sharding.Mesh | Sequence[Device] | None
@@ -105,8 +106,8 @@ class Trainer(Generic[Model]):
 
         Raises:
             NonFiniteError: If the loss or the update is not finite, unless the optimiser skips such steps, as
-                `optax.apply_if_finite` does. On a GPU, and for a large model, the step does not wait for its result,
-                so the error comes from the next use of the trainer.
+                `optax.apply_if_finite` does. On a GPU, and for a model that is large or has many arrays, the step does
+                not wait for its result, so the error comes from the next use of the trainer.
         """
         if self._fault or not self._is_engine_chosen:
             self._prepare(batch)
@@ -135,8 +136,14 @@ class Trainer(Generic[Model]):
 
     @property
     def optimizer_state(self) -> Any:
-        """A copy of the optimiser's current state."""
+        """A copy of the optimiser's current state. After a `NonFiniteError` it is spoilt, and comes with a warning."""
         self._settle()
+        if self._fault:
+            warnings.warn(
+                "The optimiser's state has taken in the step that was not finite. To go on, restore an earlier state, "
+                "or make a new Trainer from the last good model. optax.apply_if_finite skips such steps.",
+                stacklevel=2,
+            )
         return self._engine.read(lambda state: state.optimizer)
 
     @property
@@ -184,11 +191,11 @@ class Trainer(Generic[Model]):
         for name, array, spec in zip(names, [*flat.arrays, *leaves], [*specs.arrays, *expected]):
             if signature(array) != signature(spec):
                 raise ValueError(f"{name} is {signature(spec)} in the trainer, but {signature(array)} to restore.")
-        key_data = self._engine.read(lambda state: state.key)
-        if key is not None and key_data is not None:
-            key_data = jax.random.key_data(typed_key(key))
+        kept = self._engine.read(lambda state: state._replace(arrays=[], optimizer=()))
+        if key is not None and kept.key is not None:
+            kept = kept._replace(key=jax.random.key_data(typed_key(key)))
         arrays = with_distinct_streams(self._layout, flat.arrays)
-        state = TrainState(arrays, leaves, key_data, np.int32(steps), np.int32(Fault.NONE))  # type: ignore[arg-type]
+        state = kept._replace(arrays=arrays, optimizer=leaves, step=jnp.int32(steps), fault=jnp.int32(Fault.NONE))
         self._engine.write(jax.tree.map(as_input, state))
         self._steps = steps
         self._fault = Fault.NONE

@@ -267,3 +267,12 @@ class Unsummed(Pairs):
 def test_errors_name_the_fault(change, error, message):
     with pytest.raises(error, match=message):
         unsup.lasso(**{"x": X, "dictionary": ATOMS, "lam": LAM, **change})
+
+
+def test_a_dual_of_one_number_is_told_what_to_return():
+    class Lone(Pairs):
+        def dual(self, slope):
+            return super().dual(slope)[0]
+
+    with pytest.raises(TypeError, match=r"Lone.dual must return a pair, \(scale, conjugate\)"):
+        unsup.lasso(np.eye(2, 4), np.eye(4), 0.1, penalty=Lone())

@@ -152,7 +152,10 @@ class Problem:
         """For each sample, the objective, and the most by which it can be above its minimum."""
         slope, energy = self.slope_and_energy(codes)
         charge = self.charge(codes)
-        scale, conjugate = map(jnp.asarray, jax.vmap(self.penalty.dual)(slope / for_samples(self.lam, slope)))
+        dual = jax.vmap(self.penalty.dual)(slope / for_samples(self.lam, slope))
+        if not isinstance(dual, tuple | list) or len(dual) != 2:
+            raise TypeError(f"{type(self.penalty).__name__}.dual must return a pair, (scale, conjugate).")
+        scale, conjugate = map(jnp.asarray, dual)
         self._require_shape("dual", scale, energy.shape)
         self._require_shape("dual", conjugate, energy.shape)
         owed = self.lam * conjugate / self._penalty_unit()

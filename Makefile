@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs bench test-peers gpu-check
+.PHONY: demo test test-slow lint docs bench test-peers gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/sennit train --out runs/demo --overwrite
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/peers
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/peers -m 'not slow'
+
+test-slow: $(VENV)/installed-test
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/peers -m slow
 
 # Against the real PyTorch, transformers, SAELens and sparsify. It downloads a model.
 test-peers: $(VENV)/installed-peers

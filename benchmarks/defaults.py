@@ -12,7 +12,7 @@ import sennit as sn
 from benchmarks.encoders import PICTURES, draw
 from benchmarks.scale import measure
 from sennit.cli import runs
-from sennit.recipes.table import RECIPES
+from sennit.unsup.fit.table import RECIPES
 
 
 def train(kind: str) -> None:

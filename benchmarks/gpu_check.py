@@ -17,8 +17,8 @@ ROOT = Path(__file__).parent.parent
 SECONDS = 7.5 * 60
 FOUNDING_CASES = [
     "tests/core/test_ties.py::test_a_transposed_tie_trains_on_a_device_like_one_matrix",
-    "tests/unsup/models/test_autoencoders.py::test_a_moved_model_flattens_trains_and_has_curvature",
-    "tests/unsup/models/test_coding.py::test_a_moved_model_flattens_trains_and_has_curvature",
+    "tests/unsup/sae/test_autoencoders.py::test_a_moved_model_flattens_trains_and_has_curvature",
+    "tests/unsup/coding/test_coding.py::test_a_moved_model_flattens_trains_and_has_curvature",
     "tests/layers/test_conv.py::test_a_full_table_is_an_ordinary_convolution",
     "tests/devices/test_devices.py::test_one_model_on_two_devices",
     "tests/layers/test_conv.py::test_no_bias_stays_no_bias",

@@ -13,7 +13,7 @@ from benchmarks import peers, photos
 from benchmarks.families import between, generator, optional, summarise
 from benchmarks.sparse import TOL, exact_codes, objective, spams, within
 from benchmarks.timing import race, timed
-from sennit.unsup.models.coding import border_weights
+from sennit.unsup.coding.coding import border_weights
 
 torch = optional("torch")
 LAM, ITERATIONS = 1.0, 20

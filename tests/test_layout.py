@@ -9,9 +9,11 @@ import pytest
 SOURCE = Path(__file__).parent.parent / "src"
 FROM_THE_TOP = [
     {"cli"},
-    {"recipes"},
-    {"unsup.restoration"},
-    {"unsup.models"},
+    {"interpret"},
+    {"restoration"},
+    {"unsup.fit"},
+    {"unsup.sae"},
+    {"unsup.coding"},
     {"unsup.solvers"},
     {"unsup.preprocessing"},
     {"data"},
@@ -19,6 +21,7 @@ FROM_THE_TOP = [
     {"solve"},
     {"files"},
     {"layers", "losses", "labels"},
+    {"cpu"},
     {"devices"},
     {"core"},
 ]
@@ -81,8 +84,8 @@ def test_imports_run_one_way():
     [
         ("from sennit.core.module import Module; import sennit.data.rows; from . import errors", []),
         ("from sennit.cli import runs", ["sennit.cli.runs"]),
-        ("def f():\n    import sennit.recipes.table", ["sennit.recipes.table"]),
-        ("from ..unsup.models.psd import PSD", ["sennit.unsup.models.psd"]),
+        ("def f():\n    import sennit.unsup.fit.table", ["sennit.unsup.fit.table"]),
+        ("from ..unsup.coding.psd import PSD", ["sennit.unsup.coding.psd"]),
         ("from sennit import Dense", ["sennit"]),
     ],
 )

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 import sennit as sn
 from sennit.cli.main import run
 from sennit.data.writers import growing_csr
-from tests.recipes.samples import planted_rows
+from tests.unsup.fit.samples import planted_rows
 
 ACTIVATIONS = (planted_rows(1920) + 3).reshape(120, 16, 16)
 ACTIVATIONS[:, 0, 5] += 80  # First tokens.

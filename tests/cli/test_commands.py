@@ -14,9 +14,9 @@ from skimage import data as photos
 import sennit as sn
 from sennit.cli.main import run
 from sennit.cli.train import Kind
-from sennit.recipes.table import RECIPES
+from sennit.unsup.fit.table import RECIPES
 from tests.models import assert_same
-from tests.recipes.samples import dataset_of
+from tests.unsup.fit.samples import dataset_of
 
 QUICK = ("--steps", 30, "--atoms", 8, "--patch", 6, "--samples", 600, "--batch-size", 32)
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from sennit.devices import cluster
-from sennit.recipes.patches import PatchSampler
-from sennit.recipes.rows import RowSampler
+from sennit.unsup.fit.patches import PatchSampler
+from sennit.unsup.fit.rows import RowSampler
 
 GIB = 2**30
 

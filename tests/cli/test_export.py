@@ -6,8 +6,8 @@ import scipy.sparse
 
 import sennit as sn
 from sennit import unsup
-from tests.unsup.models.sae_by_hand import forward
-from tests.unsup.models.sae_cases import MODELS, N_CODE, N_IN, X, assert_gives
+from tests.unsup.sae.sae_by_hand import forward
+from tests.unsup.sae.sae_cases import MODELS, N_CODE, N_IN, X, assert_gives
 
 RAW = np.float32(20 + X * [1, 2, 3, 4])
 

@@ -19,9 +19,9 @@ from sennit.data import Rows
 from sennit.data.sequences import SequenceMap, Sequences
 from sennit.data.sources import Opened
 from sennit.data.tokens import read_excerpt
-from sennit.recipes.census import Leaders, take_census
-from tests.unsup.models.sae_by_hand import forward
-from tests.unsup.models.sae_cases import MODELS
+from sennit.unsup.fit.census import Leaders, take_census
+from tests.unsup.sae.sae_by_hand import forward
+from tests.unsup.sae.sae_cases import MODELS
 
 # Units 0 to 2 are the positive parts of the first three features. Unit 2 is always on, and unit 3 is dead.
 ROWS = np.random.default_rng(0).normal(size=(150, 8, 4)).astype(np.float32) + np.float32([0, 0, 9, 0])

@@ -8,9 +8,9 @@ import pytest
 import sennit as sn
 from sennit.cli.main import run
 from sennit.data import open_data
-from sennit.recipes.rows import RowSampler
-from sennit.recipes.settings import VERSION
-from sennit.recipes.table import choose
+from sennit.unsup.fit.rows import RowSampler
+from sennit.unsup.fit.settings import VERSION
+from sennit.unsup.fit.table import choose
 from tests.models import assert_same
 
 RNG = np.random.default_rng(0)

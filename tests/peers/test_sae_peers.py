@@ -10,8 +10,8 @@ import pytest
 import sennit as sn
 from sennit import unsup
 from sennit.cli.main import run
-from tests.unsup.models.sae_by_hand import forward
-from tests.unsup.models.sae_cases import CASES, MODELS, N_CODE, N_IN, K, X, assert_gives
+from tests.unsup.sae.sae_by_hand import forward
+from tests.unsup.sae.sae_cases import CASES, MODELS, N_CODE, N_IN, K, X, assert_gives
 
 os.environ["SPARSIFY_DISABLE_TRITON"] = "1"
 with warnings.catch_warnings(action="ignore"):

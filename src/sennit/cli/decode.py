@@ -14,8 +14,8 @@ from sennit.data.folders import data_files, warn_if_out_of_order
 from sennit.data.opening import open_data
 from sennit.devices import cluster
 from sennit.devices.placement import to
-from sennit.recipes.samplers import sampler_for
-from sennit.unsup.models.sparse_rows import output_side
+from sennit.unsup.fit.samplers import sampler_for
+from sennit.unsup.fit.sparse_rows import output_side
 
 
 def decode(

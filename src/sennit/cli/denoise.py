@@ -9,8 +9,8 @@ from sennit.cli import editing, runs
 from sennit.cli.messages import say
 from sennit.data.folders import data_files
 from sennit.data.photos import read_photo, require_format_for, write_photo
-from sennit.unsup.restoration import denoising
-from sennit.unsup.restoration.noise import estimate_noise
+from sennit.restoration import denoising
+from sennit.restoration.noise import estimate_noise
 
 
 def denoise(

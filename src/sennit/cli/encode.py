@@ -19,11 +19,11 @@ from sennit.data.folders import data_files, warn_if_out_of_order
 from sennit.data.opening import open_data
 from sennit.devices import cluster
 from sennit.devices.placement import to
-from sennit.recipes.metrics import rows_at_once
-from sennit.recipes.preprocessing import pixel_range
-from sennit.recipes.samplers import sampler_for
-from sennit.unsup.models.pipeline import Pipeline
-from sennit.unsup.models.sparse_rows import as_csr, compact_codes, padded
+from sennit.unsup.fit.metrics import rows_at_once
+from sennit.unsup.fit.pipeline import Pipeline
+from sennit.unsup.fit.preprocessing import pixel_range
+from sennit.unsup.fit.samplers import sampler_for
+from sennit.unsup.fit.sparse_rows import as_csr, compact_codes, padded
 
 
 def encode(

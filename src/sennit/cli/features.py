@@ -18,11 +18,11 @@ from sennit.data.rows import Rows
 from sennit.data.tokens import require_tokens_for
 from sennit.devices import cluster
 from sennit.devices.placement import to
-from sennit.recipes.census import ALWAYS_ON, Census, take_census
-from sennit.recipes.datasets import first_and_count
-from sennit.recipes.rows import require_aligned
-from sennit.unsup.models.pipeline import Pipeline, Preprocessor
-from sennit.unsup.models.transcoder_pipeline import TranscoderPipeline
+from sennit.unsup.fit.census import ALWAYS_ON, Census, take_census
+from sennit.unsup.fit.datasets import first_and_count
+from sennit.unsup.fit.pipeline import Pipeline, Preprocessor
+from sennit.unsup.fit.rows import require_aligned
+from sennit.unsup.fit.transcoder_pipeline import TranscoderPipeline
 
 # A browser holds no longer string than about 2²⁹ characters, and the page's data is one string.
 _MOST_EXAMPLES = 1 << 22

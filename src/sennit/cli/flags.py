@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sennit.recipes.table import DEFAULT_MODEL, RECIPES
+from sennit.unsup.fit.table import DEFAULT_MODEL, RECIPES
 
 ModelPath = Annotated[Path, Argument(help="A run, its model.safetensors, or a folder of SAELens or sparsify.")]
 AsRows = Annotated[bool | None, Option(help="Read (sequences, positions, width) as rows, not as pictures.")]

@@ -11,7 +11,7 @@ from sennit.cli.messages import say, warn
 from sennit.data.folders import data_files
 from sennit.data.images import Images
 from sennit.data.photos import read_photo, require_format_for, write_photo
-from sennit.unsup.restoration import inpainting
+from sennit.restoration import inpainting
 
 # A mask that asks for more than this share of the pixels is probably the wrong way round.
 _SUSPICIOUS_SHARE = 0.7

@@ -13,12 +13,12 @@ from sennit.data.formats import split_member
 from sennit.data.gaps import Missing
 from sennit.data.opening import bundled_photos, open_data
 from sennit.data.rows import Rows
-from sennit.recipes.datasets import Sampler
-from sennit.recipes.patches import PatchSampler
-from sennit.recipes.rows import RowSampler
-from sennit.recipes.samplers import sampler_for
-from sennit.recipes.settings import PATHS, Options, flag
-from sennit.recipes.table import require_whole_transcoder
+from sennit.unsup.fit.datasets import Sampler
+from sennit.unsup.fit.patches import PatchSampler
+from sennit.unsup.fit.rows import RowSampler
+from sennit.unsup.fit.samplers import sampler_for
+from sennit.unsup.fit.settings import PATHS, Options, flag
+from sennit.unsup.fit.table import require_whole_transcoder
 
 
 class Inputs(NamedTuple):

@@ -14,7 +14,7 @@ from sennit.core.traversal import flatten
 from sennit.data.readers.safetensors import DTYPES
 from sennit.files.container import interpreting, read_file
 from sennit.files.encoding import decode
-from sennit.unsup.models.exchange import load_sae
+from sennit.unsup.fit.exchange import load_sae
 
 
 def inspect(model: Annotated[Path, Argument(help="A model file or a checkpoint, or the folder of a run.")]) -> None:

@@ -2,10 +2,12 @@
 
 import contextlib
 import logging
+import re
 import sys
 from collections.abc import Iterable, Iterator
 
 _PLAIN_BRANCHES = str.maketrans("├└│─", "|`|-")
+_ARGUMENT = re.compile(r"`([a-z_]+)=([^`]*)`")
 
 
 def printable(text: str) -> str:
@@ -13,9 +15,21 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
+def with_flags(text: str) -> str:
+    """The library's messages name arguments, as in `batch_size=8`, where a command's user knows flags."""
+
+    def flag(argument: re.Match[str]) -> str:
+        name, value = argument[1].replace("_", "-"), argument[2].strip("'\"")
+        if value == "False":
+            return f"--no-{name}"
+        return f"--{name}" if value in ("", "True") else f"--{name} {value}"
+
+    return _ARGUMENT.sub(flag, text)
+
+
 def say(text: str) -> None:
     """One line of news, on standard error."""
-    print(printable(text), file=sys.stderr, flush=True)
+    print(printable(with_flags(text)), file=sys.stderr, flush=True)
 
 
 def warn(text: str) -> None:

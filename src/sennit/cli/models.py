@@ -8,11 +8,11 @@ from sennit.core.stateful import testmode
 from sennit.files.models import load
 from sennit.files.sae import folders
 from sennit.layers.dense import Dense
-from sennit.unsup.models.autoencoders import SparseAutoEncoder
-from sennit.unsup.models.exchange import load_sae
-from sennit.unsup.models.pipeline import Pipeline, Preprocessor
-from sennit.unsup.models.transcoder_pipeline import TranscoderPipeline
+from sennit.unsup.fit.exchange import load_sae
+from sennit.unsup.fit.pipeline import Pipeline, Preprocessor
+from sennit.unsup.fit.transcoder_pipeline import TranscoderPipeline
 from sennit.unsup.preprocessing.affine import Standardize
+from sennit.unsup.sae.autoencoders import SparseAutoEncoder
 
 
 def open_model(path: Path) -> tuple[Pipeline, Path]:

@@ -10,12 +10,12 @@ from sennit.cli import pictures, runs
 from sennit.cli.messages import say, warn
 from sennit.files.models import save
 from sennit.files.writing import replacing, write_json
-from sennit.recipes.datasets import Dataset
-from sennit.recipes.metrics import rows_at_once
 from sennit.training.batches import in_blocks
 from sennit.training.callbacks import Progress
-from sennit.unsup.models.pipeline import Pipeline
-from sennit.unsup.models.transcoder_pipeline import TranscoderPipeline
+from sennit.unsup.fit.datasets import Dataset
+from sennit.unsup.fit.metrics import rows_at_once
+from sennit.unsup.fit.pipeline import Pipeline
+from sennit.unsup.fit.transcoder_pipeline import TranscoderPipeline
 
 _MOST_FILTERS = 1024
 _MOST_PAIRS = 48

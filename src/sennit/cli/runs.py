@@ -11,10 +11,10 @@ from sennit.cli.messages import say
 from sennit.data.folders import is_among
 from sennit.files.models import load
 from sennit.files.writing import remove_leftovers, sync_folder, write_json
-from sennit.recipes.settings import MAY_CHANGE, VERSION, Options, Settings, flag, require_types
-from sennit.recipes.table import RECIPES
 from sennit.training.trainer import NonFiniteError
-from sennit.unsup.models.pipeline import Pipeline
+from sennit.unsup.fit.pipeline import Pipeline
+from sennit.unsup.fit.settings import MAY_CHANGE, VERSION, Options, Settings, flag, require_types
+from sennit.unsup.fit.table import RECIPES
 
 MODEL = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"

@@ -17,15 +17,15 @@ from sennit.core.traversal import flatten, unflatten
 from sennit.devices import cluster
 from sennit.devices.placement import to
 from sennit.devices.processes import from_first
-from sennit.recipes import preprocessing
-from sennit.recipes.datasets import Dataset, Sampler
-from sennit.recipes.recipe import Recipe
-from sennit.recipes.settings import Options, Settings, options_among
-from sennit.recipes.table import DEFAULT_MODEL, RECIPES, choose
 from sennit.training.callbacks import AtStart, Callback, Progress, throttle
 from sennit.training.checkpoints import Checkpoint
 from sennit.training.loop import train as run_training
-from sennit.unsup.models.pipeline import Pipeline
+from sennit.unsup.fit import preprocessing
+from sennit.unsup.fit.datasets import Dataset, Sampler
+from sennit.unsup.fit.pipeline import Pipeline
+from sennit.unsup.fit.recipe import Recipe
+from sennit.unsup.fit.settings import Options, Settings, options_among
+from sennit.unsup.fit.table import DEFAULT_MODEL, RECIPES, choose
 
 _SECONDS_BETWEEN_CHECKPOINTS = 5
 _SECONDS_BETWEEN_LINES = 2

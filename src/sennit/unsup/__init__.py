@@ -2,29 +2,29 @@
 
 from typing import TYPE_CHECKING, Any
 
-from sennit.unsup.models.autoencoders import AutoEncoder, SparseAutoEncoder
-from sennit.unsup.models.clustering import KMeans, kmeans, topographic_kmeans
-from sennit.unsup.models.coding import ConvDictionary, Dictionary, OMPCoder, SparseCoder
-from sennit.unsup.models.exchange import load_sae, save_sae
-from sennit.unsup.models.lista import LISTA
-from sennit.unsup.models.online import learn_dictionary
-from sennit.unsup.models.passes import Pass
-from sennit.unsup.models.pipeline import Pipeline, Preprocessor
-from sennit.unsup.models.psd import PSD, ConvPSD, LinearPSD
-from sennit.unsup.models.sparse_codes import SparseCodes
-from sennit.unsup.models.sparsifiers import BatchTopK, Gated, JumpReLU, ReLU, Sparsifier, TopK
-from sennit.unsup.models.stacking import train_stack
-from sennit.unsup.models.terms import DeadUnits, Nested
-from sennit.unsup.models.transcoder_pipeline import TranscoderPipeline
-from sennit.unsup.models.usual_autoencoder import sparse_autoencoder
+from sennit.restoration.denoising import denoise
+from sennit.restoration.inpainting import inpaint
+from sennit.restoration.noise import estimate_noise
+from sennit.unsup.coding.clustering import KMeans, kmeans, topographic_kmeans
+from sennit.unsup.coding.coding import ConvDictionary, Dictionary, OMPCoder, SparseCoder
+from sennit.unsup.coding.lista import LISTA
+from sennit.unsup.coding.online import learn_dictionary
+from sennit.unsup.coding.psd import PSD, ConvPSD, LinearPSD
+from sennit.unsup.coding.stacking import train_stack
+from sennit.unsup.fit.exchange import load_sae, save_sae
+from sennit.unsup.fit.pipeline import Pipeline, Preprocessor
+from sennit.unsup.fit.transcoder_pipeline import TranscoderPipeline
 from sennit.unsup.preprocessing.affine import Standardize, Whitening
 from sennit.unsup.preprocessing.components import PCA, pca
 from sennit.unsup.preprocessing.contrast import LocalContrastNorm, PatchNorm
 from sennit.unsup.preprocessing.patches import assemble_patches, grid_patches, sample_patches
 from sennit.unsup.preprocessing.whitening import pca_whitening, standardization, zca_whitening
-from sennit.unsup.restoration.denoising import denoise
-from sennit.unsup.restoration.inpainting import inpaint
-from sennit.unsup.restoration.noise import estimate_noise
+from sennit.unsup.sae.autoencoders import AutoEncoder, SparseAutoEncoder
+from sennit.unsup.sae.passes import Pass
+from sennit.unsup.sae.sparse_codes import SparseCodes
+from sennit.unsup.sae.sparsifiers import BatchTopK, Gated, JumpReLU, ReLU, Sparsifier, TopK
+from sennit.unsup.sae.terms import DeadUnits, Nested
+from sennit.unsup.sae.usual_autoencoder import sparse_autoencoder
 from sennit.unsup.solvers.backtracking import FistaResult, fista
 from sennit.unsup.solvers.convergence import ConvergenceWarning
 from sennit.unsup.solvers.lassos import conv_lasso, lasso
@@ -34,7 +34,7 @@ from sennit.unsup.solvers.problem import SolverInfo
 from sennit.unsup.solvers.pursuit import omp
 
 if TYPE_CHECKING:
-    from sennit.unsup.models.estimators import DictionaryEstimator, PSDEstimator, SparseAutoEncoderEstimator
+    from sennit.unsup.fit.estimators import DictionaryEstimator, PSDEstimator, SparseAutoEncoderEstimator
 
 __all__ = [
     "L1",
@@ -109,6 +109,6 @@ def __getattr__(name: str) -> Any:
     # The estimators are the only public names not bound above: importing scikit-learn is slow.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from sennit.unsup.models import estimators
+    from sennit.unsup.fit import estimators
 
     return getattr(estimators, name)

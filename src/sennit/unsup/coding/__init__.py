@@ -1,0 +1,1 @@
+"""Dictionaries, predictive sparse decomposition, LISTA and k-means."""

@@ -1,0 +1,129 @@
+"""`Sampler`: from the user's data to samples. Matrices have one kind of sampler, and images another."""
+
+import abc
+import math
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+from sennit.devices.processes import from_all, own_share
+from sennit.training.batches import DataLoader
+from sennit.unsup.fit.settings import Options, Settings, flag
+
+MOST_HELD_OUT = 5000
+MOST_FITTED = 20_000
+IMAGE_OPTIONS = ("patch", "color", "samples", "kernel", "stride")
+MATRIX_OPTIONS = ("keep_outliers", "standardize", "columns", "exclude", "missing", "sequences", "target")
+
+# The most values that the held-out and the fitting samples may each have.
+_MOST_VALUES_IN_MEMORY = 1 << 24
+# Checkpoints hold the checksum, so this must not change.
+_VALUES_PER_CHECKSUM_BLOCK = 1 << 20
+
+
+class Matrix(Protocol):
+    """Float32 samples, one a row, in memory or on disk."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: slice | np.ndarray, /) -> np.ndarray: ...
+
+
+class Dataset(NamedTuple):
+    """The samples of a run, each flattened into a row."""
+
+    name: str
+    sample_shape: tuple[int, ...]
+    training: Matrix
+    held_out: Matrix
+    fitting: np.ndarray
+    """The part of `training` that preprocessing is fitted on."""
+    checksum: int
+    window: int | None = None
+    """How many rows on disk are shuffled together."""
+    outliers: int = 0
+    columns: tuple[str, ...] | None = None
+    target: "Dataset | None" = None
+    """What a transcoder should give for each of these rows."""
+
+    @property
+    def sides(self) -> "list[Dataset]":
+        """This, and then its target if it has one."""
+        return [self] if self.target is None else [self, self.target]
+
+    @property
+    def features(self) -> int:
+        """The number of values in a sample."""
+        return math.prod(self.sample_shape)
+
+    def loader(self, settings: Settings) -> DataLoader:
+        """Shuffled batches of the training samples, all of one size."""
+        size = min(settings.batch_size, len(self.training))
+        window = self.window and max(size, self.window)
+        matrices = [side.training for side in self.sides]
+        return DataLoader(*matrices, batch_size=size, shuffle=True, seed=settings.seed, drop_last=True, window=window)
+
+
+class Sampler(abc.ABC):
+    """Draws samples from the user's data, to train on or to encode. Each process reads only its share."""
+
+    defaults: ClassVar[Options]
+    foreign_options: ClassVar[tuple[str, ...]]
+    """The options that are for the other kind of data."""
+    refusal: ClassVar[str]
+    """What to say of one, as a format with the fields `flag` and `data`."""
+
+    def __init__(self, name: str, columns: tuple[str, ...] | None = None) -> None:
+        self.name = name
+        self.columns = columns
+
+    def require_use_for(self, option: str, wanted_by: str | None = None) -> None:
+        """Refuse an option that means nothing for this kind of data."""
+        if option in self.foreign_options:
+            raise ValueError(self.refusal.format(flag=wanted_by or flag(option), data=self.name))
+
+    @abc.abstractmethod
+    def outline(self) -> object:
+        """Enough to tell that two processes have different data, at little cost."""
+
+    @abc.abstractmethod
+    def sample_shape(self, settings: Settings) -> tuple[int, ...]:
+        """`(features,)` for a row, or `(h, w, c)` for a patch."""
+
+    def target_width(self) -> int | None:
+        """The number of features that a transcoder puts out, or None if there is no target."""
+        return None
+
+    @abc.abstractmethod
+    def dataset(self, settings: Settings, validation: "Sampler | None" = None) -> Dataset:
+        """Samples to train on, and others to judge by: from `validation`, or else held out from this data."""
+
+    @abc.abstractmethod
+    def blocks(self, sample_shape: tuple[int, ...], stride: int | None) -> Iterator[np.ndarray]:
+        """Every sample in order, as rows, in blocks of any length."""
+
+
+def first_and_count(first: str, count: int) -> str:
+    """A name for `count` files."""
+    return first if count == 1 else f"{first} and {count - 1:,} more"
+
+
+def rows_in_memory(sample_shape: Sequence[int]) -> int:
+    """How many samples may be held out, or fitted on, for their size."""
+    return max(16, _MOST_VALUES_IN_MEMORY // math.prod(sample_shape))
+
+
+def checksum(rows: Matrix, visit: Callable[[int, np.ndarray], None] = lambda first, block: None) -> int:
+    """The same for any number of processes. `visit` sees each block that this one reads, and where it starts."""
+    step = max(1, _VALUES_PER_CHECKSUM_BLOCK // rows.shape[1])
+    total = 0
+    for number in own_share(math.ceil(len(rows) / step)):
+        block = rows[number * step : (number + 1) * step]
+        total += zlib.crc32(block.data, number)
+        visit(number * step, block)
+    return int(from_all(np.array(total % 2**32, np.uint32)).sum(dtype=np.uint32))

@@ -1,0 +1,391 @@
+"""Dictionary learning, PSD and the sparse autoencoder as scikit-learn transformers.
+
+Each learns on standardised rows, where one learning rate suits all data, and then rewrites its model to take the rows
+as they are.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags, check_array, check_random_state, check_scalar
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from sennit.core.arrays import committed_device
+from sennit.core.param import Param
+from sennit.core.surgery import replace
+from sennit.core.types import ArrayInput, Model
+from sennit.devices.placement import to
+from sennit.layers.chain import Chain
+from sennit.layers.dense import Dense
+from sennit.training.batches import in_blocks
+from sennit.training.trainer import Trainer
+from sennit.unsup.coding.coding import Dictionary, SparseCoder
+from sennit.unsup.coding.online import learn_dictionary
+from sennit.unsup.coding.psd import LinearPSD
+from sennit.unsup.preprocessing.affine import Standardize
+from sennit.unsup.preprocessing.samples import require_unmasked
+from sennit.unsup.preprocessing.units import Units, natural_units
+from sennit.unsup.preprocessing.whitening import as_state
+from sennit.unsup.sae.autoencoders import SparseAutoEncoder
+from sennit.unsup.solvers.lassos import lasso
+
+Coder: TypeAlias = SparseCoder | SparseAutoEncoder
+RandomState: TypeAlias = int | np.random.RandomState | None
+
+# Rows are coded this many at a time, so that any number of them needs one compilation.
+_BLOCK = 256
+# A mean this many times as long as the rows' distance from it draws every atom towards itself.
+_DOMINANT_MEAN = 5
+
+
+class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """What the estimators share. A subclass stores its settings and writes `_learn`."""
+
+    n_components: int | None
+    alpha: float | None
+    steps: int
+    batch_size: int
+    random_state: RandomState
+    center: bool | None = None  # A pickle may lack this setting.
+
+    def fit(self, X: ArrayInput, y: object = None) -> Self:
+        """Learn the model.
+
+        Args:
+            X: Rows `(n, features)`. If they are a JAX array that was put on a device, so is the model.
+            y: Ignored.
+
+        Returns:
+            This estimator, which then has `model_`, a Sennit module that takes the rows as they are; its unit atoms
+            `components_`, `(n_components, features)`; `intercept_`, `(features,)`, which every reconstruction
+            adds; and `alpha_`, the penalty's weight in the data's units.
+        """
+        require_unmasked("X", X)
+        rows = validate_data(self, X, dtype=jnp.result_type(float))
+        n_code = rows.shape[1] if self.n_components is None else self.n_components
+        for name, count in {"n_components": n_code, "steps": self.steps, "batch_size": self.batch_size}.items():
+            check_scalar(count, name, Integral, min_val=1)
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+
+        device = committed_device(X)
+        with contextlib.nullcontext() if device is None else jax.default_device(device):
+            model = self._learn(rows, int(n_code), seed)
+        self.model_ = to(model, device)
+        self.components_ = np.array(model.atoms)
+        bias = model.decoder.bias
+        self.intercept_ = np.zeros_like(self.components_[0]) if bias is None else np.array(bias)
+        self.alpha_ = model.lam
+        self._n_features_out = len(self.components_)
+        return self
+
+    def transform(self, X: ArrayInput) -> np.ndarray:
+        """Code some rows.
+
+        Args:
+            X: Rows `(n, features)`.
+
+        Returns:
+            Their codes, `(n, n_components)`, in the model's dtype.
+        """
+        check_is_fitted(self, "model_")
+        require_unmasked("X", X)
+        rows = validate_data(self, X, dtype=self.components_.dtype, reset=False)
+        return _in_full_precision(self._encode, rows)
+
+    def inverse_transform(self, X: ArrayInput) -> np.ndarray:
+        """Reconstruct rows from their codes, as `X @ components_ + intercept_`.
+
+        Args:
+            X: Codes `(n, n_components)`.
+
+        Returns:
+            Rows `(n, features)`, in the data's units.
+        """
+        check_is_fitted(self, "model_")
+        require_unmasked("X", X)
+        codes = check_array(X, dtype=self.components_.dtype)
+        if codes.shape[1] != len(self.components_):
+            raise ValueError(f"X has {codes.shape[1]} columns, but there are {len(self.components_)} components.")
+        return _in_full_precision(functools.partial(_decode, self.model_), codes)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = [jnp.result_type(float).name]
+        return tags
+
+    def _learn(self, rows: np.ndarray, n_code: int, seed: int) -> Coder:
+        raise NotImplementedError
+
+    def _encode(self, rows: np.ndarray) -> jax.Array:
+        return _encode(self.model_, rows)
+
+    def _alpha(self, default: float, *, may_be_zero: bool = False) -> float:
+        if self.alpha is None:
+            return default
+        _require_weight("alpha", self.alpha, may_be_zero=may_be_zero)
+        return float(self.alpha)
+
+    def _units(self, rows: np.ndarray, *, keep_origin: bool = False) -> Units:
+        """The rows' own units, with the origin left at zero unless they are to be centred."""
+        if self.center is not None:
+            check_scalar(self.center, "center", (bool, np.bool_))
+        mean, scale = natural_units(rows)
+        center = self.center
+        if center is None:
+            is_mean_dominant = np.linalg.norm(mean) > _DOMINANT_MEAN * scale * math.sqrt(len(mean))
+            center = not keep_origin and (self.alpha is None or bool(is_mean_dominant))
+        return Units(mean if center else np.zeros_like(mean), scale)
+
+    def _train(self, model: Model, rows: np.ndarray, units: Units, learning_rate: float, seed: int) -> Model:
+        """Adam on random batches of the standardised rows, at a rate that falls to zero."""
+        _require_weight("learning_rate", learning_rate)
+        optimizer = optax.adam(optax.cosine_decay_schedule(learning_rate, self.steps))
+        trainer = Trainer(lambda model, x: model.loss(x), model, optimizer)
+        rng = np.random.default_rng(seed)
+        for _ in range(self.steps):
+            batch = rows[rng.integers(len(rows), size=self.batch_size)]
+            trainer.step(units.standardized(batch))
+        return trainer.model
+
+
+class DictionaryEstimator(_Estimator):
+    """`learn_dictionary` as a scikit-learn transformer. The code z of a row x minimises
+
+        ½‖x − intercept_ − z · components_‖² + alpha ‖z‖₁ + ½ l2 ‖z‖²
+
+    With `k` or `error` there is no penalty, and the code comes from `omp`.
+
+    Args:
+        n_components: The number of atoms; by default, of features.
+        alpha: The penalty's weight, in the data's units. By default it is the deviation of a feature.
+        l2: The elastic net's weight, which shares a code among like atoms. It applies in `transform` alone.
+        k: In place of `alpha`: the most atoms for a row.
+        error: In place of `alpha`: the squared residual at which a row takes no more atoms.
+        nonnegative: Keep the codes at zero or above.
+        nonnegative_atoms: Keep the atoms so. By default they are with `nonnegative`, unless the data is signed.
+        center: Whether `intercept_` is the mean row, or zero. By default it is the mean, except if anything is kept
+            non-negative, or if `alpha` is given and the mean is at most five times as long as the rows' distance
+            from it.
+        steps: How many batches to learn from.
+        batch_size: Rows to a batch.
+        tol: The relative error of the objective that `transform` allows.
+        random_state: A seed or a `RandomState`, for a fit that repeats.
+
+    Example:
+        >>> sn.unsup.DictionaryEstimator(6, alpha=0.1, steps=5).fit_transform(jnp.eye(4)).shape
+        (4, 6)
+    """
+
+    # A pickle may lack these settings.
+    l2: float = 0.0
+    k: int | None = None
+    error: float | None = None
+    nonnegative_atoms: bool | None = None
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        alpha: float | None = None,
+        l2: float = 0.0,
+        k: int | None = None,
+        error: float | None = None,
+        nonnegative: bool = False,
+        nonnegative_atoms: bool | None = None,
+        center: bool | None = None,
+        steps: int = 200,
+        batch_size: int = 512,
+        tol: float = 1e-3,
+        random_state: RandomState = None,
+    ) -> None:
+        self.n_components = n_components
+        self.alpha = alpha
+        self.l2 = l2
+        self.k = k
+        self.error = error
+        self.nonnegative = nonnegative
+        self.nonnegative_atoms = nonnegative_atoms
+        self.center = center
+        self.steps = steps
+        self.batch_size = batch_size
+        self.tol = tol
+        self.random_state = random_state
+
+    def _learn(self, rows: np.ndarray, n_code: int, seed: int) -> SparseCoder:
+        _require_weight("tol", self.tol)
+        check_scalar(self.nonnegative, "nonnegative", (bool, np.bool_, Integral))
+        _require_weight("l2", self.l2, may_be_zero=True)
+        is_pursuit = self.k is not None or self.error is not None
+        if is_pursuit and (self.alpha is not None or self.l2):
+            raise ValueError("k and error give codes with no penalty, so alpha and l2 must be left out.")
+        origin, scale = self._units(rows, keep_origin=bool(self.nonnegative or self.nonnegative_atoms))
+        if origin.any():
+            rows = rows - origin.astype(rows.dtype)
+        model = learn_dictionary(
+            rows,
+            n_code,
+            None if is_pursuit else self._alpha(default=scale),
+            k=self.k,
+            error=self.error,
+            steps=self.steps,
+            batch_size=self.batch_size,
+            nonnegative=self.nonnegative,
+            nonnegative_atoms=self.nonnegative_atoms,
+            seed=seed,
+        )
+        return _with_intercept(model, origin)
+
+    def _encode(self, rows: np.ndarray) -> jax.Array:
+        model = self.model_
+        if not self.l2:
+            return model.infer(rows, tol=self.tol)
+        centred = rows - self.intercept_
+        return lasso(centred, model.atoms, model.lam, l2=self.l2, nonnegative=model.nonnegative, tol=self.tol)
+
+
+class PSDEstimator(_Estimator):
+    """`LinearPSD` as a scikit-learn transformer. Codes come from one pass of an encoder e, which learns with
+
+        ½‖x − intercept_ − z · components_‖² + alpha ‖z‖₁ + ½ beta ‖z − e(x)‖²
+
+    Args:
+        n_components: The number of atoms; by default, of features.
+        alpha: The penalty's weight, in the data's units. By default it is the deviation of a feature.
+        beta: The weight of the encoder's error.
+        encoder: `"linear"`, `"tanh"`, `"tanh_shrink"` or `"lista"`.
+        center: As for `DictionaryEstimator`.
+        steps: How many steps Adam takes, on random batches.
+        batch_size: Rows to a batch.
+        learning_rate: Adam's first rate, which falls to zero. It applies to standardised rows.
+        random_state: A seed or a `RandomState`, for a fit that repeats.
+    """
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        alpha: float | None = None,
+        beta: float = 1.0,
+        encoder: str = "tanh_shrink",
+        center: bool | None = None,
+        steps: int = 1000,
+        batch_size: int = 128,
+        learning_rate: float = 0.02,
+        random_state: RandomState = None,
+    ) -> None:
+        self.n_components = n_components
+        self.alpha = alpha
+        self.beta = beta
+        self.encoder = encoder
+        self.center = center
+        self.steps = steps
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.random_state = random_state
+
+    def _learn(self, rows: np.ndarray, n_code: int, seed: int) -> SparseCoder:
+        units = self._units(rows)
+        alpha = self._alpha(default=units.scale)
+        key = jax.random.key(seed)
+        model = LinearPSD(rows.shape[1], n_code, lam=alpha / units.scale, beta=self.beta, encoder=self.encoder, key=key)
+        model = self._train(model, rows, units, self.learning_rate, seed)
+
+        standardize = Standardize(as_state(units.origin), as_state(np.array(units.scale)))
+        rescale = Standardize(None, standardize.scale).inverse()
+        model = replace(model, "encoder", Chain(standardize, model.encoder, rescale))
+        model = replace(model, "lam", alpha)
+        return _with_intercept(model, units.origin)
+
+
+class SparseAutoEncoderEstimator(_Estimator):
+    """An untied `SparseAutoEncoder` as a scikit-learn transformer. Its codes z = relu(xW + b) learn to lower
+
+        ½‖x − intercept_ − z · components_‖² + alpha ‖z‖₁
+
+    Args:
+        n_components: The number of atoms; by default, of features.
+        alpha: The penalty's weight, in the data's units. By default it is a tenth of the deviation of a feature, or
+            0 if `k` is given.
+        k: Keep only this many of the largest entries of each code.
+        steps: How many steps Adam takes, on random batches.
+        batch_size: Rows to a batch.
+        learning_rate: Adam's first rate, which falls to zero. It applies to standardised rows.
+        random_state: A seed or a `RandomState`, for a fit that repeats.
+    """
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        alpha: float | None = None,
+        k: int | None = None,
+        steps: int = 1000,
+        batch_size: int = 128,
+        learning_rate: float = 0.02,
+        random_state: RandomState = None,
+    ) -> None:
+        self.n_components = n_components
+        self.alpha = alpha
+        self.k = k
+        self.steps = steps
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.random_state = random_state
+
+    def _learn(self, rows: np.ndarray, n_code: int, seed: int) -> SparseAutoEncoder:
+        units = natural_units(rows)
+        default = 0.1 * units.scale if self.k is None else 0.0
+        alpha = self._alpha(default, may_be_zero=True)
+        atoms = Dictionary(rows.shape[1], n_code, key=jax.random.key(seed)).atoms
+        encoder = Dense.from_weights(Param(atoms.T), activation=jax.nn.relu)
+        model = SparseAutoEncoder(encoder, Dense.from_weights(Param(atoms)), lam=alpha / units.scale, k=self.k)
+        model = self._train(model, rows, units, self.learning_rate, seed)
+
+        # A rectifier commutes with a positive scale, so only the biases need the data's units.
+        encoder_bias = units.scale * np.asarray(model.encoder.bias) - units.origin @ np.asarray(model.encoder.weight)
+        decoder_bias = units.scale * np.asarray(model.decoder.bias) + units.origin
+        encoder = replace(model.encoder, "bias", Param(encoder_bias))
+        decoder = replace(model.decoder, "bias", Param(decoder_bias))
+        return SparseAutoEncoder(encoder, decoder, lam=alpha, k=self.k)
+
+
+@jax.jit
+def _encode(model: Coder, rows: jax.Array) -> jax.Array:
+    return model.encode(rows)
+
+
+@jax.jit
+def _decode(model: Coder, codes: jax.Array) -> jax.Array:
+    return model.decoder(codes)
+
+
+def _in_full_precision(function: Callable[[np.ndarray], jax.Array], rows: np.ndarray) -> np.ndarray:
+    """A GPU's default products would lose the differences between rows that lie far from the origin."""
+    with jax.default_matmul_precision("highest"):
+        return in_blocks(function, rows, _BLOCK)
+
+
+def _with_intercept(model: SparseCoder, origin: np.ndarray) -> SparseCoder:
+    return replace(model, "decoder.bias", Param(origin)) if origin.any() else model
+
+
+def _require_weight(name: str, value: float, *, may_be_zero: bool = False) -> None:
+    boundaries = "left" if may_be_zero else "neither"
+    check_scalar(value, name, Real, min_val=0, max_val=math.inf, include_boundaries=boundaries)
+    if math.isnan(value):
+        raise ValueError(f"{name} must be a number, not NaN.")
+
+
+for _estimator in (DictionaryEstimator, PSDEstimator, SparseAutoEncoderEstimator):
+    _estimator.__module__ = "sennit.unsup"  # What pickles name.
+# doctest passes over a class that names another module.
+__test__ = {"DictionaryEstimator": DictionaryEstimator.__doc__}

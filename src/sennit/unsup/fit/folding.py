@@ -1,0 +1,65 @@
+"""Folding a pipeline's preprocessing into its weights, so that they take raw rows and give the same codes."""
+
+import dataclasses
+
+import numpy as np
+
+from sennit.files.sae.weights import Weights
+from sennit.unsup.fit.pipeline import Pipeline, Preprocessor
+from sennit.unsup.fit.sparse_rows import output_side
+from sennit.unsup.fit.transcoder_pipeline import TranscoderPipeline
+
+
+def folded(weights: Weights, pipeline: Pipeline) -> Weights:
+    """What the pipeline computes, given the `weights` of its model. The arithmetic is in float64."""
+    before, after = pipeline.preprocess, output_side(pipeline)
+    if before.contrast is not None or len(before.sample_shape) > 1:
+        raise ValueError("A model of images normalises each patch's contrast, which SAELens and sparsify cannot do.")
+    weights = weights.with_center(False)
+    encoder, bias = _taking_raw(before, weights.encoder, weights.bias)
+    skip, offset = None, weights.offset
+    if weights.skip is not None:
+        skip, offset = _taking_raw(before, weights.skip, offset)
+        skip, _ = _giving_raw(after, skip, offset)
+    atoms, offset = _giving_raw(after, weights.atoms, offset)
+    raw = dataclasses.replace(weights, encoder=encoder, bias=bias, atoms=atoms, offset=offset, skip=skip)
+    if isinstance(pipeline, TranscoderPipeline):
+        return dataclasses.replace(raw, is_transcoder=True)
+    # Centring first keeps the digits of data that lies far from the origin.
+    return dataclasses.replace(raw.with_center(True), is_transcoder=False)
+
+
+def _taking_raw(preprocess: Preprocessor, matrix: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The matrix and the bias of x ↦ preprocess(x) · matrix + bias."""
+    matrix = matrix / _exact(preprocess.scale.scale)
+    if preprocess.scale.mean is not None:
+        bias = bias - _exact(preprocess.scale.mean).ravel() @ matrix
+    if (whiten := preprocess.whiten) is not None:
+        forward, back = _exact(whiten.matrix), _exact(whiten.inverse_matrix)
+        refined = forward
+        for _ in range(whiten.refinements):
+            refined = refined + forward - refined @ back @ forward
+        matrix = refined @ matrix
+        bias = bias - _exact(whiten.mean).ravel() @ matrix
+    if hasattr(preprocess, "column_scale"):
+        matrix = matrix / _exact(preprocess.column_scale)[:, None]
+    return matrix, bias
+
+
+def _giving_raw(preprocess: Preprocessor, matrix: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The matrix and the bias of z ↦ preprocess⁻¹(z · matrix + bias)."""
+    scale = _exact(preprocess.scale.scale)
+    matrix, bias = matrix * scale, bias * scale
+    if preprocess.scale.mean is not None:
+        bias = bias + _exact(preprocess.scale.mean).ravel()
+    if (whiten := preprocess.whiten) is not None:
+        back = _exact(whiten.inverse_matrix)
+        matrix, bias = matrix @ back, bias @ back + _exact(whiten.mean).ravel()
+    if hasattr(preprocess, "column_scale"):
+        column_scale = _exact(preprocess.column_scale)
+        matrix, bias = matrix * column_scale, bias * column_scale
+    return matrix, bias
+
+
+def _exact(variable: object) -> np.ndarray:
+    return np.asarray(variable).astype(float)

@@ -1,0 +1,237 @@
+"""Samples from a matrix on disk, which is never held in memory."""
+
+import logging
+import math
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from sennit.data.errors import DataError
+from sennit.data.folders import warn_if_out_of_order
+from sennit.data.rows import Rows, row_numbers
+from sennit.devices.processes import from_all, from_first, own_share
+from sennit.unsup.fit import datasets
+from sennit.unsup.fit.datasets import Dataset, Matrix, Sampler
+from sennit.unsup.fit.outliers import Fence
+from sennit.unsup.fit.settings import Options, Settings
+
+_VALUES_AT_ONCE = 1 << 21
+# Narrow rows are shuffled within windows of this many values, so that reads stay close together.
+_WINDOW_VALUES = 1 << 23
+# A row of this many features is worth a read of its own, so its window is what a system's cache can hold.
+_WIDE = 256
+_WIDE_WINDOW_VALUES = 1 << 30
+_MOST_WINDOW_ROWS = 1 << 22
+# Enough to spread over data that is sorted.
+_HELD_OUT_BLOCKS = 20
+_NO_ROWS = np.zeros(0, np.int64)
+
+
+class _Survey(NamedTuple):
+    checksums: list[int]
+    outliers: int
+    left_out: np.ndarray
+
+
+class RowSampler(Sampler):
+    """Each row is a sample. With a `target`, whatever is done to a row is done to the target's row of that number."""
+
+    defaults: ClassVar[Options] = {"whiten": False}
+    foreign_options = datasets.IMAGE_OPTIONS
+    refusal = "{flag} is for images, but {data} is a matrix."
+
+    def __init__(self, rows: Rows, target: Rows | None = None) -> None:
+        super().__init__(_name(rows), rows.columns)
+        self.rows = rows
+        self.target = target
+        self._sides = [rows] if target is None else [rows, target]
+        if target is not None:
+            require_aligned(rows, target)
+
+    def outline(self) -> object:
+        three = np.linspace(0, len(self.rows) - 1, 3).astype(int)
+        return [(side.shape, side.columns, side[three].tobytes()) for side in self._sides]
+
+    def sample_shape(self, settings: Settings) -> tuple[int, ...]:
+        return self.rows.shape[1:]
+
+    def target_width(self) -> int | None:
+        return None if self.target is None else self.target.shape[1]
+
+    def dataset(self, settings: Settings, validation: Sampler | None = None) -> Dataset:
+        rows, sides = self.rows, self._sides
+        if len(rows) < 3:
+            raise DataError(f"{self.name} has {len(rows)} rows, but training and holding out need at least 3.")
+        if validation:
+            validation = self._alike(validation)
+        most = min(datasets.rows_in_memory(side.shape[1:]) for side in sides)
+        held = _NO_ROWS if validation else _rows_to_hold_out(rows, settings, min(datasets.MOST_HELD_OUT, most))
+        training = Without(rows, held)
+        fitted = training.numbers(_some_of(len(training), min(datasets.MOST_FITTED, most)))
+        fitting = [_shared(side, fitted) for side in sides]
+        are_first = rows._sequences.are_first(fitted) if rows._sequences else None
+        by_column = bool(settings.standardize)
+        fences = [from_first(Fence.around(sample, by_column=by_column, are_first=are_first)) for sample in fitting]
+        survey = self._survey(fences, settings)
+        if len(survey.left_out):
+            is_outlier = np.any([fence.excludes(sample) for fence, sample in zip(fences, fitting)], axis=0)
+            fitting = [sample[~is_outlier] for sample in fitting]
+
+        outliers = survey.outliers
+        held_out: list[Matrix]
+        if isinstance(validation, RowSampler):
+            other = validation._survey(fences, settings)
+            held_out = [Without(side, other.left_out) for side in validation._sides]
+            outliers += other.outliers
+        else:
+            held_out = [_shared(side, _at_most(np.setdiff1d(held, survey.left_out), most)) for side in sides]
+        if not len(held_out[0]):
+            name = (validation or self).name
+            raise DataError(f"{name}: every held-out row is an outlier. Check its units, or pass --keep-outliers.")
+
+        unused, window = np.union1d(held, survey.left_out), _window(rows, settings)
+        inputs, *targets = (
+            Dataset(_name(side), side.shape[1:], Without(side, unused), *samples, total, window, outliers, side.columns)
+            for side, total, samples in zip(sides, survey.checksums, zip(held_out, fitting))
+        )
+        return inputs._replace(target=targets[0]) if targets else inputs
+
+    def blocks(self, sample_shape: tuple[int, ...], stride: int | None) -> Iterator[np.ndarray]:
+        width, features = self.rows.shape[1], math.prod(sample_shape)
+        if width != features:
+            raise DataError(f"{self.name} has a width of {width}, but the model takes {features} features.")
+        step = max(1, _VALUES_AT_ONCE // width)
+        for start in range(0, len(self.rows), step):
+            yield self.rows[start : start + step]
+
+    def _alike(self, other: Sampler) -> "RowSampler":
+        if not isinstance(other, RowSampler):
+            raise DataError(f"{other.name} is no matrix of width {self.rows.shape[1]}, as {self.name} is.")
+        for own, others in zip(self._sides, other._sides, strict=True):
+            if own.shape[1] != others.shape[1]:
+                raise DataError(f"{_name(others)} is no matrix of width {own.shape[1]}, as {_name(own)} is.")
+        return other
+
+    def _survey(self, fences: list[Fence], settings: Settings) -> _Survey:
+        """One pass over every row, which also checks that every value is finite."""
+        checksums, outliers = [], _NO_ROWS
+        leaves_out = not settings.keep_outliers and settings.version is not None
+        fate = "They are kept, so they may set the scale and flatter the figures."
+        if leaves_out:
+            fate = "They are left out of training and of the figures, unless you pass --keep-outliers."
+        for side, fence in zip(self._sides, fences):
+            checksum, found = _checksum_and_outliers(side, fence)
+            if len(found):
+                logging.getLogger("sennit").warning(
+                    f"{len(found):,} of the {len(side):,} rows of {_name(side)} are outliers, far from all the rest. "
+                    f"The first is row {found[0]}, counting from 0. {fate}"
+                )
+            checksums.append(checksum)
+            outliers = np.union1d(outliers, found)
+        return _Survey(checksums, len(outliers), outliers if leaves_out else _NO_ROWS)
+
+
+class Without:
+    """A matrix less its rows at `skipped`, which ascend."""
+
+    def __init__(self, rows: Matrix, skipped: np.ndarray) -> None:
+        self._rows = rows
+        self._kept_before = skipped - np.arange(len(skipped))
+        self.shape = (len(rows) - len(skipped), rows.shape[1])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: slice | np.ndarray) -> np.ndarray:
+        return self._rows[self.numbers(index)]
+
+    def numbers(self, index: slice | np.ndarray) -> np.ndarray:
+        """The numbers that these rows have in the whole matrix."""
+        kept = row_numbers(index, len(self))
+        return kept + np.searchsorted(self._kept_before, kept, side="right")
+
+
+def _name(rows: Rows) -> str:
+    return datasets.first_and_count(rows.names[0], len(rows.names))
+
+
+def require_aligned(rows: Rows, target: Rows) -> None:
+    """A transcoder's target must have a row for each row, and the same sequences if both have any."""
+    if len(rows) != len(target):
+        raise DataError(
+            f"{_name(rows)} has {len(rows):,} rows, but its target {_name(target)} has {len(target):,}. "
+            "Give one target for each row, in the same order."
+        )
+    if rows._sequences and target._sequences and (lengths := rows._sequences.first_difference(target._sequences)):
+        raise DataError(
+            f"{_name(rows)} has sequences of {lengths[0]:,} rows, but its target {_name(target)} of {lengths[1]:,}. "
+            "Save both as (sequences, positions, width)."
+        )
+    if len(rows.names) != len(target.names):  # Otherwise a wrong order is the same on both sides.
+        warn_if_out_of_order([*rows.names, *target.names])
+
+
+def _checksum_and_outliers(rows: Rows, fence: Fence) -> tuple[int, np.ndarray]:
+    found = [_NO_ROWS]
+
+    def find_outliers(first: int, block: np.ndarray) -> None:
+        found.append(first + np.flatnonzero(fence.excludes(block)))
+
+    checksum = datasets.checksum(rows, find_outliers)
+    return checksum, _joined(np.concatenate(found))
+
+
+def _window(rows: Rows, settings: Settings) -> int:
+    """How many rows are shuffled together. Neighbouring tokens are alike, and should not meet in a batch."""
+    width = rows.shape[1]
+    if settings.version and (settings.rows or width >= _WIDE):
+        return min(_MOST_WINDOW_ROWS, _WIDE_WINDOW_VALUES // width)
+    return max(1, _WINDOW_VALUES // width)
+
+
+def _rows_to_hold_out(rows: Rows, settings: Settings, most: int) -> np.ndarray:
+    """Whole sequences, or else blocks of rows: a row whose neighbours are trained on would flatter the model."""
+    if settings.version is None:
+        return _one_in_each_stretch(len(rows), most)
+    if (sequences := rows._sequences) and sequences.count >= 10:
+        most_sequences = max(_HELD_OUT_BLOCKS, most * sequences.count // len(rows))
+        return sequences.rows_of(_one_in_each_stretch(sequences.count, most_sequences))
+    block = max(1, min(len(rows) // 10, most) // _HELD_OUT_BLOCKS)
+    blocks = _one_in_each_stretch(len(rows) // block, max(_HELD_OUT_BLOCKS, most // block))
+    return (block * blocks[:, None] + np.arange(block)).ravel()
+
+
+def _one_in_each_stretch(count: int, most: int) -> np.ndarray:
+    """A tenth of `count` places, or `most` if that is fewer, spread over the whole range."""
+    period = max(min(10, count), math.ceil(count / most))
+    # At a fixed place in each stretch, data whose classes take turns would lose a whole class.
+    places = np.random.default_rng(0).integers(period, size=count // period)
+    return places + period * np.arange(len(places))
+
+
+def _at_most(numbers: np.ndarray, most: int) -> np.ndarray:
+    return numbers[_some_of(len(numbers), most)]
+
+
+def _some_of(count: int, most: int) -> np.ndarray:
+    """Up to `most` of `count` places, ascending."""
+    return np.sort(np.random.default_rng(0).choice(count, min(count, most), replace=False))
+
+
+def _shared(rows: Matrix, index: np.ndarray) -> np.ndarray:
+    """`rows[index]`, of which each process reads its share."""
+    share = own_share(len(index))
+    mine = slice(share.start, share.stop)
+    result = np.zeros((len(index), rows.shape[1]), np.float32)
+    result[mine] = rows[index[mine]]
+    return from_all(result).sum(0)
+
+
+def _joined(numbers: np.ndarray) -> np.ndarray:
+    """Every process's 64-bit numbers, end to end."""
+    counts = from_all(np.array(len(numbers)))
+    padded = np.pad(numbers, (0, counts.max() + 1 - len(numbers)))
+    # They travel as halves, since JAX would cut them to 32 bits.
+    everyones = np.ascontiguousarray(from_all(padded.view(np.uint32))).view(np.int64)
+    return np.concatenate([own[:count] for own, count in zip(everyones, counts)])

@@ -1,1 +1,0 @@
-"""Autoencoders, dictionaries, PSD, LISTA, k-means and the estimators."""

@@ -1,0 +1,1 @@
+"""Autoencoders: their sparsifiers, their loss terms, and exchange with other libraries."""

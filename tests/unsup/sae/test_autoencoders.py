@@ -1,0 +1,152 @@
+"""Autoencoders and their atoms: their energies, their training, and moving and saving them."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import sennit as sn
+from sennit import unsup
+from tests.unsup import checks
+from tests.unsup.checks import IMAGES, ROWS, assert_same, assert_unit_atoms, jitted_loss, loss, normal
+
+
+class Weighted(sn.Module):
+    def __init__(self, weights):
+        self.weights = sn.State(jnp.asarray(weights, float))
+
+    def __call__(self, output, target):
+        return jnp.mean(((output - target) ** 2) @ self.weights.value)
+
+
+MODELS = {
+    "autoencoder": lambda: unsup.AutoEncoder(sn.Dense(6, 8, jnp.tanh), loss=Weighted(np.arange(6)), normalize=True),
+    "top_k": lambda: unsup.SparseAutoEncoder(sn.Dense(6, 8), sn.Dense(8, 6), k=2),
+    "conv_sparse": lambda: unsup.SparseAutoEncoder(sn.Conv((3, 2), 2, 3, jax.nn.relu)),
+}
+
+
+def built(name):
+    return MODELS[name](), IMAGES if name.startswith("conv") else ROWS
+
+
+def layer(weight, activation=None):
+    return sn.Dense.from_weights(sn.Param(jnp.array(weight, float)), False, activation)
+
+
+def test_autoencoder_energies_by_hand():
+    x, encoder, decoder = jnp.array([[1.0, 1.0], [0.0, 0.0]]), layer([[1], [2]]), layer([[0, 2]])
+    # The first code is 3. It decodes to (3, 6) when tied, and otherwise to (0, 6). The second sample costs nothing.
+    assert unsup.AutoEncoder(encoder).loss(x) == (4 + 25) / 4
+    assert unsup.AutoEncoder(encoder, decoder, beta=3).loss(x) == 3 * (1 + 25) / 4
+    assert unsup.AutoEncoder(encoder, decoder).loss(x, 0 * x) == 36 / 4
+    assert unsup.AutoEncoder(encoder, decoder, lam=2, penalty=jnp.max).loss(x) == 26 / 4 + 2 * 3
+    assert unsup.AutoEncoder(encoder, decoder, loss=Weighted([10, 1])).loss(x) == (10 + 25) / 2
+    assert unsup.SparseAutoEncoder(encoder, decoder, lam=4).loss(-x) == 26 / 4 + 4 * 3 / 2
+    assert unsup.SparseAutoEncoder(encoder, decoder, lam=4, normalize=False).loss(x) == 26 / 4 + 4 * 2 * 3 / 2
+
+
+def test_convolutional_energy_by_hand():
+    encoder = sn.Conv.from_weights(sn.Param(jnp.array([1.0, 2.0]).reshape(1, 2, 1, 1)), False)
+    x = jnp.array([1.0, 0.0, -1.0]).reshape(1, 1, 3, 1)
+    # The codes (1, −2) decode to (1, 0, −4).
+    assert jitted_loss(unsup.SparseAutoEncoder(encoder, lam=2), x) == 9 / 2 + 2 * 3
+
+
+def test_a_strided_autoencoder_gives_back_the_size_it_was_given():
+    assert jax.eval_shape(unsup.AutoEncoder(sn.Conv((3, 2), 2, 3, stride=2)), IMAGES).shape == IMAGES.shape
+
+
+def test_top_k_keeps_the_largest():
+    model, x = unsup.SparseAutoEncoder(layer(np.eye(3)), k=2), jnp.array([[1.0, -3.0, 2.0]])
+    assert model.encode(x).tolist() == [[0, -3, 2]]
+    assert model.loss(x) == 0.5
+
+
+@pytest.mark.parametrize("kind", ["tied", "untied", "conv"])
+def test_dead_units_are_revived(kind):
+    bias = sn.Param(jnp.array([0.0, -100.0, -100.0]))
+    family, shape, x = (sn.Conv, (3, 2, 2, 3), IMAGES) if kind == "conv" else (sn.Dense, (6, 3), ROWS)
+    encoder = family.from_weights(sn.Param(jnp.asarray(normal(1, *shape))), bias, jax.nn.relu)
+    model = unsup.SparseAutoEncoder(encoder, sn.Dense(3, 6) if kind == "untied" else None, revive_after=3)
+    trainer, alive = sn.Trainer(loss, model, optax.sgd(1e-3)), []
+    for _ in range(4):
+        trainer.step(x)
+        alive.append(int(np.reshape(trainer.model.encode(x), (-1, 3)).any(0).sum()))
+    assert alive == [1, 1, 2, 3]
+    assert_unit_atoms(trainer.model)
+
+
+def test_the_atoms_of_a_grouped_convolution_are_what_each_unit_adds():
+    model = unsup.SparseAutoEncoder(sn.Conv((3, 3), 2, 4, groups=2))
+    assert_same(np.moveaxis(model.atoms, -1, 0), model.decoder(np.eye(4).reshape(4, 1, 1, 4)))
+
+
+def test_a_stack_trains_each_model_on_the_codes_below_it():
+    first, second, third = (unsup.AutoEncoder(sn.Dense(6, 6, jnp.tanh)) for _ in range(3))
+    stack = unsup.train_stack([first, second, jnp.abs, third], [ROWS], optax.sgd(0.1), epochs=3)
+    below = jnp.abs(stack[1].encode(stack[0].encode(ROWS)))
+    assert_same(stack[3], sn.train(loss, third, [below], optax.sgd(0.1), epochs=3).model)
+    with pytest.raises(ValueError, match="iterator"):
+        unsup.train_stack([first], iter([ROWS]), optax.sgd(0.1))
+
+
+def test_a_stack_may_span_devices(device):
+    models = [unsup.AutoEncoder(sn.Dense(6, 6, jnp.tanh)) for _ in range(2)]
+    stack = unsup.train_stack([sn.cpu(models[0]), sn.to(models[1], device)], [ROWS], optax.sgd(0.1))
+    assert stack[1].atoms.devices() == {device}
+    assert_same(stack, unsup.train_stack(models, [ROWS], optax.sgd(0.1)))
+
+
+def test_minimize_warns_if_it_leaves_atoms_off_unit_norm():
+    model, options = unsup.SparseAutoEncoder(sn.Dense(6, 4), sn.Dense(4, 6), lam=1.0), {"maxiter": 3}
+    with pytest.warns(UserWarning, match="decoder.weight off its constraint"):
+        sn.minimize(loss, model, ROWS, options=options)
+    assert sn.minimize(loss, model, ROWS, where="encoder", options=options).loss < model.loss(ROWS)
+
+
+@pytest.mark.parametrize("name", ["top_k", "conv_sparse"])
+def test_training_mode_drops_only_the_gradient_along_each_atom(name):
+    checks.check_training_mode_drops_only_the_gradient_along_each_atom(*built(name))
+
+
+def test_encoder_and_decoder_may_lie_on_different_devices(device):
+    checks.check_encoder_and_decoder_may_lie_on_different_devices(
+        functools.partial(unsup.SparseAutoEncoder, normalize=False), device
+    )
+
+
+@pytest.mark.parametrize(("name", "shard"), [("top_k", True)])
+def test_training_on_a_mesh_equals_one_device(name, shard):
+    checks.check_training_on_a_mesh_equals_one_device(*built(name), shard)
+
+
+@pytest.mark.parametrize("name", ["autoencoder"])
+def test_a_moved_model_flattens_trains_and_has_curvature(name, device):
+    checks.check_a_moved_model_flattens_trains_and_has_curvature(*built(name), device)
+
+
+@pytest.mark.parametrize("name", ["autoencoder", "top_k"])
+def test_curvature_agrees_with_a_full_jacobian(name):
+    checks.check_curvature_agrees_with_a_full_jacobian(*built(name))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_half_precision_survives_saving(name, tmp_path):
+    checks.check_half_precision_survives_saving(*built(name), tmp_path, needs_like=name == "autoencoder")
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda: unsup.AutoEncoder(sn.Dense(6, 8), lam=1), "lam and penalty"),
+        (lambda: unsup.SparseAutoEncoder(sn.Dense(6, 8), k=9).encode(ROWS), "only 8 units"),
+        (lambda: unsup.SparseAutoEncoder(sn.Dense(6, 8), k=2.5), "k must be a positive integer"),
+    ],
+)
+def test_errors_name_the_fault(attempt, message):
+    with pytest.raises(ValueError, match=message):
+        attempt()

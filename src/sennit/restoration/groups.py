@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sennit.unsup.solvers.threads import one_blas_thread, share_out
+from sennit.cpu.threads import one_blas_thread, share_out
 
 # The groups are cut into this many bands whatever the number of cores, so that the sums round alike everywhere.
 _BANDS = 32

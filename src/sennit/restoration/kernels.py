@@ -7,7 +7,7 @@ which Numba's test for a negative index would prevent.
 import numpy as np
 from numpy import float32, int32, uintp
 
-from sennit.unsup.solvers.kernels.compiling import inner_kernel, kernel
+from sennit.cpu.compiling import inner_kernel, kernel
 
 # `_invert` eliminates this many rows at a time, so its matrices are padded to a multiple of it.
 _PIVOTS = 4

@@ -18,6 +18,7 @@ from sennit.core.param import Param, State, as_array
 from sennit.core.stateful import testmode
 from sennit.core.surgery import replace
 from sennit.core.types import ArrayInput, PyTree
+from sennit.cpu.threads import require_jax
 from sennit.devices.placement import on_device_of
 from sennit.layers.conv import ConvTranspose
 from sennit.layers.dense import Dense
@@ -39,7 +40,6 @@ from sennit.unsup.solvers.operators import ConvOperator, DenseOperator
 from sennit.unsup.solvers.penalties import L1
 from sennit.unsup.solvers.problem import Problem, finite_samples, per_sample, where_samples
 from sennit.unsup.solvers.pursuit import omp, require_stopping_rule
-from sennit.unsup.solvers.threads import require_jax
 
 _MAX_ITER = 10_000
 

@@ -12,6 +12,7 @@ import numpy as np
 from sennit.core.errors import require_sizes
 from sennit.core.param import Param
 from sennit.core.types import ArrayInput
+from sennit.cpu.threads import require_jax
 from sennit.layers.dense import Dense
 from sennit.training.batches import DataLoader
 from sennit.unsup.coding.atoms import sampled_atoms
@@ -23,7 +24,6 @@ from sennit.unsup.solvers.penalties import L1
 from sennit.unsup.solvers.problem import Problem
 from sennit.unsup.solvers.pursuit import require_stopping_rule
 from sennit.unsup.solvers.pursuit_host import pursue_on_host
-from sennit.unsup.solvers.threads import require_jax
 
 # The statistics of step s count (s / t) to this power at step t, since early codes came from a poor dictionary.
 _FORGETTING = 10

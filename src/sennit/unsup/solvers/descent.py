@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 from sennit.core.arrays import host_buffer
+from sennit.cpu.threads import one_blas_thread, share_out
 from sennit.unsup.solvers.convergence import is_within
 from sennit.unsup.solvers.inputs import AnyArray
 from sennit.unsup.solvers.penalties import WeightedL1
 from sennit.unsup.solvers.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo
-from sennit.unsup.solvers.threads import one_blas_thread, share_out
 
 if TYPE_CHECKING:
     from sennit.unsup.solvers.kernels.canvas import Filters

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 
 from sennit.core.arrays import committed_device, is_traced
 from sennit.core.types import PyTree
+from sennit.cpu.threads import jax_is_lost, require_jax
 from sennit.devices.placement import find_devices
 from sennit.unsup.solvers.admm import FEW_CHANNELS
 from sennit.unsup.solvers.certified import ALGORITHMS, Solution, jax_solver
@@ -33,7 +34,6 @@ from sennit.unsup.solvers.inputs import (
 )
 from sennit.unsup.solvers.momentum import fista_steps
 from sennit.unsup.solvers.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo
-from sennit.unsup.solvers.threads import jax_is_lost, require_jax
 
 METHODS = ("auto", "cd", *ALGORITHMS)
 _CODES_AT_ONCE = 1 << 22

@@ -15,7 +15,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from sennit.unsup.solvers.threads import share_out
+from sennit.cpu.threads import share_out
 
 
 def largest(scores: Array, offsets: Array | None, count: int) -> Array:

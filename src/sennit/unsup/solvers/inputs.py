@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from sennit.core.arrays import X64_SWITCH, is_traced
 from sennit.core.param import value_of
 from sennit.core.types import ArrayInput
-from sennit.unsup.solvers.threads import jax_is_lost
+from sennit.cpu.threads import jax_is_lost
 
 AnyArray: TypeAlias = jax.Array | np.ndarray
 """NumPy arrays stay so until a solver needs JAX, which the CPU kernels do not."""

@@ -3,9 +3,9 @@
 import numpy as np
 
 from sennit.core.arrays import host_buffer
+from sennit.cpu.threads import one_blas_thread, share_out
 from sennit.unsup.solvers.descent import FEW_ATOMS, MOST_ATOMS_FOR_GRAM, ROWS_AT_ONCE
 from sennit.unsup.solvers.problem import Problem
-from sennit.unsup.solvers.threads import one_blas_thread, share_out
 
 # A correlation below this many roundings of its sample's length is noise.
 NOISE = 8

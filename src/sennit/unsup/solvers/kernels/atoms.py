@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sennit.unsup.solvers.kernels.compiling import kernel
+from sennit.cpu.compiling import kernel
 
 
 @kernel

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sennit.unsup.solvers.kernels.compiling import inner_kernel, kernel
-from sennit.unsup.solvers.kernels.simd import LANES, fma, load, multiply, splat, store, total
+from sennit.cpu.compiling import inner_kernel, kernel
+from sennit.cpu.simd import LANES, fma, load, multiply, splat, store, total
 
 # Correlations are taken for this many atoms, at this many neighbouring positions, at once.
 ATOM_BLOCK, RUN = 2 * LANES, 4

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sennit.unsup.solvers.kernels.compiling import inner_kernel, kernel
+from sennit.cpu.compiling import inner_kernel, kernel
 
 # A row is searched through this many groups for each entry that is wanted.
 _GROUPS_PER_ENTRY = 8

@@ -4,8 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sennit.unsup.solvers.kernels.compiling import duality_gap, inner_kernel, kernel
-from sennit.unsup.solvers.kernels.simd import float_bits
+from sennit.cpu.compiling import inner_kernel, kernel
+from sennit.cpu.simd import float_bits
+from sennit.unsup.solvers import convergence
+
+duality_gap = inner_kernel(convergence.duality_gap)
 from sennit.unsup.solvers.kernels.support import MOST_ATOMS, Support, add, minimise, remove, times_inverse
 
 # Going past each coordinate's minimum halves the number of updates on learned dictionaries.

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sennit.unsup.solvers.kernels.compiling import inner_kernel, kernel
-from sennit.unsup.solvers.kernels.simd import float_bits
+from sennit.cpu.compiling import inner_kernel, kernel
+from sennit.cpu.simd import float_bits
 
 
 class Atoms(NamedTuple):

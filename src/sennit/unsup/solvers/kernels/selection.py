@@ -3,7 +3,7 @@
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from sennit.unsup.solvers.kernels.compiling import inner_kernel, kernel, kernel_for_nan
+from sennit.cpu.compiling import inner_kernel, kernel, kernel_for_nan
 from sennit.unsup.solvers.kernels.tiles import ROWS, UNITS, marks_above, multiply_tile
 
 # A block of rows stays in the second-level cache while all the filters pass by.

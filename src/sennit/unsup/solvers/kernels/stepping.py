@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from sennit.cpu.compiling import inner_kernel, kernel
+from sennit.cpu.simd import LANES, fma, load, splat, store
 from sennit.unsup.solvers.kernels.canvas import RUN, Filters, correlate_run
-from sennit.unsup.solvers.kernels.compiling import inner_kernel, kernel
-from sennit.unsup.solvers.kernels.simd import LANES, fma, load, splat, store
 
 
 @kernel

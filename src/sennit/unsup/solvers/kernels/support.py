@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sennit.unsup.solvers.kernels.compiling import inner_kernel
+from sennit.cpu.compiling import inner_kernel
 
 MOST_ATOMS = 512
 # With this on the diagonal, dependent atoms give a long step, which ends where one of them becomes zero.

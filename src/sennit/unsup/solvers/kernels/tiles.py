@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba.core import cgutils, types
 
-from sennit.unsup.solvers.kernels.simd import intrinsic
+from sennit.cpu.simd import intrinsic
 
 _HAS_WIDE_REGISTERS = binding.get_host_cpu_features().get("avx512f", False)
 _LANES = 16 if _HAS_WIDE_REGISTERS else 8

@@ -6,6 +6,7 @@ and the sweeps that follow touch only those, each through the small window of th
 
 import numpy as np
 
+from sennit.cpu.compiling import inner_kernel, kernel
 from sennit.unsup.solvers.kernels.canvas import (
     RUN,
     Canvas,
@@ -17,7 +18,7 @@ from sennit.unsup.solvers.kernels.canvas import (
     paint,
     subtract,
 )
-from sennit.unsup.solvers.kernels.compiling import duality_gap, inner_kernel, kernel
+from sennit.unsup.solvers.kernels.gram import duality_gap
 
 _RELAXATION = 1.6
 _MOST_SWEEPS = 30

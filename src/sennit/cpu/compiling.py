@@ -5,8 +5,6 @@ from typing import Any, TypeVar
 
 import numba
 
-from sennit.unsup.solvers import convergence
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Releasing the GIL lets threads share out the samples. The kernels are never given NaN.
@@ -30,6 +28,3 @@ def kernel_for_nan(function: Function) -> Function:
 def inner_kernel(function: Function) -> Function:
     """For a function that allocates nothing. Counting references to its arrays would cost more than its arithmetic."""
     return kernel(function, _nrt=False)
-
-
-duality_gap = inner_kernel(convergence.duality_gap)

@@ -1,0 +1,1 @@
+"""The one bridge from JAX programs to compiled CPU code, and the tools that such code is written with."""

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from sennit.core.closures import captured_values, global_values, is_from_a_library, is_transparent
 from sennit.core.containers import Record
-from sennit.core.functions import captured_values, global_values, is_from_a_library, is_transparent
 from sennit.core.names import name_of, named
 from sennit.core.param import Variable
 

@@ -2,21 +2,24 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import jax
 
-from sennit.core.alignment import values_at_sites
+from sennit.core.arrays import is_array
 from sennit.core.cell import Cell
+from sennit.core.constants import Constant
 from sennit.core.errors import TieError
-from sennit.core.layout import Layout
-from sennit.core.paths import Where
+from sennit.core.layout import Layout, Node, Site
+from sennit.core.paths import Where, is_under
 from sennit.core.random import branched_for_a_clone
 from sennit.core.traversal import Flat, flatten
 from sennit.core.types import Model, PyTree
+from sennit.core.views import apply_view, compose, invert
 
 Merge = Literal["sum"] | Callable[[list[Any]], Any] | None
+_NONE = Constant(None)
 
 
 def params(tree: PyTree, where: Where = None) -> dict[str, jax.Array]:
@@ -118,7 +121,7 @@ def fmap_with_path(
 def merged_values(layout: Layout, other: PyTree, indices: list[int], merge: Merge) -> list[Any]:
     """For each of some slots of `layout`, the one value that `other` has for it."""
     values = []
-    for index, (found, identical) in zip(indices, values_at_sites(layout, other, indices)):
+    for index, (found, identical) in zip(indices, _values_at_sites(layout, other, indices)):
         present = [value for value in found if value is not None]
         if len(found) == 1 or not present or (identical and merge is None):
             values.append(found[0])
@@ -132,3 +135,54 @@ def merged_values(layout: Layout, other: PyTree, indices: list[int], merge: Merg
         else:
             values.append(merge(present))
     return values
+
+
+def _values_at_sites(layout: Layout, other: PyTree, indices: list[int]) -> Iterator[tuple[list[Any], bool]]:
+    """For each slot: the values of `other` at its sites, and whether they are all one object.
+
+    Each value is turned to lie as the slot does at its home. Sites that `other` ties with one `Param`
+    give one value between them.
+    """
+    theirs = flatten(other)
+    if theirs.layout.root != layout.root:
+        _refuse_extra_sites(layout, theirs.layout)
+    for index in indices:
+        found: list[Any] = []
+        sources: list[object] = []
+        for path, site in layout.uses[index]:
+            node = _node_at(theirs.layout, path)
+            if isinstance(node, Constant):
+                found.append(node.value)
+                sources.append(node)
+                continue
+            if not isinstance(node, Site):
+                raise ValueError(f"{path} is a parameter in the first tree but a container in another.")
+            _require_same_pattern(layout, site, theirs.layout, node, path)
+            to_home = compose(invert(layout.view(index, site)), layout.view(index))
+            view = compose(theirs.layout.view(node.slot, node), to_home)
+            if node.bare or (node.slot, view) not in sources:
+                array = theirs.cells[node.slot].array
+                found.append(apply_view(array, view) if is_array(array) else array)
+                sources.append((node.slot, view))
+        yield found, len(set(sources)) == 1
+
+
+def _node_at(layout: Layout, path: str) -> Node:
+    if path in layout.nodes:
+        return layout.nodes[path]
+    if any(node == _NONE and is_under(path, above) for above, node in layout.nodes.items()):
+        return _NONE
+    raise ValueError(f"{path} is in the first tree but not in another. Put None there to leave it out.")
+
+
+def _refuse_extra_sites(layout: Layout, other: Layout) -> None:
+    for uses in other.uses:
+        for path, _ in uses:
+            if path not in layout.nodes or layout.nodes[path] == _NONE:
+                raise ValueError(f"Another tree has an array at {path}, where the first has none.")
+
+
+def _require_same_pattern(layout: Layout, site: Site, other: Layout, other_site: Site, path: str) -> None:
+    ours, theirs = layout.slots[site.slot].pattern, other.slots[other_site.slot].pattern
+    if theirs and (not ours or ours.viewed(site.view) != theirs.viewed(other_site.view)):
+        raise ValueError(f"{path} does not have the same sparsity pattern in every tree.")

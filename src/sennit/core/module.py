@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 
 from sennit.core.cell import Cell
-from sennit.core.concealment import concealed
 from sennit.core.containers import Record, frozen
+from sennit.core.hidden_params import hidden_params
 from sennit.core.layout import Branch, Layout
 from sennit.core.names import built_in
 from sennit.core.param import Variable
@@ -246,7 +246,7 @@ def _holds_parameters(attribute: object) -> bool:
     if isinstance(attribute, Record | Variable):
         return True
     is_method = hasattr(type(attribute), "__get__") and not isinstance(attribute, functools.partial)
-    return not is_method and any(isinstance(part, Record | Variable) for part in concealed(attribute))
+    return not is_method and any(isinstance(part, Record | Variable) for part in hidden_params(attribute))
 
 
 def _naming_device_errors(call: Callable[..., Any]) -> Callable[..., Any]:

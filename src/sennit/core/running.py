@@ -14,7 +14,7 @@ from jax.extend.core import get_opaque_trace_state
 from sennit.core.arrays import committed_device
 from sennit.core.cell import Cell, Slot
 from sennit.core.random import branched
-from sennit.core.transformations import CallCounter, Mailbox, can_reach, current_trace, outside_vmaps
+from sennit.core.tracing import CallCounter, Mailbox, can_reach, current_trace, outside_vmaps
 
 _FIRST_BRANCH_OF_COPIES = 1 << 26
 

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -13,10 +13,11 @@ from sennit.core.arrays import is_traced
 from sennit.core.cell import Cell
 from sennit.core.constants import Constant
 from sennit.core.layout import Branch, Layout, Node, is_module
+from sennit.core.module import Module
 from sennit.core.random import branched, made_distinct
 from sennit.core.running import Run, RunningCell, can_pass_on, like
-from sennit.core.transformations import outside_vmaps
-from sennit.core.traversal import Flat, flatten, unflatten
+from sennit.core.tracing import outside_vmaps
+from sennit.core.traversal import Builder, Flat, flatten, unflatten
 from sennit.core.types import Model, PyTree
 
 Writes = dict[int, jax.Array]
@@ -258,3 +259,17 @@ def _settle(flat: Flat) -> None:
                 "Otherwise return the layer from there and assign its new values to .value, or use sn.testmode.",
                 stacklevel=5,
             )
+
+
+def constrained_modules(layout: Layout) -> list[Branch]:
+    """The modules that override `after_step`, outer ones first, and each once."""
+    return [node for node in dict.fromkeys(layout.modules) if node.kind.detail.after_step is not Module.after_step]
+
+
+def constraint_writes(layout: Layout, arrays: Sequence[jax.Array], trained: Collection[int]) -> Writes:
+    """What `after_step` writes to `State` and to the parameters in the `trained` slots."""
+    with private_copy(layout, arrays, parameters=True) as model:
+        builder = Builder(model.cells)
+        for node in constrained_modules(layout):
+            builder.build(node, "", False).after_step()
+    return {index: array for index, array in written(model).items() if index in trained or layout.slots[index].is_state}

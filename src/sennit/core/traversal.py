@@ -8,10 +8,10 @@ import numpy as np
 
 from sennit.core.arrays import as_jax_array, is_array, is_inexact, location
 from sennit.core.cell import Cell, Slot
-from sennit.core.concealment import concealed
 from sennit.core.constants import Constant, is_hashable
 from sennit.core.containers import Record, close_container, open_container
 from sennit.core.errors import TieError
+from sennit.core.hidden_params import hidden_params
 from sennit.core.layout import Branch, Layout, Node, Site, is_module
 from sennit.core.param import Variable, bare_array_error, is_bare, variable
 from sennit.core.paths import join
@@ -163,7 +163,7 @@ def _bare_cell(value: Any) -> Cell:
 
 
 def _constant(value: Any, path: str, in_module: bool) -> Constant:
-    hidden = next(concealed(value), None)
+    hidden = next(hidden_params(value), None)
     if hidden is not None:
         what = "an array" if is_bare(hidden) else f"a {type(hidden).__name__}"
         raise TypeError(

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from threadpoolctl import ThreadpoolController
 
-from sennit.devices.cores import count_cores
+from sennit.devices.processes import count_cores
 
 
 class _Process:

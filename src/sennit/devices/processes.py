@@ -1,5 +1,6 @@
 """Several processes training as one, on `jax.distributed`. With one process, these functions change nothing."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -59,3 +60,10 @@ def own_share(count: int) -> range:
     """This process's stretch of `count` items."""
     index, processes = jax.process_index(), jax.process_count()
     return range(count * index // processes, count * (index + 1) // processes)
+
+
+def count_cores() -> int:
+    """How many CPU cores this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from sennit.core.arrays import committed_device, concrete, is_traced
 from sennit.core.layout import Layout
-from sennit.core.transformations import without_mailboxes
+from sennit.core.tracing import without_mailboxes
 from sennit.core.traversal import flatten, unflatten
 from sennit.devices.scheduling import Group, operands, schedule
 

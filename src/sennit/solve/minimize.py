@@ -8,9 +8,9 @@ from typing import Any, Generic
 import jax
 import numpy as np
 
-from sennit.core.constraints import constrained_modules, constraint_writes
 from sennit.core.paths import Where
-from sennit.core.transformations import is_differentiated
+from sennit.core.stateful import constrained_modules, constraint_writes
+from sennit.core.tracing import is_differentiated
 from sennit.core.traversal import flatten
 from sennit.core.types import Model, PyTree
 from sennit.devices.staging import staged

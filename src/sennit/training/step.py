@@ -10,13 +10,12 @@ import jax.numpy as jnp
 import optax
 
 from sennit.core.arrays import widened
-from sennit.core.constraints import constraint_writes
 from sennit.core.gradient_trees import substituted
 from sennit.core.layout import Layout
 from sennit.core.paths import Where
 from sennit.core.random import next_key
-from sennit.core.stateful import Writes, in_mode, run_for_a_step
-from sennit.core.transformations import is_differentiated
+from sennit.core.stateful import Writes, constraint_writes, in_mode, run_for_a_step
+from sennit.core.tracing import is_differentiated
 from sennit.core.traversal import Flat, flatten, unflatten
 from sennit.core.types import PyTree
 from sennit.training.buffers import Packing

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from sennit.core.arrays import widened
-from sennit.devices.cores import count_cores
+from sennit.devices.processes import count_cores
 from sennit.layers.native import linking
 from sennit.layers.native.code import Code, Value
 from sennit.layers.native.products import sums_at_once, write_products

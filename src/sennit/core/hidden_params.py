@@ -9,14 +9,14 @@ import jax
 import numpy as np
 
 from sennit.core.arrays import is_inexact
+from sennit.core.closures import captured_values, global_values
 from sennit.core.constants import ATOMS
 from sennit.core.containers import Record
-from sennit.core.functions import captured_values, global_values
 from sennit.core.names import name_of
 from sennit.core.param import Variable, is_bare
 
 
-def concealed(value: object) -> Iterator[object]:
+def hidden_params(value: object) -> Iterator[object]:
     """The parameters, modules with parameters and bare arrays that `value` is, or refers to."""
     pending = [value]
     seen: dict[int, object] = {}

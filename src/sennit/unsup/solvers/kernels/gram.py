@@ -7,9 +7,9 @@ import numpy as np
 from sennit.cpu.compiling import inner_kernel, kernel
 from sennit.cpu.simd import float_bits
 from sennit.unsup.solvers import convergence
+from sennit.unsup.solvers.kernels.support import MOST_ATOMS, Support, add, minimise, remove, times_inverse
 
 duality_gap = inner_kernel(convergence.duality_gap)
-from sennit.unsup.solvers.kernels.support import MOST_ATOMS, Support, add, minimise, remove, times_inverse
 
 # Going past each coordinate's minimum halves the number of updates on learned dictionaries.
 _RELAXATION = 1.5

@@ -4,6 +4,7 @@ from sennit import former_paths, losses, unsup
 from sennit.core import pickling
 from sennit.core.errors import TieError
 from sennit.core.flat import Rebuild, destructure
+from sennit.core.groups import Adopt, Group
 from sennit.core.maps import clone, fmap, fmap_with_path, params, ties
 from sennit.core.module import Module
 from sennit.core.param import Param, State
@@ -12,7 +13,6 @@ from sennit.core.random import seed
 from sennit.core.stateful import apply, testmode, trainmode
 from sennit.core.summary import summary
 from sennit.core.surgery import freeze, replace, thaw, tie, untie
-from sennit.core.wrappers import Adopt, Group
 from sennit.devices.placement import bf16, cpu, f16, f32, f64, gpu, to
 from sennit.devices.staging import jit
 from sennit.files.container import FormatError

@@ -71,7 +71,7 @@ def test_type_range_and_alpha_are_kept(color, channels, dtype, white):
     clean = np.dstack([color, color[..., :1]])[:32, :40, :channels]
     noisy = (with_noise(clean, 20).clip(0, 255) * (white / 255)).astype(dtype)
     noisy.flags.writeable = False
-    result = denoise(noisy, 20 * white / 255)
+    result = denoise(noisy, 20 * white / 255, alpha=channels in (2, 4))
     assert (result.shape, result.dtype) == (noisy.shape, noisy.dtype)
     assert noisy.min() <= result.min() <= result.max() <= noisy.max()
     colors = 1 if channels < 3 else 3
@@ -161,7 +161,6 @@ def test_a_picture_made_of_the_atoms_is_found_by_them():
     ("action", "error", "message"),
     [
         (lambda: denoise(np.ones((7, 30))), ValueError, "7×30, smaller than a patch of 8×8"),
-        (lambda: denoise(np.ones((3, 20, 20))), ValueError, "channels last"),
         (lambda: denoise(np.ones((2, 20, 20, 1))), ValueError, "one image"),
         (lambda: denoise(np.eye(9), -1), ValueError, "sigma"),
         (lambda: denoise(np.eye(9), np.nan), ValueError, "sigma"),

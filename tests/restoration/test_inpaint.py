@@ -75,7 +75,7 @@ def test_type_range_and_alpha_are_kept(color, dtype, white):
     damaged = clean.copy()
     damaged[~known, :3] = 0
     damaged.flags.writeable = False
-    result = inpaint(damaged, known)
+    result = inpaint(damaged, known, alpha=True)
     assert result.dtype == clean.dtype
     np.testing.assert_array_equal(result[..., 3], clean[..., 3])
     assert clean[known, :3].min() <= result[..., :3].min() <= result[..., :3].max() <= clean[known, :3].max()

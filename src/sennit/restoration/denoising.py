@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +13,17 @@ from sennit.restoration.dictionaries import patch_atoms, sparse_estimate
 from sennit.restoration.groups import Grouping, reference_corners, shrink_groups
 from sennit.restoration.noise import noise_level, value_range, without_noise
 from sennit.restoration.pictures import (
-    checked_picture,
+    Planes,
+    Stack,
+    checked_plane,
     colors_of,
     from_opponents,
+    numbers,
     to_opponents,
     to_pixels,
     to_planes,
 )
-from sennit.restoration.tiles import progress, tiles
+from sennit.restoration.tiles import Advance, progress, tiles
 from sennit.unsup.preprocessing.samples import require_unmasked
 
 
@@ -53,6 +56,8 @@ def denoise(
     image: ArrayInput,
     sigma: float | None = None,
     *,
+    axes: str | None = None,
+    alpha: bool = False,
     model: Module | ArrayInput | None = None,
     progress_bar: bool | None = None,
 ) -> np.ndarray:
@@ -80,13 +85,46 @@ def denoise(
         True
     """
     require_unmasked("The image", image)
-    picture = checked_picture("denoise", image)
+    array = numbers("denoise", image)
+    result = np.empty_like(array)
+    source, target = Stack(array, axes), Stack(result, axes)
+    with progress("Denoising", progress_bar) as advance:
+        denoised = denoise_planes(source, sigma, shape=source.shape, alpha=alpha, model=model, advance=advance)
+        for index, plane in enumerate(denoised.planes):
+            target[index] = plane
+    return result
+
+
+class Denoised(NamedTuple):
+    """The deviation of the noise, and the planes without it, each made when it is asked for."""
+
+    deviation: float
+    planes: Iterator[np.ndarray]
+
+
+def denoise_planes(
+    planes: Planes,
+    sigma: float | None = None,
+    *,
+    shape: tuple[int, ...] | None = None,
+    alpha: bool = False,
+    model: Module | ArrayInput | None = None,
+    advance: Advance = lambda share: None,
+) -> Denoised:
+    """`denoise` for a stack that need not fit in memory."""
+    colors = colors_of(checked_plane("denoise", planes[len(planes) // 2], alpha), alpha)
     if sigma is not None and not (np.ndim(sigma) == 0 and 0 <= sigma < math.inf):
         raise ValueError(f"denoise: sigma must be one number that is zero or positive, got {sigma}.")
-    colors = colors_of(picture)
-    limits = value_range(colors)
     atoms = None if model is None else patch_atoms(model, colors.shape)
-    sigma = noise_level(colors, limits) if sigma is None else float(sigma)
+    level = noise_level(colors, value_range(colors)) if sigma is None else float(sigma)
+    count = len(planes)
+    results = (_denoised(planes[i], level, alpha, atoms, lambda share: advance(share / count)) for i in range(count))
+    return Denoised(level, results)
+
+
+def _denoised(picture: np.ndarray, sigma: float, alpha: bool, atoms: np.ndarray | None, advance: Advance) -> np.ndarray:
+    colors = colors_of(picture, alpha)
+    limits = value_range(colors)
     result = picture.copy()
     if sigma == 0 or limits.low == limits.high:
         return result
@@ -101,14 +139,13 @@ def denoise(
     if atoms is None or atoms.shape[1] == 1:
         is_grey = all((colors[tile.core] == colors[tile.core][..., :1]).all() for tile in parts)
         colors = colors[..., :1] if is_grey else colors
-    with progress("Denoising", len(parts) * (1 + len(_GREY)), progress_bar) as advance:
-        for tile in parts:
-            values = colors[tile.context].astype(np.float64)
-            noisy = to_opponents(to_planes(values, float(np.median(values[::4, ::4])), sigma))
-            noise = from_opponents(noisy - _clean_planes(noisy, atoms, advance))
-            noise = sigma * np.moveaxis(noise, 0, -1).astype(np.float64)
-            values = without_noise(values, noise, sigma, limits)[tile.core_in_context]
-            colors_of(result)[tile.core] = to_pixels(values, result.dtype, limits.low, limits.high)
+    for tile in parts:
+        values = colors[tile.context].astype(np.float64)
+        noisy = to_opponents(to_planes(values, float(np.median(values[::4, ::4])), sigma))
+        noise = from_opponents(noisy - _clean_planes(noisy, atoms, lambda: advance(0.25 / len(parts))))
+        noise = sigma * np.moveaxis(noise, 0, -1).astype(np.float64)
+        values = without_noise(values, noise, sigma, limits)[tile.core_in_context]
+        colors_of(result, alpha)[tile.core] = to_pixels(values, result.dtype, limits.low, limits.high)
     return result
 
 
@@ -119,7 +156,7 @@ def _clean_planes(noisy: np.ndarray, atoms: np.ndarray | None, advance: Callable
         estimate = (estimate + sparse_estimate(noisy, atoms)) / 2
     advance()
 
-    refinements = _GREY if len(noisy) == 1 else _COLOR
+    refinements = _COLOR if len(noisy) == 3 else _GREY
     for turn, (grouping, feedback, caution, jointly) in enumerate(refinements, 1):
         given_back = feedback * (noisy - estimate)
         guide = estimate[0] + _NOISE_IN_THE_GUIDE * given_back[0]

@@ -9,14 +9,14 @@ import numpy as np
 from sennit.core.types import ArrayInput
 from sennit.restoration.groups import Grouping, reference_corners, shrink_groups
 from sennit.restoration.pictures import (
-    checked_picture,
+    checked_plane,
     colors_of,
     from_opponents,
     to_opponents,
     to_pixels,
     to_planes,
 )
-from sennit.restoration.tiles import Tile, progress, tiles
+from sennit.restoration.tiles import Advance, Tile, progress, tiles
 from sennit.unsup.preprocessing.samples import require_unmasked
 
 _GROUPING = Grouping(size=8, members=48, stride=7, radius=20)
@@ -30,7 +30,9 @@ _SMOOTHING_SWEEPS = 8
 _EXTREME_SHARE = 0.001
 
 
-def inpaint(image: ArrayInput, known: ArrayInput, *, progress_bar: bool | None = None) -> np.ndarray:
+def inpaint(
+    image: ArrayInput, known: ArrayInput | None = None, *, alpha: bool = False, progress_bar: bool | None = None
+) -> np.ndarray:
     """Fill the missing pixels of a picture, with atoms learned from the picture itself.
 
     The holes are first filled smoothly. Then twenty passes, like those of `denoise` but for ever weaker noise, make
@@ -53,27 +55,35 @@ def inpaint(image: ArrayInput, known: ArrayInput, *, progress_bar: bool | None =
         >>> bool(jnp.abs(inpaint(stripes * known, known) - stripes).max() < 0.1)
         True
     """
-    result = checked_picture("inpaint", image).copy()
-    colors = colors_of(result)
-    is_known = _known_entries(image, known, result.shape)
+    with progress("Inpainting", progress_bar) as advance:
+        return inpaint_plane(image, known, alpha=alpha, advance=advance)
+
+
+def inpaint_plane(
+    image: ArrayInput, known: ArrayInput | None = None, *, alpha: bool = False, advance: Advance = lambda share: None
+) -> np.ndarray:
+    """`inpaint` for one picture, calling `advance` with each share of the work that is done."""
+    result = checked_plane("inpaint", image, alpha).copy()
+    colors = colors_of(result, alpha)
+    is_known = _known_entries(image, ~np.isnan(result) if known is None else known, result.shape, alpha)
     parts = tiles(*colors.shape[:2])
     low, high = _known_range(colors, is_known, parts)
 
     waiting = collections.deque(tile for tile in parts if not is_known[tile.core].all())
-    with progress("Inpainting", len(waiting) * len(_NOISE_LEVELS), progress_bar) as advance:
-        while waiting:
-            tile = waiting.popleft()
-            if not is_known[tile.context].any(axis=(0, 1)).all():  # It must wait for a neighbour.
-                waiting.append(tile)
-                continue
-            values = _filled(colors[tile.context], is_known[tile.context], advance)[tile.core_in_context]
-            np.copyto(colors[tile.core], to_pixels(values, result.dtype, low, high), where=~is_known[tile.core])
-            # Later tiles go on from these pixels, so a hole that spans several has no seam.
-            is_known[tile.core] = True
+    share = 1 / max(len(waiting), 1) / len(_NOISE_LEVELS)
+    while waiting:
+        tile = waiting.popleft()
+        if not is_known[tile.context].any(axis=(0, 1)).all():  # It must wait for a neighbour.
+            waiting.append(tile)
+            continue
+        values = _filled(colors[tile.context], is_known[tile.context], lambda: advance(share))[tile.core_in_context]
+        np.copyto(colors[tile.core], to_pixels(values, result.dtype, low, high), where=~is_known[tile.core])
+        # Later tiles go on from these pixels, so a hole that spans several has no seam.
+        is_known[tile.core] = True
     return result
 
 
-def _known_entries(image: ArrayInput, known: ArrayInput, shape: tuple[int, ...]) -> np.ndarray:
+def _known_entries(image: ArrayInput, known: ArrayInput, shape: tuple[int, ...], alpha: bool) -> np.ndarray:
     """A new boolean array, `(h, w, 1)` or `(h, w, 3)`."""
     require_unmasked("known", known)
     mask = np.asarray(known)
@@ -81,9 +91,9 @@ def _known_entries(image: ArrayInput, known: ArrayInput, shape: tuple[int, ...])
         raise ValueError(f"The mask has shape {mask.shape}, but the image is {shape[0]}×{shape[1]}.")
     if mask.dtype != bool and not ((mask == 0) | (mask == mask.max())).all():
         raise ValueError("known must be true or false at each pixel, but it has other values. Compare it to a level.")
-    is_known = colors_of(mask) != 0
+    is_known = colors_of(mask, alpha and mask.shape == shape) != 0
     if isinstance(image, np.ma.MaskedArray):
-        is_known = is_known & ~colors_of(np.ma.getmaskarray(image))
+        is_known = is_known & ~colors_of(np.ma.getmaskarray(image), alpha)
     if not is_known.any(axis=(0, 1)).all():
         raise ValueError("No pixel is known, so there is nothing to fill the others from.")
     return is_known

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sennit.core.types import ArrayInput
-from sennit.restoration.pictures import checked_picture, colors_of
+from sennit.restoration.pictures import checked_plane, colors_of
 from sennit.restoration.tiles import tiles
 from sennit.unsup.preprocessing.patches import grid_patches, sample_patches
 from sennit.unsup.preprocessing.samples import require_unmasked
@@ -22,7 +22,7 @@ _CLIPPED_SHARE = 1e-3
 _DRIFT_RADIUS = 12
 
 
-def estimate_noise(image: ArrayInput) -> float:
+def estimate_noise(image: ArrayInput, *, alpha: bool = False) -> float:
     """Estimate the deviation of the white noise in a picture.
 
     Noise adds the same variance to every direction in the space of patches, and a picture fills only some directions.
@@ -40,7 +40,7 @@ def estimate_noise(image: ArrayInput) -> float:
         5
     """
     require_unmasked("The image", image)
-    colors = colors_of(checked_picture("estimate_noise", image))
+    colors = colors_of(checked_plane("estimate_noise", image, alpha), alpha)
     return noise_level(colors, value_range(colors))
 
 

@@ -1,4 +1,7 @@
-"""Between a user's picture, in its own type and with its alpha, and the float32 planes that are restored."""
+"""Between a user's array, with its axes, type and alpha, and the float32 planes that are restored."""
+
+import math
+from typing import Protocol
 
 import numpy as np
 
@@ -12,26 +15,80 @@ _LARGEST_VALUE = 1e15
 _OPPONENTS = (np.array([[1, 1, 1], [1, 0, -1], [1, -2, 1]]) / np.sqrt([[3], [2], [6]])).astype(np.float32)
 
 
-def checked_picture(name: str, image: ArrayInput) -> np.ndarray:
-    """`image` as a NumPy array that the function `name` can restore."""
-    picture = np.asarray(image)
-    require_real(f"The image of {name}", picture)
-    if picture.dtype.kind == "b" or not np.can_cast(picture.dtype, np.longdouble):
-        raise TypeError(f"{name} needs an image of integers or floats, not of {picture.dtype}.")
-    if picture.ndim not in (2, 3) or np.atleast_3d(picture).shape[2] not in (1, 2, 3, 4):
+class Planes(Protocol):
+    """Pictures `(h, w)` or `(h, w, c)` of one shape and type, which may be read only when they are asked for."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> np.ndarray: ...
+
+
+def default_axes(shape: tuple[int, ...]) -> str:
+    """The axes of an array that does not name them. A short first axis before a long last one counts planes."""
+    if len(shape) not in (2, 3):
         raise ValueError(
-            f"{name} needs one image, (h, w) or (h, w, c) with 1 to 4 channels last, but got shape {picture.shape}."
+            f"An array of shape {shape} is not one image, (h, w) or (h, w, c). Name the axes of a stack, as in "
+            '`axes="ZCYX"`.'
         )
-    height, width = picture.shape[:2]
+    if len(shape) == 2:
+        return "YX"
+    return "ZYX" if shape[2] >= max(shape[0], LARGEST_PATCH) else "YXC"
+
+
+class Stack:
+    """An array with named axes, as a sequence of planes `(h, w, c)`."""
+
+    def __init__(self, array: np.ndarray, axes: str | None) -> None:
+        names = default_axes(array.shape) if axes is None else axes.upper()
+        if len(names) != array.ndim or len(set(names)) != len(names) or not {"Y", "X"} <= set(names):
+            raise ValueError(
+                f"`axes=` must have a different letter for each axis of the shape {array.shape}, with Y and X among "
+                f"them, but it is {axes!r}."
+            )
+        if not array.size:
+            raise ValueError(f"The image is empty: its shape is {array.shape}.")
+        outer = [axis for axis, name in enumerate(names) if name not in "YXCS"]
+        self._view = array.transpose(*outer, *(names.index(name) for name in "YXCS" if name in names))
+        self.shape = self._view.shape[: len(outer)]
+
+    def __len__(self) -> int:
+        return math.prod(self.shape)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        plane = self._view[np.unravel_index(index, self.shape)]
+        return plane.reshape(*plane.shape[:2], -1)
+
+    def __setitem__(self, index: int, plane: np.ndarray) -> None:
+        target = self._view[np.unravel_index(index, self.shape)]
+        target[...] = plane.reshape(target.shape)
+
+
+def numbers(name: str, image: ArrayInput) -> np.ndarray:
+    """`image` as a NumPy array of a type that the function `name` can restore."""
+    array = np.asarray(image)
+    require_real(f"The image of {name}", array)
+    if array.dtype.kind == "b" or not np.can_cast(array.dtype, np.longdouble):
+        raise TypeError(f"{name} needs an image of integers or floats, not of {array.dtype}.")
+    return array
+
+
+def checked_plane(name: str, image: ArrayInput, alpha: bool) -> np.ndarray:
+    """One picture, `(h, w)` or `(h, w, c)`, that the function `name` can restore."""
+    plane = numbers(name, image)
+    if plane.ndim not in (2, 3):
+        raise ValueError(f"{name} needs planes of shape (h, w) or (h, w, c), not {plane.shape}.")
+    height, width, channels = np.atleast_3d(plane).shape
     if min(height, width) < LARGEST_PATCH:
         raise ValueError(f"The image is {height}×{width}, smaller than a patch of {LARGEST_PATCH}×{LARGEST_PATCH}.")
-    return picture
+    if channels <= alpha:
+        raise ValueError("With `alpha=True` the last channel is alpha, and the image has no other.")
+    return plane
 
 
-def colors_of(picture: np.ndarray) -> np.ndarray:
-    """A view `(h, w, 1)` or `(h, w, 3)`. Of two or four channels, the last is alpha."""
-    channels = np.atleast_3d(picture)
-    return channels[..., :3] if channels.shape[2] >= 3 else channels[..., :1]
+def colors_of(plane: np.ndarray, alpha: bool) -> np.ndarray:
+    """A view `(h, w, c)` of the channels that are not alpha."""
+    channels = np.atleast_3d(plane)
+    return channels[..., :-1] if alpha else channels
 
 
 def to_planes(colors: np.ndarray, origin: float, unit: float) -> np.ndarray:
@@ -57,6 +114,6 @@ def from_opponents(planes: np.ndarray) -> np.ndarray:
 
 
 def _mixed(matrix: np.ndarray, planes: np.ndarray) -> np.ndarray:
-    if len(planes) == 1:
+    if len(planes) != 3:
         return planes
     return np.einsum("ij,j...->i...", matrix, planes, order="C")

@@ -12,6 +12,7 @@ TILE = 1024
 MARGIN = 40
 
 Region = tuple[slice, slice]
+Advance = Callable[[float], None]
 
 
 class Tile(NamedTuple):
@@ -36,17 +37,18 @@ def _spans(length: int) -> Iterator[tuple[slice, slice, slice]]:
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int, show: bool | None) -> Iterator[Callable[[], None]]:
-    """A function to call after each of `total` steps. By default there is a bar if standard error is a terminal."""
+def progress(title: str, show: bool | None) -> Iterator[Advance]:
+    """A function to call with each share of the work that is done. By default, a terminal gets a bar."""
     if show is None:
         show = sys.stderr.isatty()
     if not show:
-        yield lambda: None
+        yield lambda share: None
         return
 
     from rich.console import Console
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True)) as bar:
-        task = bar.add_task(title, total=total)
-        yield lambda: bar.advance(task)
+        task = bar.add_task(title, total=1)
+        yield lambda share: bar.advance(task, share)
+        bar.update(task, completed=1)

@@ -126,7 +126,6 @@ def test_a_bad_value_is_reported_with_its_file_and_row(write, value, cause):
         (np.zeros((2, 2), [("a", "u1"), ("b", "u1")]), "structured"),
         (np.zeros((2, 2), "M8[s]"), "datetime"),
         (np.float32(1), r"\(\)"),
-        (X[0], r"\(6,\)"),
         (X[:0], "empty"),
         (X[:, :0], "empty"),
         (X[None], "two axes"),

@@ -87,7 +87,6 @@ def test_the_command_line_trains_on_a_new_format(tmp_path, monkeypatch):
     [
         ("a.numbers", "1 two", "a.numbers cannot be read.*two"),
         ("a.numbers", "1 2\n3 nan", "a.numbers holds NaN in row 1, column 1"),
-        ("a.numbers", "1 2", r"a.numbers has shape \(2,\)"),
         ("a.masked", "1 2\n-3 4", "a.masked holds NaN in row 1, column 0"),
         ("a.wrong", "", "reader of a.wrong gave a list"),
     ],

@@ -22,6 +22,7 @@ class Chosen:
         self.shape = (source.shape[0], len(places))
         self.dtype = source.dtype
         self._places = places
+        self.has_gaps = isinstance(source, Table) and any(source.columns[place].gap for place in places)
 
     def __getitem__(self, index: np.ndarray) -> np.ndarray:
         return self._source[index].take(self._places, axis=1)

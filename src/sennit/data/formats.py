@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
+import numpy as np
+
 from sennit.data.errors import DataError, reading
 from sennit.data.readers.delimited import open_delimited
 from sennit.data.readers.hdf5 import open_hdf5
@@ -16,10 +18,11 @@ from sennit.data.readers.parquet import open_parquet
 from sennit.data.readers.pictures import Picture
 from sennit.data.readers.safetensors import open_safetensors
 from sennit.data.readers.tiff import TiffPages
+from sennit.data.readers.wav import open_wav
 from sennit.data.sources import ImageSource, Opened, RowSource
 from sennit.data.stored import require_numbers
 
-Family = Literal["images", "arrays", "datasets", "tables"]
+Family = Literal["images", "arrays", "datasets", "tables", "sounds"]
 FAMILIES: tuple[Family, ...] = get_args(Family)
 """A folder stands for its files of the first of these that it has any of."""
 
@@ -54,6 +57,7 @@ FORMATS = {
     ".csv": Format(open_delimited, "tables"),
     ".tsv": Format(open_delimited, "tables"),
     ".parquet": Format(open_parquet, "tables"),
+    ".wav": Format(open_wav, "sounds"),
 }
 _REPAIRS = dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "Save the sheet as 'CSV UTF-8'.")
 
@@ -68,7 +72,7 @@ def register_reader(
         reader: A function from a path to a `RowSource`, such as a NumPy array, or to an `ImageSource`. Whatever it
             raises reaches the user as a `DataError` that names the file.
         family: Which files these are taken together with when a folder is walked: `"images"`,
-            `"arrays"`, `"datasets"` or `"tables"`. A folder stands for the first of those that it holds.
+            `"arrays"`, `"datasets"`, `"tables"` or `"sounds"`. A folder stands for the first of those that it holds.
 
     Raises:
         ValueError: If the extension already has another reader.
@@ -108,9 +112,26 @@ def open_file(path: str | os.PathLike[str]) -> Opened:
     read = format_of(file).read
     with reading(name):
         source = read(file) if member is None else read(file, member)
+    return checked(name, source)
+
+
+def checked(name: str, source: object) -> Opened:
+    """A source of pictures, or of real numbers with two or more axes."""
     if isinstance(source, ImageSource):
         return Opened(name, source)
     if not isinstance(source, RowSource):
         raise DataError(f"The reader of {name} gave a {type(source).__name__}, not a RowSource or an ImageSource.")
     require_numbers(name, source.shape, source.dtype)
-    return Opened(name, source)
+    return Opened(name, _OneChannel(source) if len(source.shape) == 1 else source)
+
+
+class _OneChannel:
+    """A 1-D array as a matrix of one column."""
+
+    def __init__(self, source: RowSource) -> None:
+        self._source = source
+        self.shape = (source.shape[0], 1)
+        self.dtype = source.dtype
+
+    def __getitem__(self, index: np.ndarray) -> np.ndarray:
+        return self._source[index][:, None]

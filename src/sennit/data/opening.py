@@ -2,9 +2,10 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from sennit.data.folders import data_files
 from sennit.data.formats import open_file
 from sennit.data.gaps import Missing
 from sennit.data.images import Images
+from sennit.data.memory import is_frame, open_object
 from sennit.data.rows import Rows
 from sennit.data.sequences import Sequences, may_be_sequences
 from sennit.data.sources import ImageSource, Opened
@@ -21,17 +23,19 @@ _PHOTOS = ("camera.png", "astronaut.png", "chelsea.png", "coffee.png", "rocket.j
 
 
 def open_data(
-    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    data: Any,
     *,
     rows: bool | None = None,
     columns: Sequence[str] | None = None,
     exclude: Sequence[str] = (),
     missing: Missing = "error",
 ) -> Rows | Images:
-    """Open files and folders as the command line does. Values are read only when they are asked for.
+    """Open files, folders or data in memory as the command line does. Values are read only when they are asked for.
 
     Args:
-        paths: One path or several. A folder is walked, and `FILE.npz:NAME` picks one array of a file.
+        data: One path or several. A folder is walked, and `FILE.npz:NAME` picks one array of a file. Or an array,
+            a SciPy sparse matrix, a data frame of pandas or Polars, or a `RowSource`, each taken as its file would
+            be. A 1-D array is one column. `Rows` and `Images` are returned as they are.
         rows: What an array of three or more axes holds. With True, every axis but the last counts rows, as in
             activations `(sequences, positions, width)`. With False it is a stack of images, and so it is by
             default, with a warning if it does not look like one.
@@ -53,9 +57,11 @@ def open_data(
         ...     open_data(folder)[1:3].tolist()
         [[0.0, 0.0, 0.0], [1.0, 1.0, 1.0]]
     """
-    if isinstance(paths, str | os.PathLike):
-        paths = [paths]
-    files = [open_file(file) for file in data_files(paths, rows=rows)]
+    if isinstance(data, Rows | Images):
+        if columns is not None or exclude:
+            raise ValueError("`columns=` and `exclude=` cannot change data that is already open. Open it with them.")
+        return data
+    files = _opened(data, rows)
     if not files:
         raise DataError("No data files were named.")
     if rows:
@@ -70,7 +76,7 @@ def open_data(
         return Rows(matrices, columns=columns, exclude=exclude, missing=missing)
     if columns is not None or exclude:
         raise DataError(f"{pictures[0].name} holds images, which have no columns to choose.")
-    if missing != "error":
+    if missing == "skip":
         raise DataError(f"--missing (missing= in Python) is for matrices, but {pictures[0].name} holds images.")
     images = Images(pictures)
     if rows is None:
@@ -87,6 +93,16 @@ def bundled_photos() -> Images:
     """Six photos that are installed with scikit-image: camera, astronaut, chelsea, coffee, rocket and grass."""
     folder = Path(str(resources.files("skimage") / "data"))
     return Images(folder / name for name in _PHOTOS)
+
+
+def _opened(data: Any, rows: bool | None) -> list[Opened]:
+    if isinstance(data, str | os.PathLike):
+        data = [data]
+    if isinstance(data, Iterable) and not (hasattr(data, "shape") or is_frame(data) or isinstance(data, Mapping)):
+        data = list(data)
+        if all(isinstance(path, str | os.PathLike) for path in data):
+            return [open_file(file) for file in data_files(data, rows=rows)]
+    return [open_object(data)]
 
 
 def _is_matrix(file: Opened) -> bool:

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from sennit.data.columns import choose_columns
+from sennit.data.columns import Chosen, choose_columns
 from sennit.data.errors import DataError, reading
 from sennit.data.formats import open_file
 from sennit.data.gaps import MISSING_HINT, Missing, complete_rows, require_rule
 from sennit.data.sequences import SequenceMap, Sequences
 from sennit.data.sources import ImageSource, Opened, RowSource
+from sennit.data.tables import Table
 
 
 class Rows:
@@ -32,6 +33,9 @@ class Rows:
         shape: `(samples, features)`.
         names: The name of each file.
         columns: The name of each feature, or None if they have none.
+        file_lengths: The number of rows from each file.
+        is_table: Whether the rows are a table's, as from CSV, Excel, Parquet or a data frame, and not an array's.
+        has_gaps: Whether a table's rows hold NaN for empty cells. It is False for arrays, which are not read ahead.
         sequence_length: The rows in one sequence, if every file holds sequences of that length, or else 1.
     """
 
@@ -51,9 +55,12 @@ class Rows:
             raise ValueError("Rows needs at least one file.")
         self._files, self.columns = choose_columns(matrices, columns, exclude, allow_gaps=missing != "error")
         self._keeps_nan = missing == "keep"
+        self.is_table = any(isinstance(file.source, Table) for file in matrices)
+        self.has_gaps = self._keeps_nan and any(isinstance(f.source, Chosen) and f.source.has_gaps for f in self._files)
         if missing == "skip":
             self._files = [complete_rows(file, functools.partial(_read, file, allow_nan=True)) for file in self._files]
-        self._starts = np.cumsum([0, *(file.source.shape[0] for file in self._files)])
+        self.file_lengths = tuple(file.source.shape[0] for file in self._files)
+        self._starts = np.cumsum([0, *self.file_lengths])
         self.names = tuple(file.name for file in self._files)
         self.shape = (int(self._starts[-1]), _common_width(self._files))
         lengths = {file.source.length if isinstance(file.source, Sequences) else 1 for file in matrices}
@@ -68,12 +75,27 @@ class Rows:
         return self.shape[0]
 
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> np.ndarray:
+        return self._gather(index, np.float32)
+
+    def precise(self, index: slice | Sequence[int] | np.ndarray) -> np.ndarray:
+        """The same rows as `rows[index]`, with the digits that float32 drops.
+
+        Args:
+            index: A slice, or a 1-D array of integers.
+
+        Returns:
+            Float64 rows `(n, features)`.
+        """
+        return self._gather(index, np.float64)
+
+    def _gather(self, index: slice | Sequence[int] | np.ndarray, dtype: type) -> np.ndarray:
         ascending, places = np.unique(row_numbers(index, len(self)), return_inverse=True)
         if not len(ascending):
-            return np.empty((0, self.shape[1]), self.dtype)
+            return np.empty((0, self.shape[1]), dtype)
         bounds = np.searchsorted(ascending, self._starts)
+        read = functools.partial(_read, allow_nan=self._keeps_nan, dtype=dtype)
         blocks = [
-            _read(self._files[file], ascending[bounds[file] : bounds[file + 1]] - self._starts[file], self._keeps_nan)
+            read(self._files[file], ascending[bounds[file] : bounds[file + 1]] - self._starts[file])
             for file in np.flatnonzero(np.diff(bounds))
         ]
         rows = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
@@ -112,7 +134,7 @@ def _common_width(files: Sequence[Opened[RowSource]]) -> int:
     return width
 
 
-def _read(file: Opened[RowSource], index: np.ndarray, allow_nan: bool) -> np.ndarray:
+def _read(file: Opened[RowSource], index: np.ndarray, allow_nan: bool, dtype: type = np.float32) -> np.ndarray:
     with reading(file.name):
         stored = file.source[index]
     if np.ma.is_masked(stored):
@@ -127,7 +149,7 @@ def _read(file: Opened[RowSource], index: np.ndarray, allow_nan: bool) -> np.nda
         raise DataError(
             f"{file.name} holds {cause} in row {index[row]}, column {column} (counting from 0). {hint}".strip()
         )
-    return rows
+    return rows if dtype is np.float32 else np.asarray(stored, dtype)
 
 
 def _why_not_finite(value: float) -> str:

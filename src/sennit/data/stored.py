@@ -143,8 +143,8 @@ def require_numbers(name: object, shape: tuple[int, ...], dtype: np.dtype) -> No
     """Refuse an array that cannot be samples."""
     if dtype.kind not in "biuf" and not jnp.issubdtype(dtype, jnp.floating):
         raise DataError(f"{name} holds {_NOT_NUMBERS.get(dtype.kind, dtype)}, not real numbers.")
-    if len(shape) < 2:
-        raise DataError(f"{name} has shape {shape}, but data needs two or more axes, with a sample in each row.")
+    if not shape:
+        raise DataError(f"{name} has shape {shape}, but data needs an axis of samples.")
     if min(shape) < 1:
         raise DataError(f"{name} is empty: its shape is {shape}.")
 

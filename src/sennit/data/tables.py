@@ -27,7 +27,7 @@ class Column:
 class Table:
     """A `RowSource` with a `Column` for each of its columns. A cell that is not a number is NaN."""
 
-    def __init__(self, values: StoredArray, columns: Sequence[Column], has_header: bool = True) -> None:
+    def __init__(self, values: StoredArray | np.ndarray, columns: Sequence[Column], has_header: bool = True) -> None:
         self._values = values
         self.shape = values.shape
         self.dtype = values.dtype

@@ -16,7 +16,7 @@ from sennit.cli.export import export
 from sennit.cli.features import features
 from sennit.cli.inpaint import inpaint
 from sennit.cli.inspect import inspect
-from sennit.cli.messages import logged_warnings_shown, printable, say
+from sennit.cli.messages import log_shown, printable, say
 from sennit.cli.train import train
 from sennit.data.errors import DataError
 from sennit.training.trainer import NonFiniteError
@@ -45,7 +45,7 @@ def main() -> NoReturn:
 def run(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit status."""
     try:
-        with logged_warnings_shown():
+        with log_shown():
             return app(list(arguments) or ["--help"], prog_name="sennit", standalone_mode=False) or 0
     except typer.TyperException as error:
         return _fail(error.format_message(), error.exit_code)

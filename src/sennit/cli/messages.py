@@ -46,17 +46,20 @@ def show(lines: Iterable[str]) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
-class _WarningLines(logging.Handler):
+class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        warn(record.getMessage())
+        (warn if record.levelno >= logging.WARNING else say)(record.getMessage())
 
 
 @contextlib.contextmanager
-def logged_warnings_shown() -> Iterator[None]:
-    """Give what the library logs the form of the command's own warnings."""
-    log, handler = logging.getLogger("sennit"), _WarningLines(logging.WARNING)
+def log_shown() -> Iterator[None]:
+    """Show the news and the warnings that the library logs as the command's own."""
+    log, handler = logging.getLogger("sennit"), _Lines(logging.INFO)
+    level = log.level
+    log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
         yield
     finally:
         log.removeHandler(handler)
+        log.setLevel(level)

@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from scipy.sparse import csr_array
 
-from sennit.cli.locks import claimed
 from sennit.data.errors import DataError
 from sennit.data.folders import is_among
 from sennit.data.writers import Append, growing_csr, growing_csv, growing_parquet
+from sennit.files.locks import claimed
 from sennit.files.writing import growing_npy, remove_leftovers
 from sennit.training.batches import in_blocks
 

@@ -6,9 +6,9 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from sennit.cli.locks import claimed
 from sennit.cli.messages import say
 from sennit.data.folders import is_among
+from sennit.files.locks import claimed
 from sennit.files.models import load
 from sennit.files.writing import remove_leftovers, sync_folder, write_json
 from sennit.training.trainer import NonFiniteError

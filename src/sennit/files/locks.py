@@ -1,13 +1,12 @@
 """Keeping two commands from writing to one place."""
 
 import contextlib
+import logging
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
-
-from sennit.cli.messages import warn
 
 if sys.platform == "win32":
     import msvcrt
@@ -56,9 +55,11 @@ def _acquire(out: Path, lock: Path) -> IO[bytes]:
             _lock(file)
         except (BlockingIOError, PermissionError):
             file.close()
-            raise ValueError(f"Another command is writing {out}. Wait for it, or choose another --out.") from None
+            raise ValueError(f"Another command is writing {out}. Wait for it, or choose another `out=`.") from None
         except OSError as error:
-            warn(f"{out} cannot be locked ({error.strerror}), so take care that no other command writes it.")
+            logging.getLogger("sennit").warning(
+                f"{out} cannot be locked ({error.strerror}), so take care that no other command writes it."
+            )
         # The last holder may have removed the file just after it was opened here.
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(file.fileno()), lock.stat()):

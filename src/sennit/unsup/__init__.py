@@ -29,7 +29,7 @@ from sennit.unsup.solvers.backtracking import FistaResult, fista
 from sennit.unsup.solvers.convergence import ConvergenceWarning
 from sennit.unsup.solvers.lassos import conv_lasso, lasso
 from sennit.unsup.solvers.operators import ConvOperator, DenseOperator, Operator
-from sennit.unsup.solvers.penalties import L1, Penalty
+from sennit.unsup.solvers.penalties import L1, GroupL1, Penalty, WeightedL1
 from sennit.unsup.solvers.problem import SolverInfo
 from sennit.unsup.solvers.pursuit import omp
 
@@ -53,6 +53,7 @@ __all__ = [
     "DictionaryEstimator",
     "FistaResult",
     "Gated",
+    "GroupL1",
     "JumpReLU",
     "KMeans",
     "LinearPSD",
@@ -76,6 +77,7 @@ __all__ = [
     "Standardize",
     "TopK",
     "TranscoderPipeline",
+    "WeightedL1",
     "Whitening",
     "assemble_patches",
     "conv_lasso",

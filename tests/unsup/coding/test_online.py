@@ -9,6 +9,7 @@ from sklearn.decomposition import DictionaryLearning
 
 import sennit as sn
 from sennit import unsup
+from sennit.unsup.coding.online import OnlineLearner
 from tests.unsup.checks import assert_unit_atoms
 
 
@@ -60,6 +61,28 @@ def test_signed_data_keeps_signed_atoms_unless_told_otherwise():
 
     assert least(planted()[1]) < 0 <= least(planted()[1], nonnegative_atoms=True)
     assert least(planted(nonnegative=True)[1], nonnegative_atoms=False) < 0
+
+
+@pytest.mark.parametrize("rule", [{"lam": 0.3}, {"error": 0.3}], ids=str)
+def test_a_restored_learner_goes_on_to_the_same_bits(rule):
+    x = 100 * planted()[1]
+    batches = np.split(x, 32)
+    whole, resumed = (OnlineLearner(x, 60, steps=32, **{key: 100 * rule[key] for key in rule}) for _ in range(2))
+    losses = [whole.step(batch) for batch in batches[:5]]
+    state = whole.state()
+    losses += [whole.step(batch) for batch in batches[5:]]
+    resumed.restore(state)
+    assert [resumed.step(batch) for batch in batches[5:]] == losses[5:]
+    np.testing.assert_array_equal(resumed.model.atoms, whole.model.atoms)
+    assert whole.birth_steps.any()
+
+
+@pytest.mark.parametrize("rule", [{"lam": 30.0, "tol": 1e-4}, {"k": 2}], ids=str)
+def test_a_step_returns_the_models_loss(rule):
+    x = 100 * planted()[1][:64]
+    learner = OnlineLearner(x, 8, steps=5, **rule)
+    expected = learner.model.loss(x)
+    np.testing.assert_allclose(learner.step(x), expected, rtol=1e-3)
 
 
 def refilled(x):

@@ -1,11 +1,13 @@
 """Online dictionary learning (Mairal, Bach, Ponce and Sapiro, 2010): the quickest way to a dictionary on a CPU."""
 
+import functools
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -19,8 +21,17 @@ from sennit.unsup.coding.atoms import sampled_atoms
 from sennit.unsup.coding.coding import OMPCoder, SparseCoder
 from sennit.unsup.solvers.descent import solve_descent
 from sennit.unsup.solvers.inputs import real_array
+from sennit.unsup.solvers.lassos import lasso
 from sennit.unsup.solvers.operators import DenseOperator
-from sennit.unsup.solvers.penalties import L1
+from sennit.unsup.solvers.penalties import (
+    L1,
+    Penalty,
+    WeightedL1,
+    chosen_penalty,
+    for_solver,
+    is_nonnegative,
+    require_atoms,
+)
 from sennit.unsup.solvers.problem import Problem
 from sennit.unsup.solvers.pursuit import require_stopping_rule
 from sennit.unsup.solvers.pursuit_host import pursue_on_host
@@ -37,6 +48,8 @@ _NEGATIVE_SHARE = 0.1
 # first leave this share of a sample's energy, and less at every step.
 _FIRST_SLACK = 0.4
 _MAX_ITER = 20
+_ROWS_FOR_UNITS = 512
+_ARRAYS = ("atoms", "code_products", "data_products", "birth_steps")
 
 
 def learn_dictionary(
@@ -44,6 +57,7 @@ def learn_dictionary(
     n_code: int,
     lam: float | None = None,
     *,
+    penalty: Penalty | None = None,
     k: int | None = None,
     error: float | None = None,
     steps: int = 200,
@@ -63,6 +77,7 @@ def learn_dictionary(
             matrices. A list or a loader is read again until the steps are done, and an iterator only once.
         n_code: The number of atoms.
         lam: λ, for codes from the lasso.
+        penalty: A `Penalty` g, for λ g(z) in place of λ‖z‖₁.
         k: In place of `lam`, for codes from `omp`: the most atoms for a sample.
         error: In place of `lam`, for codes from `omp`: the squared residual at which a sample takes no more atoms.
         steps: The number of batches to learn from.
@@ -81,84 +96,155 @@ def learn_dictionary(
         >>> [round(abs(value), 2) for value in sn.unsup.learn_dictionary(x, 1, 0.1, steps=5).atoms[0].tolist()]
         [0.6, 0.8]
     """
-    require_jax("learn_dictionary")
-    require_sizes("learn_dictionary", n_code=n_code, steps=steps, batch_size=batch_size)
-    _check_coding(lam, k, error, nonnegative, tol)
-    rng = np.random.default_rng(seed)
+    require_sizes("learn_dictionary", n_code=n_code, batch_size=batch_size)
     examples, batches = _examples_and_batches(data, n_code, batch_size, seed)
-    first_batch = next(batches)
-    if nonnegative_atoms is None:
-        nonnegative_atoms = nonnegative and _is_nonnegative(first_batch)
-    learner = _Learner(sampled_atoms(examples, n_code, rng), bool(nonnegative_atoms))
-    # In units near the data's size, the running sums neither overflow nor vanish.
-    unit = _power_of_two(float(np.abs(first_batch).max()) or lam or 1.0)
-
-    for step, batch in zip(range(1, steps + 1), itertools.chain([first_batch], batches)):
-        x = np.array(batch / unit, learner.atoms.dtype, order="C")
-        if x.shape[1] != learner.atoms.shape[1]:
-            raise ValueError(f"learn_dictionary: batch {step} has {x.shape[1]} features, not {learner.atoms.shape[1]}.")
-        operator = DenseOperator(learner.atoms)
-        if lam is None:
-            errors = np.full(len(x), (error or 0) / unit / unit)
-            if k is None:
-                errors = np.maximum(errors, _FIRST_SLACK * (1 - step / (_LAST_REPLACEMENT * steps)) * (x * x).sum(1))
-            codes, misfit = pursue_on_host(Problem(x, operator, 0.0), errors, int(min(k or n_code, n_code, x.shape[1])))
-        else:
-            codes, info = solve_descent(Problem(x, operator, lam / unit, L1(nonnegative)), None, tol, _MAX_ITER)
-            misfit = np.asarray(info.objective)
-        if not np.isfinite(misfit).all():
-            raise ValueError("learn_dictionary: the data holds NaN or infinity.")
-        learner.learn(x, codes, step)
-        if step < _LAST_REPLACEMENT * steps:
-            learner.replace_rare_atoms(x, step, rng)
-
+    learner = OnlineLearner(
+        examples,
+        n_code,
+        lam,
+        penalty=chosen_penalty(penalty, nonnegative),
+        k=k,
+        error=error,
+        steps=steps,
+        nonnegative_atoms=nonnegative_atoms,
+        tol=tol,
+        seed=seed,
+    )
+    for batch in itertools.islice(batches, steps):
+        learner.step(batch)
     if not learner.code_products.any():
         setting = "error" if lam is None else "lam"
         warnings.warn(f"learn_dictionary: every code was zero, so nothing was learned. Lower {setting}.", stacklevel=2)
-    decoder = Dense.from_weights(Param(learner.atoms), bias=False)
-    if lam is None:
-        return OMPCoder(decoder, k=k, error=error)
-    return SparseCoder(decoder, lam=lam, tol=tol, nonnegative=nonnegative)
+    return learner.model
 
 
-class _Learner:
-    """Atoms, with the running sums ZᵀZ and ZᵀX to which they are fitted."""
+class OnlineLearner:
+    """`learn_dictionary` a batch at a time: atoms, and the running sums ZᵀZ and ZᵀX to which they are fitted.
 
-    def __init__(self, atoms: np.ndarray, nonnegative: bool) -> None:
-        self.nonnegative = nonnegative
+    `examples` are rows of the data, from which the first atoms are drawn. `steps` is the planned number of steps.
+    A learner with the same arguments that is given another's `state()` goes on to the same bits.
+    """
+
+    def __init__(
+        self,
+        examples: Any,
+        n_code: int,
+        lam: float | None = None,
+        *,
+        steps: int,
+        penalty: Penalty | None = None,
+        k: int | None = None,
+        error: float | None = None,
+        nonnegative_atoms: bool | None = None,
+        tol: float = 0.05,
+        seed: int = 0,
+    ) -> None:
+        require_jax("learn_dictionary")
+        require_sizes("learn_dictionary", n_code=n_code, steps=steps)
+        self.penalty = chosen_penalty(penalty)
+        _check_coding(lam, k, error, self.penalty, tol)
+        require_atoms(self.penalty, n_code)
+        self.lam, self.k, self.error, self.tol, self.steps, self.seed = lam, k, error, tol, steps, seed
+
+        rng = np.random.default_rng(seed)
+        atoms = sampled_atoms(examples, n_code, rng)
+        some = np.asarray(
+            examples[rng.choice(len(examples), min(len(examples), _ROWS_FOR_UNITS), replace=False)], float
+        )
+        if nonnegative_atoms is None:
+            nonnegative_atoms = is_nonnegative(self.penalty) and _is_mostly_nonnegative(some)
+        self.nonnegative_atoms = bool(nonnegative_atoms)
+        # In units near the data's size, the running sums neither overflow nor vanish.
+        self.unit = _power_of_two(float(np.abs(some).max()) or lam or 1.0)
+
         self.atoms = self._allowed(atoms).astype(jnp.result_type(float))
-        self.code_products = np.zeros((len(atoms), len(atoms)), self.atoms.dtype)
+        self.code_products = np.zeros((n_code, n_code), self.atoms.dtype)
         self.data_products = np.zeros_like(self.atoms)
-        self.birth_steps = np.zeros(len(atoms))
+        self.birth_steps = np.zeros(n_code, np.int32)
+        self.steps_done = 0
+        self._lasso_in_jax = jax.jit(functools.partial(lasso, lam=lam, penalty=penalty, tol=tol, return_info=True))
 
-    def learn(self, x: np.ndarray, codes: np.ndarray, step: int) -> None:
+    @property
+    def model(self) -> SparseCoder:
+        """A model with a copy of the atoms as they are now."""
+        decoder = Dense.from_weights(Param(self.atoms.copy()), bias=False)
+        if self.lam is None:
+            return OMPCoder(decoder, k=self.k, error=self.error)
+        return SparseCoder(decoder, lam=self.lam, tol=self.tol, nonnegative=is_nonnegative(self.penalty))
+
+    def step(self, batch: ArrayInput) -> float:
+        """Learn from a matrix of samples, and return their mean energy under the atoms as they were."""
         from sennit.unsup.solvers.kernels.atoms import accumulate, refit
+
+        step, width = self.steps_done + 1, self.atoms.shape[1]
+        x = np.array(np.asarray(batch) / self.unit, self.atoms.dtype, order="C")
+        if x.shape[1] != width:
+            raise ValueError(f"learn_dictionary: batch {step} has {x.shape[1]} features, not {width}.")
+        codes, energies = self._omp_codes(x, step) if self.lam is None else self._lasso_codes(x, self.lam)
+        if not np.isfinite(energies).all():
+            raise ValueError("learn_dictionary: the data holds NaN or infinity.")
 
         kept = (1 - 1 / step) ** _FORGETTING
         self.code_products *= kept
         self.data_products *= kept
         accumulate(x, codes, self.code_products, self.data_products)
-        refit(self.atoms, self.code_products, self.data_products, self.nonnegative)
+        refit(self.atoms, self.code_products, self.data_products, self.nonnegative_atoms)
+        if step < _LAST_REPLACEMENT * self.steps:
+            self._replace_rare_atoms(x, step)
+        self.steps_done = step
+        return float(energies.mean(dtype=float)) * self.unit * self.unit
 
-    def replace_rare_atoms(self, x: np.ndarray, step: int, rng: np.random.Generator) -> None:
+    def state(self) -> dict[str, np.ndarray]:
+        """Copies of all that the steps change."""
+        return {name: getattr(self, name).copy() for name in _ARRAYS} | {"steps_done": np.int32([self.steps_done])}
+
+    def restore(self, state: Mapping[str, ArrayInput]) -> None:
+        """Go on from a `state()`."""
+        for name in _ARRAYS:
+            array = getattr(self, name)
+            array[...] = np.reshape(np.asarray(state[name]), array.shape)
+        self.steps_done = np.asarray(state["steps_done"]).item()
+
+    def _omp_codes(self, x: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
+        squares = np.einsum("ij,ij->i", x, x)
+        errors = np.full(len(x), (self.error or 0) / self.unit / self.unit)
+        if self.k is None:
+            errors = np.maximum(errors, _FIRST_SLACK * (1 - step / (_LAST_REPLACEMENT * self.steps)) * squares)
+        limit = int(min(self.k or math.inf, *self.atoms.shape))
+        codes, share_left = pursue_on_host(Problem(x, DenseOperator(self.atoms), 0.0), errors, limit)
+        return codes, share_left * squares / 2
+
+    def _lasso_codes(self, x: np.ndarray, lam: float) -> tuple[np.ndarray, np.ndarray]:
+        if type(self.penalty) in (L1, WeightedL1):
+            problem = Problem(x, DenseOperator(self.atoms), *for_solver(lam / self.unit, self.penalty))
+            codes, info = solve_descent(problem, None, self.tol, _MAX_ITER)
+            return codes, np.asarray(info.objective)
+        # A penalty that is no norm means something else in other units.
+        codes, info = self._lasso_in_jax(x * self.unit, self.atoms)
+        return np.asarray(codes) / self.unit, np.asarray(info.objective, float) / self.unit / self.unit
+
+    def _replace_rare_atoms(self, x: np.ndarray, step: int) -> None:
         use = self.code_products.diagonal()
         rare = np.flatnonzero((use < _RARE * np.median(use)) & (step - self.birth_steps >= _PATIENCE))
         if len(rare):
-            self.atoms[rare] = self._allowed(sampled_atoms(x, len(rare), rng))
+            self.atoms[rare] = self._allowed(sampled_atoms(x, len(rare), np.random.default_rng([self.seed, step])))
             self.birth_steps[rare] = step
             self.code_products[rare] = self.code_products[:, rare] = self.data_products[rare] = 0
 
     def _allowed(self, atoms: np.ndarray) -> np.ndarray:
-        return np.abs(atoms) if self.nonnegative else atoms
+        return np.abs(atoms) if self.nonnegative_atoms else atoms
 
 
-def _check_coding(lam: float | None, k: int | None, error: float | None, nonnegative: bool, tol: float) -> None:
+def _check_coding(lam: float | None, k: int | None, error: float | None, penalty: Penalty, tol: float) -> None:
     if (lam is None) == (k is None and error is None):
-        raise ValueError("learn_dictionary needs either lam, for codes from the lasso, or k= or error=, for omp's.")
+        raise ValueError("learn_dictionary needs either lam, for codes from the lasso, or `k=` or `error=`, for omp's.")
     if lam is None:
         require_stopping_rule("learn_dictionary", k, error)
-        if nonnegative:
-            raise ValueError("learn_dictionary: omp's codes are signed. Pass lam, or nonnegative_atoms=True alone.")
+        if type(penalty) is not L1 or is_nonnegative(penalty):
+            raise ValueError(
+                "learn_dictionary: omp's codes are signed, and have no penalty. Pass `lam=`, or "
+                "`nonnegative_atoms=True` alone."
+            )
     elif not (0 < lam < math.inf and tol > 0):
         raise ValueError(f"learn_dictionary: lam and tol must be positive, got {lam} and {tol}.")
 
@@ -214,7 +300,7 @@ def _require_matrix(shape: tuple[int, ...]) -> None:
         raise ValueError(f"learn_dictionary needs a matrix with a sample in each row, got shape {shape}.")
 
 
-def _is_nonnegative(x: np.ndarray) -> bool:
+def _is_mostly_nonnegative(x: np.ndarray) -> bool:
     squares = np.square(x, dtype=np.float64)
     return bool(squares[x < 0].sum() < _NEGATIVE_SHARE * squares.sum())
 

@@ -33,6 +33,7 @@ from sennit.unsup.solvers.inputs import (
     working_dtype,
 )
 from sennit.unsup.solvers.momentum import fista_steps
+from sennit.unsup.solvers.penalties import L1
 from sennit.unsup.solvers.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo
 
 METHODS = ("auto", "cd", *ALGORITHMS)
@@ -94,7 +95,7 @@ def take_steps(problem: Problem, start: Array | None, steps: int) -> Array:
     dtype = problem.x.dtype
     start = jnp.zeros(problem.code_shape, dtype) if start is None else start.astype(dtype)
     is_valid_convolution = problem.is_convolution and problem.operator.boundary == "valid"
-    if not (is_valid_convolution and _suits_kernel(problem, start)):
+    if not (is_valid_convolution and type(problem.penalty) is L1 and _suits_kernel(problem, start)):
         return fista_steps(problem, start, steps)
 
     step_sizes = problem.step_sizes().reshape(-1, start.shape[-1])

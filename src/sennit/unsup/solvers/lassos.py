@@ -13,18 +13,13 @@ from sennit.unsup.solvers.dispatch import Devices, solve
 from sennit.unsup.solvers.inputs import (
     AnyArray,
     as_rows,
-    library_of,
     penalty_weight,
     real_array,
     samples_and_mask,
-    working_dtype,
 )
 from sennit.unsup.solvers.operators import ConvOperator, DenseOperator, Operator
-from sennit.unsup.solvers.penalties import L1, GroupNorms, Penalty, WeightedL1
+from sennit.unsup.solvers.penalties import L1, GroupL1, Penalty, WeightedL1, chosen_penalty, for_solver, require_atoms
 from sennit.unsup.solvers.problem import Problem
-
-# An atom whose λ is this many times the least is never used. The square of a greater ratio would overflow.
-_LARGEST_RATIO = 1e15
 
 
 def lasso(
@@ -175,51 +170,22 @@ def _lambdas(lam: ArrayInput, count: int) -> AnyArray:
 
 def _weight_and_penalty(
     lam: ArrayInput, groups: ArrayInput | None, penalty: Penalty | None, nonnegative: bool, count: int
-) -> tuple[AnyArray, Penalty]:
-    """A scalar λ, and the penalty that the arguments describe for `count` atoms."""
-    lambdas = _lambdas(lam, count)
-    if penalty is not None:
-        if not isinstance(penalty, Penalty):
-            raise TypeError(f"penalty must be an instance of sn.unsup.Penalty, such as L1(), not {penalty!r}.")
-        if type(penalty) is L1 and groups is None:
-            nonnegative = nonnegative or penalty.nonnegative
-        elif nonnegative or groups is not None or lambdas.ndim:
+) -> tuple[AnyArray | float, Penalty]:
+    """A scalar λ and a penalty. `nonnegative=`, `groups=` and a λ for each atom are short for built-in penalties."""
+    lambdas, penalty = _lambdas(lam, count), chosen_penalty(penalty, nonnegative)
+    if groups is not None or lambdas.ndim:
+        if type(penalty) is not L1:
             raise ValueError(
-                "penalty= cannot be combined with nonnegative=, groups= or a lam for each atom. Make them part of "
-                "the penalty."
+                "`penalty=` cannot be combined with `groups=` or a `lam=` for each atom. Make them part of the penalty."
             )
-        else:
-            return lambdas, penalty
-
-    if lambdas.ndim == 0 and groups is None:
-        return lambdas, L1(nonnegative)
-    least, weights = _least_and_ratios(lambdas, count)
-    if groups is None:
-        return least, WeightedL1(weights, nonnegative)
-    labels = _labels(groups, count)
-    return least, GroupNorms(labels, _group_weights(weights, labels), nonnegative)
-
-
-def _least_and_ratios(lambdas: AnyArray, count: int) -> tuple[AnyArray, AnyArray]:
-    """The solvers take their units from a scalar λ, so that is the least, and the others are multiples of it."""
-    if lambdas.ndim == 0:
-        return lambdas, np.ones(count)
-    if is_traced(lambdas):
-        lambdas = penalty_weight(lambdas, working_dtype(lambdas))
-        least = jax.lax.stop_gradient(lambdas.min())
-    else:
-        lambdas = penalty_weight(lambdas, np.float64)
-        least = np.asarray(lambdas.min())
-    return least, library_of(lambdas).minimum(lambdas / least, _LARGEST_RATIO)
-
-
-def _labels(groups: ArrayInput, count: int) -> np.ndarray:
-    """Any labels, numbered from 0."""
-    if is_traced(groups):
-        raise TypeError("groups sets the shape of the problem, so it cannot be traced. Pass a NumPy array or a list.")
-    if np.shape(groups) != (count,) or np.ma.is_masked(groups):  # type: ignore[arg-type]
-        raise ValueError(f"groups must hold one label for each of {count} atoms, such as [0, 0, 1, 1], got {groups!r}.")
-    return np.unique(np.asarray(groups), return_inverse=True)[1].astype(np.int32)
+        if not is_traced(lambdas):
+            lambdas = penalty_weight(lambdas, np.float64)
+        nonnegative = penalty.nonnegative
+        penalty = WeightedL1(lambdas, nonnegative) if groups is None else GroupL1(groups, None, nonnegative)
+    require_atoms(penalty, count)
+    if lambdas.ndim and isinstance(penalty, GroupL1):
+        penalty.weights = _group_weights(lambdas, penalty.labels)
+    return for_solver(1.0 if lambdas.ndim else lambdas, penalty)
 
 
 def _group_weights(weights: AnyArray, labels: np.ndarray) -> AnyArray:
@@ -227,9 +193,9 @@ def _group_weights(weights: AnyArray, labels: np.ndarray) -> AnyArray:
     _, firsts, sizes = np.unique(labels, return_index=True, return_counts=True)
     are_equal = (weights == weights[firsts][labels]).all()
     if is_traced(weights):
-        return jnp.where(are_equal, jax.ops.segment_sum(weights, labels, len(sizes)) / sizes, jnp.nan)
+        return jnp.where(are_equal, jax.ops.segment_sum(weights / sizes[labels], labels, len(sizes)), jnp.nan)
     if not are_equal:
-        raise ValueError("With groups=, the atoms of a group must have the same lam. Pass lam=per_group[groups].")
+        raise ValueError("With `groups=`, the atoms of a group must have the same lam. Pass per_group[groups].")
     return weights[firsts]
 
 

@@ -10,7 +10,7 @@ from jax import Array
 from sennit.unsup.solvers.convergence import duality_gap
 from sennit.unsup.solvers.inputs import AnyArray
 from sennit.unsup.solvers.operators import ConvOperator, DenseOperator, Operator
-from sennit.unsup.solvers.penalties import L1, GroupNorms, WeightedL1, for_atoms
+from sennit.unsup.solvers.penalties import L1, WeightedL1, for_atoms, is_built_in
 
 # Float32 resolves a gap only if tol × λ is at least this share of the data's size.
 SINGLE_PRECISION_REACH = 1e-5
@@ -82,8 +82,7 @@ class Problem:
 
     @property
     def has_built_in_penalty(self) -> bool:
-        """Every built-in penalty is a norm."""
-        return self.is_l1 or type(self.penalty) is GroupNorms
+        return is_built_in(self.penalty)
 
     @property
     def code_shape(self) -> tuple[int, ...]:

@@ -30,8 +30,18 @@ class ArrayHolder(abc.ABC):
         cls._slot_names = [name for name, _ in inspect.getmembers(cls, inspect.ismemberdescriptor)]
         jax.tree_util.register_pytree_node(cls, cls._take_apart, cls._put_together)
 
+    def _attributes(self) -> dict[str, Any]:
+        return vars(self) | {name: getattr(self, name) for name in self._slot_names}
+
+    @classmethod
+    def _from_attributes(cls, attributes: dict[str, Any]) -> Self:
+        holder = object.__new__(cls)
+        for name, value in attributes.items():
+            object.__setattr__(holder, name, value)
+        return holder
+
     def _take_apart(self) -> tuple[list[Any], _Skeleton]:
-        attributes = vars(self) | {name: getattr(self, name) for name in self._slot_names}
+        attributes = self._attributes()
         if "_stand_ins" in attributes:
             return attributes["_stand_ins"]
         leaves, structure = jax.tree.flatten(attributes)
@@ -43,9 +53,7 @@ class ArrayHolder(abc.ABC):
         arrays = list(arrays)
         remaining = iter(arrays)
         leaves = [next(remaining) if constant is None else constant for constant in skeleton.constants]
-        holder = object.__new__(cls)
-        for name, value in skeleton.structure.unflatten(leaves).items():
-            object.__setattr__(holder, name, value)
+        holder = cls._from_attributes(skeleton.structure.unflatten(leaves))
         if not all(map(_is_array, arrays)):
             # JAX also builds trees of shapes, axes and placeholders, which must not be taken for constants.
             vars(holder)["_stand_ins"] = arrays, skeleton

@@ -1,7 +1,6 @@
-"""Choosing the devices of a command, and joining other processes."""
+"""Choosing the devices of a run, and joining other processes."""
 
 import contextlib
-import logging
 import os
 import re
 import socket
@@ -37,7 +36,7 @@ class Placement(NamedTuple):
 
 
 def keep_to(device: str | None) -> None:
-    """`--device cpu` must not start a GPU, which would take most of its memory."""
+    """`device="cpu"` must not start a GPU, which would take most of its memory."""
     if device and device.startswith("cpu"):
         jax.config.update("jax_platforms", "cpu")
 
@@ -52,12 +51,11 @@ def make_deterministic() -> None:
 def start(
     device: str | None, devices: str | None, coordinator: str | None, processes: int | None, process_id: int | None
 ) -> Placement:
-    """Start the devices that the flags of these names ask for, together with the other processes if there are any."""
-    if devices is not None and device not in (None, "cpu", "gpu"):
-        raise ValueError("Give --device or --devices, not both.")
+    """Start the devices that are asked for, together with the other processes if there are any."""
     names = _named_devices(device, devices)
-    if device and not all(name.startswith(device) for name in names):
-        logging.getLogger("sennit").warning(f"--devices {devices} takes the place of --device {device}.")
+    platforms = {name.partition(":")[0].replace("cuda", "gpu") for name in names}
+    if device is not None and devices is not None and (device not in ("cpu", "gpu") or platforms != {device}):
+        raise ValueError("Give `device=` or `devices=`, not both.")
     keep_to(device)
     if (coordinator, processes, process_id) != (None, None, None):
         join(coordinator, processes, process_id, _gpu_numbers(names) if processes != 1 else None)
@@ -81,8 +79,8 @@ def _gpu_numbers(names: list[str]) -> list[int] | None:
         return None
     if not all(re.fullmatch(r"(gpu|cuda):\d+", name) for name in names):
         raise ValueError(
-            "One of several processes uses all its CPU devices, or the GPUs that it names, as in --device gpu:1 or "
-            f"--devices gpu:2,gpu:3. It cannot use {','.join(names)}."
+            "One of several processes uses all its CPU devices, or the GPUs that it names, as in `device='gpu:1'` "
+            f"or `devices='gpu:2,gpu:3'`. It cannot use {','.join(names)}."
         )
     return [int(name.partition(":")[2]) for name in names]
 
@@ -90,10 +88,10 @@ def _gpu_numbers(names: list[str]) -> list[int] | None:
 def join(coordinator: str | None, processes: int | None, process_id: int | None, gpus: list[int] | None = None) -> None:
     """Join the other processes at `HOST:PORT`, with only these `gpus` of this machine if any are given."""
     if coordinator is None or processes is None or process_id is None:
-        raise ValueError("Give --coordinator, --num-processes and --process-id together.")
+        raise ValueError("Give `coordinator=`, `num_processes=` and `process_id=` together.")
     host, port = _host_and_port(coordinator)
-    if process_id >= processes:
-        raise ValueError(f"--process-id must be below --num-processes, {processes}, got {process_id}.")
+    if not 0 <= process_id < processes:
+        raise ValueError(f"`process_id=` must be from 0 to below `num_processes=`, {processes}, got {process_id}.")
     # JAX answers a port in use, or a coordinator that never comes, by aborting the process.
     if process_id == 0:
         _require_free(host, port)
@@ -118,7 +116,7 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None,
 def _host_and_port(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 65536):
-        raise ValueError(f"--coordinator must be HOST:PORT, got {address!r}.")
+        raise ValueError(f"`coordinator=` must be HOST:PORT, got {address!r}.")
     return host.strip("[]"), int(port)
 
 

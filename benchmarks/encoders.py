@@ -12,7 +12,7 @@ import sennit as sn
 from benchmarks import photos
 from benchmarks.timing import race
 from sennit.cli.pictures import save_filters
-from sennit.unsup.solvers.momentum import fista_steps
+from sennit.unsup.solvers.fista import fista_steps
 from sennit.unsup.solvers.problem import Problem
 
 LAM, STEPS = 0.1, 2000

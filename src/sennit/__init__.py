@@ -13,7 +13,7 @@ from sennit.core.random import seed
 from sennit.core.stateful import apply, testmode, trainmode
 from sennit.core.summary import summary
 from sennit.core.surgery import freeze, replace, thaw, tie, untie
-from sennit.devices.placement import bf16, cpu, f16, f32, f64, gpu, to
+from sennit.devices.placement import bf16, cpu, f16, f32, f64, gpu, to  # `cpu` hides the folder of that name.
 from sennit.devices.staging import jit
 from sennit.files.container import FormatError
 from sennit.files.models import load, save
@@ -25,6 +25,7 @@ from sennit.layers.bilinear import Bilinear
 from sennit.layers.branches import Maxout, Parallel, SkipConnection, Split
 from sennit.layers.cells import GRUCell, LSTMCell, RNNCell
 from sennit.layers.chain import Chain, MoveTo
+from sennit.layers.connection_tables import full_table, one_to_one_table, random_table
 from sennit.layers.conv import Conv, ConvTranspose
 from sennit.layers.dense import Dense
 from sennit.layers.dropout import Dropout
@@ -36,7 +37,6 @@ from sennit.layers.recurrent import GRU, LSTM, RNN
 from sennit.layers.remat import Remat
 from sennit.layers.reshaping import PixelShuffle, Upsample, flatten
 from sennit.layers.scale import Scale
-from sennit.layers.tables import full_table, one_to_one_table, random_table
 from sennit.solve.diagonal import diag_hessian
 from sennit.solve.hessians import hessian, hvp
 from sennit.solve.minimize import Minimum, minimize

@@ -12,8 +12,10 @@ from sennit.core.names import named
 
 _FORMER_MODULES = {
     "core": "placement staging",
+    "layers": "tables",
     "io": "arrays checkpoints container models",
     "training": "solve",
+    "unsup.solvers": "pursuit",
     "unsup": "autoencoders backtracking clustering coding contrast convergence estimators lista online patches "
     "pipeline problem psd stacking whitening",
 }

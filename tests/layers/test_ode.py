@@ -10,7 +10,7 @@ from scipy.linalg import expm
 
 import sennit as sn
 from sennit.layers import ode as ode_module
-from sennit.layers.traces import Trace
+from sennit.layers.ode_tracing import Trace
 from tests.layers.test_agreement import assert_agrees, normal
 
 pytest.importorskip("diffrax")

@@ -7,10 +7,10 @@ import optax
 import pytest
 
 import sennit as sn
-from sennit.layers.native import linking
+from sennit.cpu import ffi
 
 pytestmark = pytest.mark.skipif(
-    jax.default_backend() != "cpu" or linking.registers(np.dtype(np.float32)) is None, reason="no workspace here"
+    jax.default_backend() != "cpu" or ffi.registers(np.dtype(np.float32)) is None, reason="no workspace here"
 )
 ROWS = 1 << 17
 

@@ -7,6 +7,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import models, register_model
 
+from sennit.cpu.compiling import inner_kernel
+
 LANES = 8
 
 # Numba's annotations count the typing context among an intrinsic's arguments. Its types and LLVM's values have none.
@@ -106,3 +108,21 @@ def float_bits(_: Any, value: Any) -> Any:
         return builder.bitcast(args[0], cgutils.int32_t)
 
     return types.int32(types.float32), emit
+
+
+@intrinsic
+def trailing_zeros(_: Any, value: Any) -> Any:
+    """The place of an integer's lowest bit that is set."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], cgutils.false_bit)
+
+    return types.intp(types.intp), emit
+
+
+@inner_kernel
+def trial_kernel(values: Any) -> Any:
+    """Uses every intrinsic. For 0 to 7 it gives 219: the sum of x² + 2x, and the 23 zeros that end the bits of 1."""
+    x = load(values, 0)
+    store(values, 0, fma(x, splat(values, 2), multiply(x, x)))
+    return total(load(values, 0)) + trailing_zeros(float_bits(values[1] / values[1]))

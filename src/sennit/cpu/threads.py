@@ -68,6 +68,14 @@ def share_out(solve: Callable[[slice], None], count: int, most: int) -> None:
     list(_process.pools[cores].map(solve, parts))
 
 
+def share_range(work: Callable[[int, int], None], count: int, values: int) -> None:
+    """Call `work(first, last)` for parts of `range(count)`: on all cores, if it touches enough `values` to pay."""
+    if values < 1 << 18:
+        work(0, count)
+    else:
+        share_out(lambda part: work(part.start, min(part.stop, count)), count, count)
+
+
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
     """Keep BLAS's own threads from spinning beside ours.

@@ -11,10 +11,10 @@ from sennit.core.module import Module
 from sennit.core.param import Variable
 from sennit.core.types import ArrayInput
 from sennit.layers import weights, windows
-from sennit.layers.correlation import correlate, correlate_adjoint
+from sennit.layers.connection_tables import Table, connected
+from sennit.layers.conv_primitive import correlate, correlate_adjoint
+from sennit.layers.conv_xla import Geometry
 from sennit.layers.inputs import as_input
-from sennit.layers.tables import Table, connected
-from sennit.layers.trilinear import Geometry
 from sennit.layers.weights import Activation, Bias, Initializer, activate, add_bias, dense_value, glorot_uniform
 from sennit.layers.windows import Margins, Padding, PerAxis, Sizes, per_axis
 

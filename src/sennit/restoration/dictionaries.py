@@ -10,7 +10,7 @@ from sennit.restoration.pictures import to_opponents
 from sennit.unsup.fit.pipeline import Pipeline
 from sennit.unsup.preprocessing.moments import finite_floats
 from sennit.unsup.preprocessing.patches import assemble_patches, grid_patches
-from sennit.unsup.solvers.pursuit import omp
+from sennit.unsup.solvers.omp import omp
 
 # A patch is fitted until what is left has at most this variance, as a multiple of the noise's.
 _ALLOWED_VARIANCE = 1.25

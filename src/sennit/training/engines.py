@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from sennit.core.arrays import committed_device, is_on_cpu, widened
 from sennit.core.types import PyTree
+from sennit.cpu.ffi import unwritten
 from sennit.devices.meshes import DeviceRow, copied
 from sennit.devices.scheduling import destination
 from sennit.devices.staging import equations, staged
@@ -19,7 +20,7 @@ from sennit.training.batches import Batch, Gather, as_input
 from sennit.training.buffers import Buffers, Packing
 from sennit.training.state import StepOutput, TrainState
 from sennit.training.step import Step
-from sennit.training.workspace import unwritten, workspace_for
+from sennit.training.workspace import workspace_for
 
 Part = TypeVar("Part")
 Run = Callable[..., tuple[Buffers, StepOutput]]

@@ -15,6 +15,10 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
+from sennit.cpu.bridge import runs_llvm
+from sennit.cpu.ffi import unwritten
+from sennit.cpu.primitives import ONE_CPU
+
 # Less than this in all, the allocator keeps for itself.
 _LEAST_BYTES = 24 << 20
 _LEAST_BYTES_EACH = 64 << 10
@@ -28,24 +32,10 @@ def workspace_for(step: Jaxpr, after: Sequence[Array]) -> list[Array]:
     # The trace may have a huge result that XLA never forms, because it fuses it into a sum.
     totals = itertools.accumulate(pool.free)
     sizes = [size for size, total in zip(pool.free, totals) if total <= _MOST_BYTES]
-    if sum(sizes) < _LEAST_BYTES or len(sizes) < 2:
-        return []
-    from sennit.layers.native import linking  # LLVM takes a while to load.
-
-    if linking.registers(np.dtype(np.float32)) is None:
+    if sum(sizes) < _LEAST_BYTES or len(sizes) < 2 or not runs_llvm(ONE_CPU):
         return []
     # XLA places the largest arrays first, so these must be a little larger than those that are to go in them.
     return unwritten([jax.ShapeDtypeStruct((size + 1,), np.uint8) for size in sizes], after)
-
-
-def unwritten(buffers: Sequence[Array | jax.ShapeDtypeStruct], after: Sequence[Array]) -> list[Array]:
-    """Arrays like `buffers`, which XLA takes to be computed from `after`. They hold whatever was in their memory."""
-    if not buffers:
-        return []
-    from sennit.layers.native import linking
-
-    types = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in buffers]
-    return list(jax.ffi.ffi_call(linking.doing_nothing(), types)(*after))
 
 
 class _Pool:

@@ -28,10 +28,10 @@ from sennit.unsup.sae.usual_autoencoder import sparse_autoencoder
 from sennit.unsup.solvers.backtracking import FistaResult, fista
 from sennit.unsup.solvers.convergence import ConvergenceWarning
 from sennit.unsup.solvers.lassos import conv_lasso, lasso
+from sennit.unsup.solvers.omp import OMPInfo, omp
 from sennit.unsup.solvers.operators import ConvOperator, DenseOperator, Operator
 from sennit.unsup.solvers.penalties import L1, GroupL1, Penalty, WeightedL1
 from sennit.unsup.solvers.problem import SolverInfo
-from sennit.unsup.solvers.pursuit import omp
 
 if TYPE_CHECKING:
     from sennit.unsup.fit.estimators import DictionaryEstimator, PSDEstimator, SparseAutoEncoderEstimator
@@ -60,6 +60,7 @@ __all__ = [
     "LocalContrastNorm",
     "Nested",
     "OMPCoder",
+    "OMPInfo",
     "Operator",
     "PSDEstimator",
     "Pass",

@@ -12,7 +12,7 @@ import sennit as sn
 from sennit import unsup
 from sennit.unsup.coding.coding import border_weights
 from sennit.unsup.solvers.dispatch import solve, take_steps
-from sennit.unsup.solvers.momentum import fista_steps
+from sennit.unsup.solvers.fista import fista_steps
 from sennit.unsup.solvers.problem import Problem
 from tests.unsup import checks
 from tests.unsup.checks import IMAGES, ROWS, assert_same, assert_unit_atoms, jitted_loss, loss, normal

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import sennit as sn
 from sennit import unsup
-from sennit.unsup.solvers.entries import largest_scores
+from sennit.unsup.solvers.top_k import largest_scores
 from tests.models import assert_same, normal
 
 SCORES = jnp.array([[1.0, -5.0, 2.0], [4.0, 3.0, 0.5]])

@@ -16,7 +16,7 @@ import threadpoolctl
 
 import sennit as sn
 from sennit import unsup
-from sennit.unsup.solvers import descent
+from sennit.unsup.solvers import lasso_cpu
 from tests.unsup.solvers.problems import filter_matrix, flat, normal, reference
 
 X, ATOMS, LAM = normal(0, 3, 8), normal(1, 12, 8) / 3, 0.3
@@ -150,14 +150,14 @@ def test_a_compiled_solver_warns_at_every_call():
 
 def test_two_solvers_that_overlap_give_blas_its_threads_back(monkeypatch):
     has_begun, may_end = ([threading.Event(), threading.Event()] for _ in range(2))
-    on_gram = descent._on_gram
+    on_gram = lasso_cpu._on_gram
 
     def waiting(problem, *arguments):
         has_begun[len(problem.x) - 1].set()
         may_end[len(problem.x) - 1].wait(60)
         return on_gram(problem, *arguments)
 
-    monkeypatch.setattr(descent, "_on_gram", waiting)
+    monkeypatch.setattr(lasso_cpu, "_on_gram", waiting)
     with threadpoolctl.threadpool_limits(2, "blas"):
         before = threadpoolctl.threadpool_info()
         threads = [threading.Thread(target=unsup.lasso, args=(X[:count], ATOMS, LAM)) for count in (1, 2)]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn.linear_model import lars_path
 
 from sennit.unsup import lasso
-from sennit.unsup.solvers.kernels import support
+from sennit.unsup.solvers.cpu_kernels import support_solve as support
 from tests.unsup.solvers.problems import normal
 
 

@@ -20,15 +20,12 @@ from sennit.core.surgery import replace
 from sennit.core.types import ArrayInput, PyTree
 from sennit.cpu.threads import require_jax
 from sennit.devices.placement import on_device_of
+from sennit.layers.connection_tables import Table
 from sennit.layers.conv import ConvTranspose
 from sennit.layers.dense import Dense
-from sennit.layers.tables import Table
 from sennit.layers.windows import Sizes, per_axis
 from sennit.unsup.coding.atoms import as_dictionary, atom_layer, normalise_atoms, on_sphere, unit_atoms
-from sennit.unsup.solvers.backtracking import run_fista
-from sennit.unsup.solvers.convergence import warn_unless
-from sennit.unsup.solvers.dispatch import solve, take_steps
-from sennit.unsup.solvers.inputs import (
+from sennit.unsup.solvers.arguments import (
     AnyArray,
     checked_mask,
     owned_array,
@@ -36,10 +33,13 @@ from sennit.unsup.solvers.inputs import (
     real_array,
     require_finite,
 )
+from sennit.unsup.solvers.backtracking import run_fista
+from sennit.unsup.solvers.convergence import warn_unless
+from sennit.unsup.solvers.dispatch import solve, take_steps
+from sennit.unsup.solvers.omp import omp, require_stopping_rule
 from sennit.unsup.solvers.operators import ConvOperator, DenseOperator
 from sennit.unsup.solvers.penalties import L1
 from sennit.unsup.solvers.problem import Problem, finite_samples, per_sample, where_samples
-from sennit.unsup.solvers.pursuit import omp, require_stopping_rule
 
 _MAX_ITER = 10_000
 

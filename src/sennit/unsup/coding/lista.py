@@ -9,7 +9,7 @@ from sennit.core.param import Param
 from sennit.core.types import ArrayInput
 from sennit.layers.activations import soft_shrink
 from sennit.layers.dense import Dense
-from sennit.unsup.solvers.inputs import real_array
+from sennit.unsup.solvers.arguments import real_array
 
 
 class LISTA(Module):

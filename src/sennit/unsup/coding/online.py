@@ -19,9 +19,11 @@ from sennit.layers.dense import Dense
 from sennit.training.batches import DataLoader
 from sennit.unsup.coding.atoms import sampled_atoms
 from sennit.unsup.coding.coding import OMPCoder, SparseCoder
-from sennit.unsup.solvers.descent import solve_descent
-from sennit.unsup.solvers.inputs import real_array
+from sennit.unsup.solvers.arguments import real_array
+from sennit.unsup.solvers.lasso_cpu import solve_descent
 from sennit.unsup.solvers.lassos import lasso
+from sennit.unsup.solvers.omp import require_stopping_rule
+from sennit.unsup.solvers.omp_cpu import pursue_on_host
 from sennit.unsup.solvers.operators import DenseOperator
 from sennit.unsup.solvers.penalties import (
     L1,
@@ -33,8 +35,6 @@ from sennit.unsup.solvers.penalties import (
     require_atoms,
 )
 from sennit.unsup.solvers.problem import Problem
-from sennit.unsup.solvers.pursuit import require_stopping_rule
-from sennit.unsup.solvers.pursuit_host import pursue_on_host
 
 # The statistics of step s count (s / t) to this power at step t, since early codes came from a poor dictionary.
 _FORGETTING = 10
@@ -174,7 +174,7 @@ class OnlineLearner:
 
     def step(self, batch: ArrayInput) -> float:
         """Learn from a matrix of samples, and return their mean energy under the atoms as they were."""
-        from sennit.unsup.solvers.kernels.atoms import accumulate, refit
+        from sennit.unsup.solvers.cpu_kernels.dictionary_update import accumulate, refit
 
         step, width = self.steps_done + 1, self.atoms.shape[1]
         x = np.array(np.asarray(batch) / self.unit, self.atoms.dtype, order="C")

@@ -12,10 +12,10 @@ from sennit.core.types import ArrayInput, PyTree
 from sennit.devices.placement import on_device_of
 from sennit.layers.activations import tanh_shrink
 from sennit.layers.chain import Chain
+from sennit.layers.connection_tables import Table
 from sennit.layers.conv import ConvTranspose
 from sennit.layers.dense import Dense
 from sennit.layers.scale import Scale
-from sennit.layers.tables import Table
 from sennit.layers.windows import Sizes
 from sennit.unsup.coding.atoms import atom_layer, on_sphere
 from sennit.unsup.coding.coding import Layer, SparseCoder, conv_decoder, dense_decoder

@@ -18,7 +18,7 @@ from sennit.unsup.coding.psd import PSD
 from sennit.unsup.preprocessing.contrast import PatchNorm
 from sennit.unsup.preprocessing.whitening import Standardize, Whitening
 from sennit.unsup.sae.autoencoders import SparseAutoEncoder
-from sennit.unsup.solvers.inputs import checked_mask
+from sennit.unsup.solvers.arguments import checked_mask
 from sennit.unsup.solvers.lassos import lasso
 
 SparseModel: TypeAlias = SparseAutoEncoder | SparseCoder

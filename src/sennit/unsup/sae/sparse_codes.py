@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sennit.layers.dense import Dense
-from sennit.unsup.solvers.entries import row_products, weighted_rows
+from sennit.unsup.solvers.sparse_products import row_products, weighted_rows
 
 
 @jax.tree_util.register_dataclass

@@ -13,7 +13,7 @@ from sennit.core.module import Module
 from sennit.core.param import Param, State
 from sennit.core.surgery import replace
 from sennit.unsup.sae.passes import Pass, along_units, mean_of_sums
-from sennit.unsup.solvers.entries import largest, largest_scores
+from sennit.unsup.solvers.top_k import largest, largest_scores
 
 # The share of BatchTopK's running threshold that each step replaces, once there have been many.
 _THRESHOLD_RATE = 0.01

@@ -13,9 +13,9 @@ from jax import Array
 from sennit.core.arrays import is_traced
 from sennit.core.types import PyTree
 from sennit.cpu.threads import require_jax
+from sennit.unsup.solvers.arguments import masked_entries
 from sennit.unsup.solvers.convergence import MOST_ITERATIONS, repeat_while, warn_unless
-from sennit.unsup.solvers.inputs import masked_entries
-from sennit.unsup.solvers.momentum import Momentum, accelerate
+from sennit.unsup.solvers.fista import Momentum, accelerate
 
 # A step that is too long raises the Lipschitz constant by this factor, at most this many times in a row.
 _GROWTH, _MOST_GROWTHS = 1.5, 200

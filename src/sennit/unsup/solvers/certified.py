@@ -11,7 +11,7 @@ from jax import Array
 
 from sennit.unsup.solvers.admm import Admm
 from sennit.unsup.solvers.convergence import depending_on, is_within
-from sennit.unsup.solvers.momentum import Fista
+from sennit.unsup.solvers.fista import Fista
 from sennit.unsup.solvers.problem import (
     Problem,
     SolverInfo,

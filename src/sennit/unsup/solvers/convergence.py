@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sennit.core.arrays import is_traced
-from sennit.unsup.solvers.inputs import AnyArray
-from sennit.unsup.solvers.lowering import Target, call_for_target
+from sennit.cpu.bridge import call_for_target
+from sennit.cpu.primitives import Target
+from sennit.unsup.solvers.arguments import AnyArray
 
 # Iterations are counted in 32 bits, so a greater limit means none.
 MOST_ITERATIONS = 10**9
@@ -75,16 +76,13 @@ def warn_unless(converged: AnyArray | np.bool_, message: str, result: Tree) -> T
         check(converged)
         return result
 
-    def choose(target: Target) -> Callable[[jax.Array], jax.Array]:
-        def report(converged: jax.Array) -> jax.Array:
-            if not target.is_exported:
-                jax.debug.callback(check, converged)
-            return converged
-
-        return report
+    def report(target: Target, converged: jax.Array) -> jax.Array:
+        if not target.is_exported:
+            jax.debug.callback(check, converged)
+        return converged
 
     # JAX would drop a report that nothing uses.
-    return depending_on(call_for_target(choose, converged, converged), result)
+    return depending_on(call_for_target(report, converged, converged), result)
 
 
 def _checker(message: str) -> Callable[[AnyArray | np.bool_], None]:

@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sennit.unsup.solvers.linear import least_squares, solve_symmetric
+from sennit.unsup.solvers.conjugate_gradients import least_squares, solve_symmetric
 from sennit.unsup.solvers.problem import Problem, for_samples, per_sample
 
 
-def changes_at_minimum(problem: Problem, tangent: Problem, codes: Array) -> tuple[Array, Array]:
-    """The changes in the optimal `codes` and in each sample's objective, as the problem moves along `tangent`."""
+def changes_at_minimum(problem: Problem, tangent: Problem, codes: Array, warns: bool) -> tuple[Array, Array]:
+    """The changes in the optimal `codes` and in each sample's objective, as the problem moves along `tangent`.
+
+    If a sample's linear system cannot be solved, there is a warning, or without `warns` its change is NaN.
+    """
 
     def objective(problem: Problem) -> Array:
         return problem.slope_and_energy(codes)[1] + problem.charge(codes)
@@ -21,14 +24,14 @@ def changes_at_minimum(problem: Problem, tangent: Problem, codes: Array) -> tupl
         # At a minimum, the change in the codes does not move the objective, unless a constraint moves with them.
         _, objective_change = jax.jvp(objective, (problem,), (tangent,))
         if problem.is_l1:
-            return change_on_support(problem, tangent, codes), objective_change
-        code_change = _change_of_fixed_point(problem, tangent, codes)
+            return change_on_support(problem, tangent, codes, warns), objective_change
+        code_change = _change_of_fixed_point(problem, tangent, codes, warns)
         if not problem.has_built_in_penalty:
             objective_change += per_sample(_force_on_constraints(problem, codes) * code_change)
         return code_change, objective_change
 
 
-def change_on_support(problem: Problem, tangent: Problem, codes: Array) -> Array:
+def change_on_support(problem: Problem, tangent: Problem, codes: Array, warns: bool) -> Array:
     """For L1. Where z is not zero, the slope stays at λ sign(z): a linear system for the change in z."""
     support = codes != 0
     signs = jnp.sign(codes)
@@ -42,13 +45,13 @@ def change_on_support(problem: Problem, tangent: Problem, codes: Array) -> Array
         return jnp.where(support, -pull, change)
 
     def invert(_: object, push: Array) -> Array:
-        return jnp.where(support, _least_change(problem, support, push), push)
+        return jnp.where(support, _least_change(problem, support, push, warns), push)
 
     _, push = jax.jvp(lambda problem: imbalance(problem, codes), (problem,), (tangent,))
     return _keeping_nan(jax.lax.custom_linear_solve(stiffness, push, invert, symmetric=True), codes)
 
 
-def _least_change(problem: Problem, support: Array, push: Array) -> Array:
+def _least_change(problem: Problem, support: Array, push: Array, warns: bool) -> Array:
     """The pseudo-inverse of the stiffness AᵀA, times `push`.
 
     Duplicate atoms, or more active atoms than features, make the stiffness singular, and plain conjugate gradients
@@ -69,11 +72,11 @@ def _least_change(problem: Problem, support: Array, push: Array) -> Array:
     def adjoint(signals: Array) -> Array:
         return transpose(signals)[0]
 
-    signals = least_squares(adjoint, forward, jnp.where(support, push / lengths, 0))
-    return least_squares(forward, adjoint, signals) / lengths
+    signals = least_squares(adjoint, forward, jnp.where(support, push / lengths, 0), warns)
+    return least_squares(forward, adjoint, signals, warns) / lengths
 
 
-def _change_of_fixed_point(problem: Problem, tangent: Problem, codes: Array) -> Array:
+def _change_of_fixed_point(problem: Problem, tangent: Problem, codes: Array, warns: bool) -> Array:
     """For any penalty. The codes are a fixed point of the proximal gradient step, z = prox(z + t slope(z)).
 
     Let P be the derivative of prox, Q that of the gradient step, and b the change in the right side at fixed z. Then
@@ -94,7 +97,8 @@ def _change_of_fixed_point(problem: Problem, tangent: Problem, codes: Array) -> 
 
     _, direct = jax.jvp(lambda problem: problem.prox(descend(problem, codes), steps), (problem,), (tangent,))
     target = through_prox(through_descent(direct)) / unit
-    weights = jax.lax.custom_linear_solve(matrix, target, solve_symmetric, symmetric=True)
+    invert = functools.partial(solve_symmetric, warns=warns)
+    weights = jax.lax.custom_linear_solve(matrix, target, invert, symmetric=True)
     return _keeping_nan(direct + through_prox(weights * unit), codes)
 
 

@@ -16,15 +16,11 @@ from jax.typing import DTypeLike
 
 from sennit.core.arrays import committed_device, is_traced
 from sennit.core.types import PyTree
+from sennit.cpu.bridge import numba_works
 from sennit.cpu.threads import jax_is_lost, require_jax
 from sennit.devices.placement import find_devices
 from sennit.unsup.solvers.admm import FEW_CHANNELS
-from sennit.unsup.solvers.certified import ALGORITHMS, Solution, jax_solver
-from sennit.unsup.solvers.convergence import MOST_ITERATIONS, depending_on, warn_unless
-from sennit.unsup.solvers.derivative import changes_at_minimum
-from sennit.unsup.solvers.descent import MOST_ATOMS_FOR_GRAM, conv_fista_steps, has_kernel, solve_descent
-from sennit.unsup.solvers.host import call_kernel, is_under_jit, may_be_for_host
-from sennit.unsup.solvers.inputs import (
+from sennit.unsup.solvers.arguments import (
     AnyArray,
     cast,
     penalty_weight,
@@ -32,7 +28,12 @@ from sennit.unsup.solvers.inputs import (
     without_hidden,
     working_dtype,
 )
-from sennit.unsup.solvers.momentum import fista_steps
+from sennit.unsup.solvers.certified import ALGORITHMS, Solution, jax_solver
+from sennit.unsup.solvers.convergence import MOST_ITERATIONS, depending_on, warn_unless
+from sennit.unsup.solvers.derivative import changes_at_minimum
+from sennit.unsup.solvers.fista import fista_steps
+from sennit.unsup.solvers.kernel_calls import call_kernel, is_under_jit, may_use_kernel
+from sennit.unsup.solvers.lasso_cpu import MOST_ATOMS_FOR_GRAM, conv_fista_steps, has_kernel, solve_descent
 from sennit.unsup.solvers.penalties import L1
 from sennit.unsup.solvers.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo
 
@@ -47,12 +48,21 @@ Devices: TypeAlias = Mesh | Sequence[jax.Device | str]
 
 
 class _Plan(NamedTuple):
-    """With `uses_kernel`, Numba solves on the CPU. `algorithm` is for elsewhere, or None if the user said "cd"."""
+    """How to solve.
+
+    Attributes:
+        uses_kernel: Whether Numba solves on the CPU.
+        insists: Whether the user named that method, so that other devices send their arrays to the CPU.
+        algorithm: The method in JAX, for wherever Numba is not used.
+        warns: Whether compiled code may call the host to warn.
+    """
 
     uses_kernel: bool
-    algorithm: str | None
+    insists: bool
+    algorithm: str
     tol: float
     max_iter: int
+    warns: bool
 
 
 def solve(
@@ -62,19 +72,26 @@ def solve(
     max_iter: float,
     method: str = "auto",
     devices: Devices | None = None,
+    *,
+    returns_info: bool = False,
 ) -> Solution:
-    """Solve a problem whose shapes are known to fit, and warn if that fails."""
+    """Solve a problem whose shapes are known to fit, and warn if that fails.
+
+    With `returns_info`, the user will see the `SolverInfo`, so compiled code holds no callback to warn by.
+    """
     _check_options(problem, tol, max_iter, method, devices)
     problem, start = prepared(problem, start)
     if problem.x.shape[0] == 0:
         return at_home(_no_samples(problem), problem)
 
-    uses_kernel = method == "cd" or (method == "auto" and devices is None and _suits_kernel(problem, start))
+    insists = method == "cd" and numba_works()
+    uses_kernel = insists or (method == "auto" and devices is None and _suits_kernel(problem, start))
     if not uses_kernel:
         require_jax("This solver")
     is_compiled = any(map(is_traced, jax.tree.leaves((problem, start)))) or (not uses_kernel and is_under_jit())
-    algorithm = _best_algorithm(problem, is_compiled) if method == "auto" else method
-    plan = _Plan(uses_kernel, None if method == "cd" else algorithm, float(tol), int(min(max_iter, MOST_ITERATIONS)))
+    algorithm = _best_algorithm(problem, is_compiled) if method in ("auto", "cd") else method
+    warns = not (returns_info and is_compiled)
+    plan = _Plan(uses_kernel, insists, algorithm, float(tol), int(min(max_iter, MOST_ITERATIONS)), warns)
 
     if is_compiled:
         if devices is not None:
@@ -86,7 +103,7 @@ def solve(
             codes, info = at_home(solve_descent(problem, start, plan.tol, plan.max_iter), problem)
         else:
             codes, info = _solve_in_chunks(plan, problem, start, devices)
-    return warn_unless(info.converged.all(), _shortfall(problem, plan), (codes, info))
+    return warn_unless(info.converged.all(), _shortfall(problem, plan), (codes, info)) if warns else (codes, info)
 
 
 def take_steps(problem: Problem, start: Array | None, steps: int) -> Array:
@@ -183,7 +200,7 @@ def _require_adjoint(problem: Problem) -> None:
 
 
 def _suits_kernel(problem: Problem, start: AnyArray | None) -> bool:
-    if not (has_kernel(problem) and may_be_for_host(problem.x) and may_be_for_host(problem.operator.atoms)):
+    if not (has_kernel(problem) and may_use_kernel(problem)):
         return False
     # A start or an anchor may be dense, and then needs the whole Gram matrix.
     is_cold = start is None and problem.anchor is None
@@ -251,7 +268,6 @@ def _solve_in_chunks(plan: _Plan, problem: Problem, start: AnyArray | None, devi
     most_per_device = _CODES_AT_ONCE / math.prod(problem.code_shape[1:])
     size = device_count * math.ceil(min(count / device_count, most_per_device))
     needs_double = _needs_double(problem, plan.tol)
-    assert plan.algorithm is not None
     solver = jax_solver(problem, plan.algorithm, plan.tol, plan.max_iter)
 
     def solve_chunk(first: int) -> Solution:
@@ -280,16 +296,14 @@ def _needs_double(problem: Problem, tol: float) -> bool:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _solve_traced(plan: _Plan, problem: Problem, start: Array | None) -> Solution:
-    in_jax = None
-    if plan.algorithm is not None:
-        in_jax = jax_solver(problem, plan.algorithm, plan.tol, plan.max_iter)
-        if not plan.uses_kernel:
-            return in_jax(problem, start)
+    in_jax = jax_solver(problem, plan.algorithm, plan.tol, plan.max_iter)
+    if not plan.uses_kernel:
+        return in_jax(problem, start)
     count, dtype = problem.x.shape[0], problem.x.dtype
     info = SolverInfo._make(jax.ShapeDtypeStruct((count,), kind) for kind in (np.int32, dtype, dtype, np.bool_))
     like = jax.ShapeDtypeStruct(problem.code_shape, dtype), info
     in_numpy = functools.partial(solve_descent, tol=plan.tol, max_iter=plan.max_iter)
-    return call_kernel(in_numpy, in_jax, like, problem, start)
+    return call_kernel(in_numpy, in_jax, like, problem, start, insists=plan.insists)
 
 
 @_solve_traced.defjvp
@@ -303,7 +317,7 @@ def _solve_with_derivative(
     if plan.tol > _POLISH_TOL:
         polishing = plan._replace(tol=_POLISH_TOL, max_iter=min(plan.max_iter, _POLISH_ITERATIONS))
         polished, _ = _solve_traced(polishing, problem, codes)
-    code_change, objective_change = changes_at_minimum(problem, tangent, polished)
+    code_change, objective_change = changes_at_minimum(problem, tangent, polished, plan.warns)
     # A count or a flag has no derivative.
     no_change = jax.custom_derivatives.zero_from_primal(info.converged)
     return (codes, info), (code_change, SolverInfo(no_change, objective_change, jnp.zeros_like(info.gap), no_change))

@@ -9,14 +9,14 @@ import numpy as np
 
 from sennit.core.arrays import is_traced
 from sennit.core.types import ArrayInput
-from sennit.unsup.solvers.dispatch import Devices, solve
-from sennit.unsup.solvers.inputs import (
+from sennit.unsup.solvers.arguments import (
     AnyArray,
     as_rows,
     penalty_weight,
     real_array,
     samples_and_mask,
 )
+from sennit.unsup.solvers.dispatch import Devices, solve
 from sennit.unsup.solvers.operators import ConvOperator, DenseOperator, Operator
 from sennit.unsup.solvers.penalties import L1, GroupL1, Penalty, WeightedL1, chosen_penalty, for_solver, require_atoms
 from sennit.unsup.solvers.problem import Problem
@@ -59,7 +59,7 @@ def lasso(
         mask: Weights of the shape of `x` or of one sample. Where one is 0, `x` may hold anything, NaN too.
         nonnegative: Allow no negative codes.
         devices: A mesh or a list of devices to split the samples over. Sharded input stays sharded.
-        return_info: Also return how the solver fared.
+        return_info: Also return how the solver fared. Compiled code then gives no warning, which would call the host.
 
     Returns:
         The codes, `(..., atoms)`, or with `return_info` the pair of them and a `SolverInfo`.
@@ -84,7 +84,7 @@ def lasso(
     weight, penalty = _weight_and_penalty(lam, groups, penalty, bool(nonnegative), code_shape[-1])
     problem = Problem(samples, operator, weight, penalty, weights, beta=_ridge(l2))
     start = None if init is None else _checked_start(init, (*batch, *code_shape[1:])).reshape(code_shape)
-    codes, info = solve(problem, start, tol, max_iter, method, devices)
+    codes, info = solve(problem, start, tol, max_iter, method, devices, returns_info=return_info)
     if len(batch) != 1:
         codes, info = jax.tree.map(lambda array: array.reshape(batch + array.shape[1:]), (codes, info))
     return (codes, info) if return_info else codes
@@ -128,7 +128,7 @@ def conv_lasso(
         mask: Weights of the shape of `x` or of one sample. Where one is 0, `x` may hold anything, NaN too.
         nonnegative: Allow no negative codes.
         devices: A mesh or a list of devices to split the samples over.
-        return_info: Also return how the solver fared.
+        return_info: Also return how the solver fared. Compiled code then gives no warning, which would call the host.
 
     Returns:
         The codes, `(n, *positions, atoms)`, or with `return_info` the pair of them and a `SolverInfo`.

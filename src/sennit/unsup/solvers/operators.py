@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from sennit.core.types import ArrayInput
-from sennit.layers.correlation import correlate, correlate_adjoint
-from sennit.layers.trilinear import Geometry
-from sennit.unsup.solvers.inputs import owned_array
+from sennit.layers.conv_primitive import correlate, correlate_adjoint
+from sennit.layers.conv_xla import Geometry
+from sennit.unsup.solvers.arguments import owned_array
 from sennit.unsup.solvers.pytrees import ArrayHolder
 
 # The power iteration approaches a norm from below, so its result is raised by a margin.

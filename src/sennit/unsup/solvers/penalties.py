@@ -14,7 +14,7 @@ from sennit.core.module import Module
 from sennit.core.names import built_in
 from sennit.core.param import State, value_of
 from sennit.core.types import ArrayInput
-from sennit.unsup.solvers.inputs import AnyArray, library_of, owned_array, penalty_weight, working_dtype
+from sennit.unsup.solvers.arguments import AnyArray, library_of, owned_array, penalty_weight, working_dtype
 from sennit.unsup.solvers.pytrees import ArrayHolder
 
 # An atom whose λ is this many times the least is never used. The square of a greater ratio would overflow.

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from sennit.unsup.solvers.arguments import AnyArray
 from sennit.unsup.solvers.convergence import duality_gap
-from sennit.unsup.solvers.inputs import AnyArray
 from sennit.unsup.solvers.operators import ConvOperator, DenseOperator, Operator
 from sennit.unsup.solvers.penalties import L1, WeightedL1, for_atoms, is_built_in
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from sennit.unsup.solvers.convergence import repeat_while
+from sennit.unsup.solvers.omp_cpu import NOISE
 from sennit.unsup.solvers.problem import Problem, finite_samples, largest_per_sample, per_sample, where_samples
-from sennit.unsup.solvers.pursuit_host import NOISE
 
 # The samples are taken in chunks whose bases hold about this many values.
 _VALUES_AT_ONCE = 1 << 25

@@ -13,13 +13,13 @@ import numpy as np
 
 from sennit.core.arrays import host_buffer
 from sennit.cpu.threads import one_blas_thread, share_out
+from sennit.unsup.solvers.arguments import AnyArray
 from sennit.unsup.solvers.convergence import is_within
-from sennit.unsup.solvers.inputs import AnyArray
 from sennit.unsup.solvers.penalties import WeightedL1
 from sennit.unsup.solvers.problem import SINGLE_PRECISION_REACH, Problem, SolverInfo
 
 if TYPE_CHECKING:
-    from sennit.unsup.solvers.kernels.canvas import Filters
+    from sennit.unsup.solvers.cpu_kernels.conv_windows import Filters
 
 # Once λ is this many times the largest correlation, all codes are zero. A greater λ would only cause underflow.
 _DECISIVE_LAMBDA = 1e6
@@ -121,8 +121,8 @@ def _atom_weights(problem: Problem, real: type[np.floating]) -> np.ndarray:
 
 def _on_gram(problem: Problem, start: np.ndarray | None, settings: _Settings) -> np.ndarray:
     """The codes are scaled so that the Gram matrix, with β added to its diagonal, has ones there."""
-    from sennit.unsup.solvers.kernels.gram import descend, empty_gram, whole_gram
-    from sennit.unsup.solvers.kernels.support import empty_support
+    from sennit.unsup.solvers.cpu_kernels.gram_descent import descend, empty_gram, whole_gram
+    from sennit.unsup.solvers.cpu_kernels.support_solve import empty_support
 
     real, tol, max_iter, report = settings
     lam = real(problem.lam)
@@ -190,7 +190,7 @@ class _Images(NamedTuple):
 
 
 def _on_working_set(problem: Problem, start: np.ndarray | None, settings: _Settings) -> np.ndarray:
-    from sennit.unsup.solvers.kernels.working_set import descend
+    from sennit.unsup.solvers.cpu_kernels.working_set import descend
 
     real, tol, max_iter, report = settings
     nonnegative = problem.penalty.nonnegative
@@ -205,7 +205,7 @@ def _on_working_set(problem: Problem, start: np.ndarray | None, settings: _Setti
 
 def conv_fista_steps(problem: Problem, start: np.ndarray, rates: np.ndarray, steps: int) -> np.ndarray:
     """`fista_steps` for the valid boundary and a plain L1 penalty. `rates` is `(samples, atoms)`."""
-    from sennit.unsup.solvers.kernels.stepping import take_steps
+    from sennit.unsup.solvers.cpu_kernels.conv_fista import take_steps
 
     nonnegative = problem.penalty.nonnegative
 
@@ -223,7 +223,7 @@ def _as_images(
     run: Callable[["Filters", _Images, slice], None],
 ) -> np.ndarray:
     """Run a convolutional kernel. A signal is an image of one row, and a dense sample an image of one pixel."""
-    from sennit.unsup.solvers.kernels.canvas import packed_filters
+    from sennit.unsup.solvers.cpu_kernels.conv_windows import packed_filters
 
     def with_four_axes(array: np.ndarray) -> np.ndarray:
         return np.expand_dims(array, tuple(range(1, 5 - array.ndim)))

@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array
 
 from sennit.core.arrays import widened
+from sennit.cpu import ffi
+from sennit.cpu.llvm_text import Code, Value
+from sennit.cpu.loop_code import sums_at_once, write_products
+from sennit.cpu.loop_plans import Axis, Plan, Steps, best_plan
 from sennit.devices.processes import count_cores
-from sennit.layers.native import linking
-from sennit.layers.native.code import Code, Value
-from sennit.layers.native.products import sums_at_once, write_products
-from sennit.layers.native.tiling import Axis, Plan, Steps, best_plan
-from sennit.layers.trilinear import Correlation, Part
+from sennit.layers.conv_xla import Correlation, Part
 
 # A thread that starts late still finds work to do.
 _TASKS_PER_CORE = 4
@@ -24,22 +24,32 @@ _TASKS_PER_CORE = 4
 _LEAST_CYCLES_TO_SHARE = 100_000
 # With fewer images than this for each core, XLA is the quicker, since it can split one image.
 _LEAST_IMAGES_PER_CORE = 1 / 4
+# A padded image of this many values costs nothing to keep.
+_SMALL_SCRATCH = 1 << 15
 
 
 class _Routine(NamedTuple):
-    """Compiled code. Each of its tasks has its own scratch, and its own share of a kernel's gradient."""
+    """Compiled code, if there was room for it. Each task has its own scratch, and share of a kernel's gradient."""
 
-    name: str
+    name: str | None
     tasks: int
     has_outputs_first: bool
 
 
 def suits(task: Correlation, dtype: np.dtype) -> bool:
-    """Whether `by_machine_code` can do this here, and should."""
+    """Whether `by_machine_code` can do this, and should. If so, its routine is now compiled."""
     is_real = dtype in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
     crops = min(map(min, task.geometry.pads)) < 0
     has_enough_images = task.images[0] >= _LEAST_IMAGES_PER_CORE * count_cores()
-    return is_real and not crops and has_enough_images and linking.registers(dtype) is not None
+    if not is_real or crops or not has_enough_images or _is_mostly_padding(task):
+        return False
+    return _routine(task, jnp.promote_types(dtype, jnp.float32)).name is not None
+
+
+def _is_mostly_padding(task: Correlation) -> bool:
+    """A wide dilation or stride leaves most of a padded image unread, and a routine would still store all of it."""
+    read = math.prod(task.responses[1:-1]) * math.prod(task.kernel[:-2]) * task.images[-1]
+    return math.prod(_padded(task)) > max(read + 2 * math.prod(task.images[1:]), _SMALL_SCRATCH)
 
 
 def by_machine_code(first: Array, second: Array, task: Correlation) -> Array:
@@ -47,23 +57,24 @@ def by_machine_code(first: Array, second: Array, task: Correlation) -> Array:
     arrays = dict(zip(task.given, map(widened, (first, second))))
     dtype = arrays[task.given[0]].dtype
     routine = _routine(task, dtype)
+    assert routine.name is not None
     if routine.has_outputs_first and Part.KERNEL in arrays:
         arrays[Part.KERNEL] = jnp.moveaxis(arrays[Part.KERNEL], -1, 0)
 
     shape = task.shape(task.wanted)
     if task.wanted is Part.KERNEL:
         shape = (routine.tasks, shape[-1], *shape[:-1]) if routine.has_outputs_first else (routine.tasks, *shape)
-    scratch = (routine.tasks, *_padded(task)) if _is_padded(task) else (1,)
-    outputs = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct(scratch, dtype)
-    result, _ = jax.ffi.ffi_call(routine.name, outputs)(*arrays.values())
+    scratch = routine.tasks * math.prod(_padded(task)) if _is_padded(task) else 1
+    operands = [arrays[part] for part in task.given]
+    result = ffi.call_routine(routine.name, operands[0], operands[1], jax.ShapeDtypeStruct(shape, dtype), scratch)
     if task.wanted is Part.KERNEL:
         result = jnp.moveaxis(result.sum(0), 0, -1) if routine.has_outputs_first else result.sum(0)
     return result.astype(first.dtype)
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def _routine(task: Correlation, dtype: np.dtype) -> _Routine:
-    registers = linking.registers(dtype)
+    registers = ffi.registers(dtype)
     assert registers is not None
     plans = {order: best_plan(_axes(task, has_outputs_first=order), registers) for order in (False, True)}
     has_outputs_first = plans[True].cycles < plans[False].cycles
@@ -71,7 +82,7 @@ def _routine(task: Correlation, dtype: np.dtype) -> _Routine:
     tasks = _count_tasks(task, plan)
     code = Code(dtype, plan.lanes)
     _write_task(code, task, plan, tasks)
-    return _Routine(linking.register(code, tasks, min(tasks, count_cores())), tasks, has_outputs_first)
+    return _Routine(ffi.compile_routine(code, tasks, min(tasks, count_cores())), tasks, has_outputs_first)
 
 
 def _count_tasks(task: Correlation, plan: Plan) -> int:

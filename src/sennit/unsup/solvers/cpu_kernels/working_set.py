@@ -7,7 +7,7 @@ and the sweeps that follow touch only those, each through the small window of th
 import numpy as np
 
 from sennit.cpu.compiling import inner_kernel, kernel
-from sennit.unsup.solvers.kernels.canvas import (
+from sennit.unsup.solvers.cpu_kernels.conv_windows import (
     RUN,
     Canvas,
     Filters,
@@ -18,7 +18,7 @@ from sennit.unsup.solvers.kernels.canvas import (
     paint,
     subtract,
 )
-from sennit.unsup.solvers.kernels.gram import duality_gap
+from sennit.unsup.solvers.cpu_kernels.gram_descent import duality_gap
 
 _RELAXATION = 1.6
 _MOST_SWEEPS = 30

@@ -1,5 +1,5 @@
-; A handler for XLA's foreign function interface, which shares out @tasks calls of @task among XLA's own threads.
-; The types are the leading fields of the structures in xla/ffi/api/c_api.h, whose layout XLA keeps stable.
+; A handler for XLA's foreign function interface, which shares out a routine's tasks among XLA's own threads.
+; The types are the leading fields of the structures in xla/ffi/api/c_api.h. ffi.py compares them with that header.
 
 %Version = type { i64, ptr, i32, i32 }            ; size, extensions, major, minor
 %Metadata = type { i64, %Version, i32 }           ; size, version, traits
@@ -12,14 +12,20 @@
 %Destroy = type { i64, ptr, ptr }                 ; size, extensions, error
 
 ; A helper may start after the call has returned, so the job lives on the heap until its last user has left.
-%Job = type { i64, i64, i64, [4 x ptr] }          ; tasks begun, tasks ended, users, arrays
+%Job = type { i64, i64, i64, [4 x ptr], ptr, i64 } ; tasks begun, tasks ended, users, arrays, function, tasks
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
 
-define ptr @handler(ptr %frame) {
+define ptr @sennit_nothing(ptr %frame) {
+  %error = call ptr @sennit_run(ptr %frame, ptr null, i64 0, i64 1)
+  ret ptr %error
+}
+
+define ptr @sennit_run(ptr %frame, ptr %task, i64 %tasks, i64 %threads) {
 entry:
+  %own.job = alloca %Job
   %extension.at = getelementptr %Frame, ptr %frame, i32 0, i32 1
   %extension = load ptr, ptr %extension.at
   %is.plain = icmp eq ptr %extension, null
@@ -38,28 +44,47 @@ describe:
   store i32 0, ptr %traits.at
   ret ptr null
 run:
-  %job = call ptr @new_job(ptr %frame)
-  call void @call_helpers(ptr %frame, ptr %job)
+  %is.empty = icmp eq i64 %tasks, 0
+  br i1 %is.empty, label %end, label %choose
+choose:
+  %is.shared = icmp sgt i64 %threads, 1
+  br i1 %is.shared, label %allocate, label %alone
+allocate:
+  %job.end = getelementptr %Job, ptr null, i32 1
+  %job.size = ptrtoint ptr %job.end to i64
+  %job = call ptr @malloc(i64 %job.size)
+  %has.failed = icmp eq ptr %job, null
+  br i1 %has.failed, label %alone, label %together
+together:
+  call void @describe_job(ptr %job, ptr %frame, ptr %task, i64 %tasks)
+  call void @call_helpers(ptr %frame, ptr %job, i64 %threads)
   call void @work(ptr %job)
-  call void @wait(ptr %job)
+  call void @wait(ptr %job, i64 %tasks)
   call void @leave(ptr %job)
+  br label %end
+alone: ; With no helpers, the job can live on the stack.
+  call void @describe_job(ptr %own.job, ptr %frame, ptr %task, i64 %tasks)
+  call void @work(ptr %own.job)
+  br label %end
+end:
   ret ptr null
 }
 
-define internal ptr @new_job(ptr %frame) {
+define internal void @describe_job(ptr %job, ptr %frame, ptr %task, i64 %tasks) {
   %inputs = getelementptr %Frame, ptr %frame, i32 0, i32 5, i32 4
   %outputs = getelementptr %Frame, ptr %frame, i32 0, i32 6, i32 4
   %first = call ptr @data(ptr %inputs, i64 0)
   %second = call ptr @data(ptr %inputs, i64 1)
   %result = call ptr @data(ptr %outputs, i64 0)
   %scratch = call ptr @data(ptr %outputs, i64 1)
-  %with.first = insertvalue %Job { i64 0, i64 0, i64 1, [4 x ptr] poison }, ptr %first, 3, 0
+  %with.first = insertvalue %Job { i64 0, i64 0, i64 1, [4 x ptr] poison, ptr null, i64 0 }, ptr %first, 3, 0
   %with.second = insertvalue %Job %with.first, ptr %second, 3, 1
   %with.result = insertvalue %Job %with.second, ptr %result, 3, 2
-  %contents = insertvalue %Job %with.result, ptr %scratch, 3, 3
-  %job = call ptr @malloc(i64 56)
+  %with.scratch = insertvalue %Job %with.result, ptr %scratch, 3, 3
+  %with.task = insertvalue %Job %with.scratch, ptr %task, 4
+  %contents = insertvalue %Job %with.task, i64 %tasks, 5
   store %Job %contents, ptr %job
-  ret ptr %job
+  ret void
 }
 
 define internal ptr @data(ptr %buffers.at, i64 %number) {
@@ -72,7 +97,7 @@ define internal ptr @data(ptr %buffers.at, i64 %number) {
 }
 
 ; Where XLA has no threads to give, the caller does all the tasks.
-define internal void @call_helpers(ptr %frame, ptr %job) {
+define internal void @call_helpers(ptr %frame, ptr %job, i64 %threads) {
 entry:
   %request = alloca %Schedule
   %disposal = alloca %Destroy
@@ -84,7 +109,6 @@ entry:
   %with.job = insertvalue %Schedule %with.context, ptr %job, 4
   store %Schedule %with.job, ptr %request
   %users = getelementptr %Job, ptr %job, i32 0, i32 2
-  %threads = load i64, ptr @threads
   br label %count
 count:
   %called = phi i64 [1, %entry], [%one.more, %ask]
@@ -118,7 +142,10 @@ define internal void @help(ptr %job) {
 
 define internal void @work(ptr %job) {
 entry:
-  %tasks = load i64, ptr @tasks
+  %task.at = getelementptr %Job, ptr %job, i32 0, i32 4
+  %task = load ptr, ptr %task.at
+  %tasks.at = getelementptr %Job, ptr %job, i32 0, i32 5
+  %tasks = load i64, ptr %tasks.at
   %ended = getelementptr %Job, ptr %job, i32 0, i32 1
   %arrays.at = getelementptr %Job, ptr %job, i32 0, i32 3
   %arrays = load [4 x ptr], ptr %arrays.at
@@ -132,7 +159,7 @@ claim:
   %is.left = icmp slt i64 %number, %tasks
   br i1 %is.left, label %compute, label %end
 compute:
-  call void @task(i64 %number, ptr %first, ptr %second, ptr %result, ptr %scratch)
+  call void %task(i64 %number, ptr %first, ptr %second, ptr %result, ptr %scratch)
   atomicrmw add ptr %ended, i64 1 acq_rel
   br label %claim
 end:
@@ -140,9 +167,8 @@ end:
 }
 
 ; Every task has begun by now, so this waits for running threads only, and cannot deadlock.
-define internal void @wait(ptr %job) {
+define internal void @wait(ptr %job, i64 %tasks) {
 entry:
-  %tasks = load i64, ptr @tasks
   %ended.at = getelementptr %Job, ptr %job, i32 0, i32 1
   br label %look
 look:

@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
-from sennit.layers.trilinear import Correlation, Geometry, Part, by_rearrangement, by_transposition
+from sennit.cpu.bridge import Operation, runs_llvm
+from sennit.cpu.primitives import Rules, Target
+from sennit.layers import conv_cpu
+from sennit.layers.conv_xla import Correlation, Geometry, Part, by_rearrangement, by_transposition
 from sennit.layers.windows import PerAxis
 
 
@@ -33,7 +34,7 @@ def _compute(first: Array, second: Array, task: Correlation) -> Array:
     first, second = jnp.asarray(first, dtype), jnp.asarray(second, dtype)
     if any(map(_has_special_type, (first, second))):
         return by_transposition(first, second, task)
-    return _correlation.bind(first, second, task=task, precision=jax.default_matmul_precision.value)
+    return _correlation(first, second, task=task, precision=jax.default_matmul_precision.value)
 
 
 def _has_special_type(array: Array) -> bool:
@@ -43,49 +44,31 @@ def _has_special_type(array: Array) -> bool:
     return is_placed_by_hand or any(map(jax.export.is_symbolic_dim, array.shape))
 
 
-@functools.partial(jax.jit, static_argnames=("task", "precision"))
-def _compiled(first: Array, second: Array, *, task: Correlation, precision: str | None) -> Array:
-    return _correlation.bind(first, second, task=task, precision=precision)
+def _in_plain_jax(first: Array, second: Array, *, task: Correlation, precision: str | None) -> Array:
+    if task.wanted is Part.RESPONSES:
+        return by_transposition(first, second, task)
+    methods = {"cpu": by_rearrangement, "default": by_transposition}
+    branches = {name: functools.partial(method, task=task) for name, method in methods.items()}
+    return jax.lax.platform_dependent(first, second, **branches)
 
 
-def _run(first: Array, second: Array, **params: Any) -> Array:
-    with jax.disable_jit(False):
-        return _compiled(first, second, **params)
+def _result(first: Any, second: Any, *, task: Correlation, precision: str | None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(task.shape(task.wanted), first.dtype)
 
 
-def _type_of_result(first: Any, second: Any, *, task: Correlation, precision: str | None) -> jax.core.ShapedArray:
-    return jax.core.ShapedArray(task.shape(task.wanted), first.dtype)
+def _lower(target: Target, first: Array, second: Array, *, task: Correlation, precision: str | None) -> Array:
+    if 0 in first.shape + second.shape:
+        return jnp.zeros(task.shape(task.wanted), first.dtype)
+    if runs_llvm(target) and conv_cpu.suits(task, first.dtype):
+        return conv_cpu.by_machine_code(first, second, task)
+    with jax.default_matmul_precision(precision):
+        return (by_rearrangement if target.is_cpu else by_transposition)(first, second, task)
 
 
-def _lower(context: mlir.LoweringRuleContext, *values: Any, task: Correlation, precision: str | None) -> Any:
-    module = context.module_context
-    method = by_transposition
-    if tuple(module.platforms) == ("cpu",):
-        method = by_rearrangement
-        # XLA cannot split our own code between devices, and `jax.export` cannot keep it.
-        if getattr(module.axis_context, "num_devices", None) == 1 and not module.lowering_parameters.for_export:
-            from sennit.layers.native import correlating  # LLVM takes a while to load.
-
-            if correlating.suits(task, context.avals_in[0].dtype):  # type: ignore[attr-defined]
-                method = correlating.by_machine_code
-
-    def compute(first: Array, second: Array) -> Array:
-        if 0 in first.shape + second.shape:
-            return jnp.zeros(task.shape(task.wanted), first.dtype)
-        with jax.default_matmul_precision(precision):
-            return method(first, second, task)
-
-    return mlir.lower_fun(compute, multiple_results=False)(context, *values)
-
-
-def _transpose(cotangent: Any, *operands: Any, task: Correlation, precision: str | None) -> list[Array | None]:
-    arrays = dict(zip(task.given, operands)) | {task.wanted: ad.instantiate_zeros(cotangent)}
-
-    def gradient(part: Part) -> Array:
-        turned = task._replace(wanted=part)
-        return _correlation.bind(*(arrays[given] for given in turned.given), task=turned, precision=precision)
-
-    return [gradient(part) if ad.is_undefined_primal(arrays[part]) else None for part in task.given]
+def _transpose(unknown: int, cotangent: Array, *operands: Any, task: Correlation, precision: str | None) -> Array:
+    arrays = dict(zip(task.given, operands)) | {task.wanted: cotangent}
+    turned = task._replace(wanted=task.given[unknown])
+    return _correlation(*(arrays[part] for part in turned.given), task=turned, precision=precision)
 
 
 def _batch(
@@ -116,19 +99,11 @@ def _batch(
     groups = task.geometry.groups * (1 if is_kernel_shared else count)
     geometry = task.geometry._replace(groups=groups)
     whole = Correlation(joined_shape(Part.IMAGES), joined_shape(Part.KERNEL), geometry, task.wanted)
-    result = _correlation.bind(*map(joined, operands, axes, task.given), task=whole, precision=precision)
+    result = _correlation(*map(joined, operands, axes, task.given), task=whole, precision=precision)
     shape, place = task.shape(task.wanted), place_of(task.wanted)
     return result.reshape(*shape[:place], count, *shape[place:]), place
 
 
-_correlation = Primitive("correlation")
-_correlation.def_impl(_run)
-_correlation.def_abstract_eval(_type_of_result)
-mlir.register_lowering(_correlation, _lower)
-ad.defjvp(
-    _correlation,
-    lambda tangent, _, second, **params: _correlation.bind(tangent, second, **params),
-    lambda tangent, first, _, **params: _correlation.bind(first, tangent, **params),
+_correlation = Operation(
+    _in_plain_jax, Rules("convolution", _result, _lower, _batch, _transpose, stands_for="conv_general_dilated")
 )
-ad.primitive_transposes[_correlation] = _transpose
-batching.primitive_batchers[_correlation] = _batch

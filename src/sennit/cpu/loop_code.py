@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sennit.layers.native.code import Code, Value
-from sennit.layers.native.tiling import Axis, Plan, Steps
+from sennit.cpu.llvm_text import Code, Value
+from sennit.cpu.loop_plans import Axis, Plan, Steps
 
 Pointers = list[Value]
 """An address in each of `left`, `right` and `out`."""

@@ -1,10 +1,13 @@
-"""The largest scores of a dense layer, found a block of rows at a time, so that few scores are ever stored."""
+"""The largest scores of each row. Among equals the lowest index wins, and NaN counts as largest.
+
+Floats are compared by keys: integers that sort as they do.
+"""
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from sennit.cpu.compiling import inner_kernel, kernel, kernel_for_nan
-from sennit.unsup.solvers.kernels.tiles import ROWS, UNITS, marks_above, multiply_tile
+from sennit.cpu.simd import trailing_zeros
+from sennit.unsup.solvers.cpu_kernels.product_tile import ROWS, UNITS, marks_above, multiply_tile
 
 # A block of rows stays in the second-level cache while all the filters pass by.
 _BLOCK_VALUES = 1 << 17
@@ -14,10 +17,57 @@ _GROUPS_PER_ENTRY = 4
 
 
 @kernel_for_nan
+def find_largest(scores: np.ndarray, offsets: np.ndarray, places: np.ndarray, first: int, last: int) -> None:
+    """Write where the largest of `scores[row] + offsets` lie into `places[row]`, in no order.
+
+    An empty `offsets` stands for zeros.
+    """
+    width, count = scores.shape[1], places.shape[1]
+    groups = min(width, 2 * _GROUPS_PER_ENTRY * count)
+    shifted = np.empty(width if len(offsets) else 0, np.float32)
+    peaks = np.empty(groups, np.int32)
+    found, found_keys = np.empty(width, np.int32), np.empty(width, np.int32)
+    for row in range(first, last):
+        bits = scores[row].view(np.int32)
+        if len(offsets):
+            for place in range(width):
+                shifted[place] = scores[row, place] + offsets[place]
+            bits = shifted.view(np.int32)
+        peaks[:] = np.iinfo(np.int32).min
+        for start in range(0, width, groups):
+            _raise_peaks_to_floats(peaks, bits[start : start + groups])
+        # At least `count` entries reach this bound, and only groups whose peak does can hold them.
+        bound = _kth_largest(peaks, count)
+        chosen = np.flatnonzero(peaks >= bound)
+        total = 0
+        # The places are found in rising order, so that `_thin` keeps the first of equals.
+        for start in range(0, width, groups):
+            for group in chosen:
+                place = start + group
+                if place < width:
+                    found[total], found_keys[total] = place, _key_of(bits[place])
+                    total += found_keys[total] >= bound
+        _thin(found_keys[:total], found, count)
+        _copy(found[:count], places[row])
+
+
+@inner_kernel
+def _raise_peaks_to_floats(peaks: np.ndarray, bits: np.ndarray) -> None:
+    for index in range(len(bits)):
+        peaks[index] = max(peaks[index], _key_of(bits[index]))
+
+
+@inner_kernel
+def _key_of(bits: np.int32) -> np.int32:
+    """Inverting a negative float's bits is its own inverse."""
+    return np.int32(0x7FFFFFFF) if np.int32(bits & 0x7FFFFFFF) > np.int32(0x7F800000) else _bits_of(bits)
+
+
+@kernel_for_nan
 def find_largest_scores(
     x: np.ndarray, filters: np.ndarray, bias: np.ndarray, units: np.ndarray, values: np.ndarray, first: int, last: int
 ) -> None:
-    """Write the largest of each row of `x @ filters.T + bias`, and their units, in no order. NaN counts as largest."""
+    """Write the largest of each row of `x @ filters.T + bias`, and their units, in no order. Few scores are stored."""
     panels = max(1, min(_MOST_ROWS, _BLOCK_VALUES // x.shape[1]) // ROWS)
     keys = np.empty((panels, len(filters) + UNITS, ROWS), np.int32)
     for start in range(first, last, panels * ROWS):
@@ -53,7 +103,7 @@ def _select(keys: np.ndarray, units: np.ndarray, value_bits: np.ndarray) -> None
     for unit in range(len(keys)):
         marks = marks_above(keys, unit, bounds) & ((1 << rows) - 1)
         while marks:
-            row: int = trailing_zeros(marks)  # type: ignore[call-arg]
+            row: int = trailing_zeros(marks)
             marks &= marks - 1
             found[row, counts[row]], places[row, counts[row]] = keys[unit, row], unit
             counts[row] += 1

@@ -4,7 +4,7 @@ import numpy as np
 
 from sennit.cpu.compiling import inner_kernel, kernel
 from sennit.cpu.simd import LANES, fma, load, splat, store
-from sennit.unsup.solvers.kernels.canvas import RUN, Filters, correlate_run
+from sennit.unsup.solvers.cpu_kernels.conv_windows import RUN, Filters, correlate_run
 
 
 @kernel

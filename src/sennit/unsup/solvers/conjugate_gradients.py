@@ -40,8 +40,11 @@ class _Descent(NamedTuple):
         return _Descent(self.iterations + 1, self.is_open, solution, residual, direction, size, gain)
 
 
-def least_squares(forward: LinearMap, adjoint: LinearMap, target: Array) -> Array:
-    """For each sample, the shortest v that minimises ‖forward(v) − target‖, by the CGLS iteration."""
+def least_squares(forward: LinearMap, adjoint: LinearMap, target: Array, warns: bool) -> Array:
+    """For each sample, the shortest v that minimises ‖forward(v) − target‖, by the CGLS iteration.
+
+    If that does not converge there is a warning, or without `warns` the sample gets NaN.
+    """
     target, unit = _in_units(target)
     rounding = _squared_rounding(target)
 
@@ -53,11 +56,13 @@ def least_squares(forward: LinearMap, adjoint: LinearMap, target: Array) -> Arra
 
     descent = repeat_while(_Descent.goes_on, iterate, _begin(target, adjoint(target)))
     solution = descent.solution * for_samples(unit, descent.solution)
+    if not warns:
+        return where_samples(~descent.is_open, solution, jnp.nan)
     message = "The derivative of the codes did not converge: the active atoms are nearly dependent."
     return warn_unless(~descent.is_open.any(), message, solution)
 
 
-def solve_symmetric(matrix: LinearMap, target: Array) -> Array:
+def solve_symmetric(matrix: LinearMap, target: Array, warns: bool) -> Array:
     """For each sample, the pseudo-inverse of a symmetric map with eigenvalues from 0 to about 1, times `target`.
 
     Conjugate gradients are quick and accurate, but diverge on a singular system. The samples for which they meet a
@@ -76,7 +81,7 @@ def solve_symmetric(matrix: LinearMap, target: Array) -> Array:
 
     descent = repeat_while(_Descent.goes_on, iterate, _begin(scaled, scaled))
     has_failed = descent.size > rounding
-    shortest = least_squares(matrix, matrix, where_samples(has_failed, target, 0))
+    shortest = least_squares(matrix, matrix, where_samples(has_failed, target, 0), warns)
     return where_samples(has_failed, shortest, descent.solution * for_samples(unit, target))
 
 

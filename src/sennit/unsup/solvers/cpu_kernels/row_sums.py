@@ -1,69 +1,8 @@
-"""Kernels for codes that are lists of entries: choosing the largest, and the two products with a table of rows."""
+"""The two products of sparse codes with a table of rows."""
 
 import numpy as np
 
 from sennit.cpu.compiling import inner_kernel, kernel
-
-# A row is searched through this many groups for each entry that is wanted.
-_GROUPS_PER_ENTRY = 8
-
-
-@kernel
-def find_largest(scores: np.ndarray, offsets: np.ndarray, places: np.ndarray, first: int, last: int) -> None:
-    """Write where the largest of `scores[row] + offsets` lie into `places[row]`, in no order.
-
-    Floats are compared as integers, which sorts the positive ones and is safe with NaN. The order among negative
-    ones is wrong, but those all come after the positive ones. An empty `offsets` stands for zeros.
-    """
-    width, count = scores.shape[1], places.shape[1]
-    groups = min(width, _GROUPS_PER_ENTRY * count)
-    shifted = np.empty(width if len(offsets) else 0, np.float32)
-    peaks = np.empty(groups, np.int32)
-    found, found_keys = np.empty(width, np.int32), np.empty(width, np.int32)
-    for row in range(first, last):
-        keys = scores[row].view(np.int32)
-        if len(offsets):
-            _add(scores[row], offsets, shifted)
-            keys = shifted.view(np.int32)
-        peaks[:] = keys[:groups]
-        for start in range(groups, width, groups):
-            _raise_peaks(peaks, keys[start : start + groups])
-        # At least `count` entries reach this bound, and only groups whose peak does can hold them.
-        bound = np.partition(peaks, groups - count)[groups - count]
-        total = 0
-        for group in range(groups):
-            if peaks[group] >= bound:
-                for place in range(group, width, groups):
-                    if keys[place] >= bound:
-                        found[total], found_keys[total] = place, keys[place]
-                        total += 1
-        _keep_largest(found[:total], found_keys[:total], places[row])
-
-
-@inner_kernel
-def _add(first: np.ndarray, second: np.ndarray, out: np.ndarray) -> None:
-    for index in range(len(out)):
-        out[index] = first[index] + second[index]
-
-
-@inner_kernel
-def _raise_peaks(peaks: np.ndarray, keys: np.ndarray) -> None:
-    for index in range(len(keys)):
-        peaks[index] = max(peaks[index], keys[index])
-
-
-@kernel
-def _keep_largest(places: np.ndarray, keys: np.ndarray, out: np.ndarray) -> None:
-    cut = len(keys) - len(out)
-    least = np.partition(keys, cut)[cut]
-    room_for_equals = len(out) - np.count_nonzero(keys > least)
-    kept = 0
-    for index in range(len(keys)):
-        is_equal_that_fits = keys[index] == least and room_for_equals > 0
-        if keys[index] > least or is_equal_that_fits:
-            room_for_equals -= is_equal_that_fits
-            out[kept] = places[index]
-            kept += 1
 
 
 @inner_kernel

@@ -7,7 +7,7 @@ import numpy as np
 from sennit.cpu.compiling import inner_kernel, kernel
 from sennit.cpu.simd import float_bits
 from sennit.unsup.solvers import convergence
-from sennit.unsup.solvers.kernels.support import MOST_ATOMS, Support, add, minimise, remove, times_inverse
+from sennit.unsup.solvers.cpu_kernels.support_solve import MOST_ATOMS, Support, add, minimise, remove, times_inverse
 
 duality_gap = inner_kernel(convergence.duality_gap)
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from sklearn.linear_model import orthogonal_mp
 
 from sennit.unsup import ConvergenceWarning, omp
-from sennit.unsup.solvers import pursuit, pursuit_jax
+from sennit.unsup.solvers import omp as omp_module
+from sennit.unsup.solvers import omp_jax
 from tests.unsup.solvers.problems import normal
 
 X, ATOMS = normal(0, 6, 12), normal(1, 30, 12) * np.exp(normal(2, 30, 1))
@@ -18,7 +19,7 @@ X, ATOMS = normal(0, 6, 12), normal(1, 30, 12) * np.exp(normal(2, 30, 1))
 @pytest.fixture(params=["numba", "jax"])
 def each_form(request, monkeypatch):
     if request.param == "jax":
-        monkeypatch.setattr(pursuit, "_may_use_kernel", lambda problem: False)
+        monkeypatch.setattr(omp_module, "may_use_kernel", lambda problem: False)
 
 
 def reference(x, atoms, k=None, error=None):
@@ -90,8 +91,8 @@ def test_nearly_equal_atoms_are_told_apart():
 
 
 def test_the_jax_form_in_chunks(monkeypatch):
-    monkeypatch.setattr(pursuit, "_may_use_kernel", lambda problem: False)
-    monkeypatch.setattr(pursuit_jax, "_VALUES_AT_ONCE", 2 * 3 * (12 + 3))
+    monkeypatch.setattr(omp_module, "may_use_kernel", lambda problem: False)
+    monkeypatch.setattr(omp_jax, "_VALUES_AT_ONCE", 2 * 3 * (12 + 3))
     assert_same_codes(omp(X[:5], ATOMS, k=3), reference(X[:5], ATOMS, k=3))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from sennit.core.arrays import host_buffer
 from sennit.cpu.threads import one_blas_thread, share_out
-from sennit.unsup.solvers.descent import FEW_ATOMS, MOST_ATOMS_FOR_GRAM, ROWS_AT_ONCE
+from sennit.unsup.solvers.lasso_cpu import FEW_ATOMS, MOST_ATOMS_FOR_GRAM, ROWS_AT_ONCE
 from sennit.unsup.solvers.problem import Problem
 
 # A correlation below this many roundings of its sample's length is noise.
@@ -26,7 +26,7 @@ def pursue_on_host(problem: Problem, errors: np.ndarray, limit: int) -> tuple[np
 def _pursue(
     problem: Problem, errors: np.ndarray, limit: int, real: type[np.floating]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    from sennit.unsup.solvers.kernels.pursuit import Atoms, Limits, Samples, pursue
+    from sennit.unsup.solvers.cpu_kernels.gram_omp import Atoms, Limits, Samples, pursue
 
     (count, features), dictionary = problem.x.shape, problem.operator.atoms
     codes = host_buffer(problem.code_shape, real)

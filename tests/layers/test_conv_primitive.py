@@ -9,15 +9,16 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import sennit as sn
-from sennit.layers.correlation import correlate
-from sennit.layers.native import correlating, linking
-from sennit.layers.native.tiling import Registers
-from sennit.layers.trilinear import Correlation, Geometry, Part, by_convolution, by_rearrangement
+from sennit.cpu import ffi
+from sennit.cpu.loop_plans import Registers
+from sennit.layers import conv_cpu
+from sennit.layers.conv_primitive import correlate
+from sennit.layers.conv_xla import Correlation, Geometry, Part, by_convolution, by_rearrangement
 from tests.layers.test_agreement import normal
 from tests.layers.test_conv import correlated, taps
 from tests.models import reconstruction
 
-native = pytest.mark.skipif(linking.registers(np.dtype("float32")) is None, reason="needs AVX2")
+native = pytest.mark.skipif(ffi.registers(np.dtype("float32")) is None, reason="needs AVX2")
 PLAIN = Geometry((1, 1), ((1, 1), (1, 1)), (1, 1))
 
 
@@ -68,7 +69,7 @@ def assert_all_three_agree_with_numpy(method, task, dtype, tolerance):
 @settings(max_examples=20)
 @given(tasks())
 def test_machine_code_agrees_with_numpy(task):
-    assert_all_three_agree_with_numpy(correlating.by_machine_code, task, np.float32, 1e-5)
+    assert_all_three_agree_with_numpy(conv_cpu.by_machine_code, task, np.float32, 1e-5)
 
 
 @native
@@ -76,8 +77,8 @@ def test_machine_code_agrees_with_numpy(task):
 @given(tasks())
 def test_machine_code_in_double_precision_and_with_narrow_registers(task):
     with pytest.MonkeyPatch.context() as patch, jax.enable_x64(True):
-        patch.setattr(linking, "registers", lambda dtype: Registers(16, 32 // dtype.itemsize))
-        assert_all_three_agree_with_numpy(correlating.by_machine_code, task, np.float64, 1e-12)
+        patch.setattr(ffi, "registers", lambda dtype: Registers(16, 32 // dtype.itemsize))
+        assert_all_three_agree_with_numpy(conv_cpu.by_machine_code, task, np.float64, 1e-12)
 
 
 @settings(max_examples=10)
@@ -109,7 +110,7 @@ def derivatives(method, geometry, x, kernel):
 )
 def test_it_equals_xlas_convolution_to_second_order(monkeypatch, shape, size, groups, is_native):
     if not is_native:
-        monkeypatch.setattr(linking, "registers", lambda dtype: None)
+        monkeypatch.setattr(ffi, "registers", lambda dtype: None)
     geometry = Geometry((2, 1), ((1, 0), (0, 1)), (1, 1), groups)
     x, kernel = normal(*shape), 0.3 * normal(*size, 2 // groups, 4, seed=1)
     found, expected = (

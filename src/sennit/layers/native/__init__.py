@@ -1,1 +1,0 @@
-"""Convolution on the CPU, as machine code that LLVM writes for each shape and that XLA calls directly."""

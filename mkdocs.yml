@@ -29,7 +29,7 @@ nav:
   - writing-a-layer.md
   - devices.md
   - flat.md
-  - photos.md
+  - first-dictionary.md
   - choosing.md
   - sparse-coding.md
   - writing-a-penalty.md
@@ -37,6 +37,7 @@ nav:
   - preprocessing.md
   - estimators.md
   - restoration.md
+  - photos.md
   - signals-and-tables.md
   - command-line.md
   - language-models.md

@@ -1,4 +1,4 @@
-"""Draws the pictures of photos.md, choosing.md and restoration.md, and prints the tables of choosing.md."""
+"""Draws the pictures of first-dictionary.md, choosing.md and restoration.md, and prints the tables of choosing.md."""
 
 import contextlib
 import re
@@ -75,7 +75,7 @@ def sweep(page):
 
 
 if __name__ == "__main__":
-    walk = run_page("photos.md")
+    walk = run_page("first-dictionary.md")
     draw_the_walk(walk)
     sweep(walk)
     draw_restoration(run_page("restoration.md"))

@@ -8,7 +8,7 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from sennit.data import DataError
+from sennit.data import DataError, open_data
 from sennit.data.opening import read_image
 
 RNG = np.random.default_rng(0)
@@ -60,6 +60,8 @@ GREY_FORMS = {
     "palette.gif": paletted,
     "plain.pgm": pillow(GREY),
     "16.pgm": pillow(wide(GREY)),
+    "a-png.tif": pillow(GREY, format="PNG"),
+    "a-tiff.png": pillow(GREY, format="TIFF"),
     "plain.TIF": pillow(GREY),
     "lzw.tif": pillow(GREY, compression="tiff_lzw"),
     "alpha.tif": pillow(GREY, "LA"),
@@ -182,6 +184,55 @@ def test_pages(read, tmp_path):
     np.testing.assert_array_equal(read_image(tmp_path / "x.tif", color=False, page=1), unit(255 - GREY))
 
 
+def contents(path):
+    images = open_data(path)
+    return np.stack([images.read(index) for index in range(len(images))])
+
+
+@pytest.mark.parametrize(
+    "options", [{"imagej": True}, {"imagej": True, "truncate": True}, {"ome": True, "compression": "zlib"}]
+)
+def test_each_channel_of_each_plane_of_a_stack_is_an_image(tmp_path, options):
+    stack = RNG.integers(0, 65536, (2, 3, 4, 9, 10), np.uint16)
+    tiff(stack, "minisblack", metadata={"axes": "TZCYX"}, **options)(tmp_path / "x.tif")
+    np.testing.assert_array_equal(contents(tmp_path / "x.tif"), np.float32(stack / 65535).reshape(24, 9, 10, 1))
+
+
+@pytest.mark.parametrize("count", [2, 4, 6])
+def test_each_band_that_is_not_marked_as_alpha_is_an_image(tmp_path, count):
+    bands = RNG.integers(0, 256, (9, 10, count), np.uint8)
+    tiff(bands, "minisblack", planarconfig="contig")(tmp_path / "x.tif")
+    np.testing.assert_array_equal(contents(tmp_path / "x.tif")[..., 0], np.moveaxis(unit(bands), -1, 0))
+    assert open_data(tmp_path / "x.tif").name(1).endswith("x.tif (page 1, channel 2)")
+
+
+def test_a_file_has_one_scale(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "x.tif") as file:
+        file.write(np.int16([[200, 0]]))
+        file.write(np.int16([[200, 300]]))
+    np.testing.assert_allclose(contents(tmp_path / "x.tif")[:, 0, 0, 0], 200 / 65535, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (b"P5 2 1 4095 \x0f\xff\x03\x33", [1, 0.2]),
+        (b"P2 2 1 1000\n1000 # A remark\n7\n", [1, 0.007]),
+        (b"P3 1 1 65535\n65535 1 257", [1, 1 / 65535, 1 / 255]),
+        (b"P6 1 1 65535\n\xff\xff\0\1\1\1", [1, 1 / 65535, 1 / 255]),
+    ],
+)
+def test_netpbm_keeps_all_its_bits(read, data, expected):
+    np.testing.assert_allclose(read("x.ppm", lambda path: path.write_bytes(data), None).ravel(), expected, rtol=1e-6)
+
+
+def test_a_stack_under_one_header_that_was_cut_short(tmp_path):
+    tifffile.imwrite(path := tmp_path / "x.tif", np.stack([GREY] * 6), imagej=True, truncate=True)
+    path.write_bytes(path.read_bytes()[: -2 * GREY.size])
+    with pytest.raises(DataError, match="x.tif is truncated: it has 4 of its 6 pages"):
+        open_data(path)
+
+
 def refusal(read, name, write):
     with pytest.raises(DataError, match=name) as caught:
         read(name, write)
@@ -217,7 +268,8 @@ def test_damaged_pixels(read, name):
         ("nan.tif", pillow(np.float32([[0, np.nan]])), "NaN"),
         ("huge.tif", tiff(np.float64([[0, 1e300]]), "minisblack"), "too large for float32"),
         ("lab.tif", tiff(RGB, "cielab"), "CIELAB"),
-        ("bands.tif", tiff(np.dstack([RGB, RGB]), "minisblack", planarconfig="contig"), "6 bands"),
+        ("signed.tif", tiff(np.int16(GREY), "miniswhite"), "signed white-is-zero"),
+        ("planes.tif", tiff(np.moveaxis(RGB, -1, 0), "ycbcr", planarconfig="separate", compression="jpeg"), "YCBCR in"),
         ("complex.tif", tiff(GREY * 1j, "minisblack"), "complex"),
     ],
 )

@@ -199,8 +199,7 @@ def test_only_the_results_of_a_run_in_the_folder_are_skipped():
 
 def test_a_tiff_stack_under_one_header_is_not_taken_for_its_first_frame():
     tifffile.imwrite("s.tif", np.zeros((6, 8, 8), np.uint8), imagej=True, truncate=True)
-    with pytest.raises(DataError, match="s.tif is a stack"):
-        open_data([Path("s.tif")])
+    assert len(open_data([Path("s.tif")])) == 6
 
 
 def test_a_tiff_palette_of_eight_bits():

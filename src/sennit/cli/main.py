@@ -10,13 +10,12 @@ import jax
 import typer
 
 from sennit.cli.decode import decode
-from sennit.cli.denoise import denoise
 from sennit.cli.encode import encode
 from sennit.cli.export import export
 from sennit.cli.features import features
-from sennit.cli.inpaint import inpaint
 from sennit.cli.inspect import inspect
 from sennit.cli.messages import log_shown, printable, say
+from sennit.cli.restoring import denoise, inpaint
 from sennit.cli.train import train
 from sennit.data.errors import DataError
 from sennit.training.trainer import NonFiniteError

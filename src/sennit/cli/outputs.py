@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,8 +13,8 @@ from scipy.sparse import csr_array
 from sennit.data.errors import DataError
 from sennit.data.folders import is_among
 from sennit.data.writers import Append, growing_csr, growing_csv, growing_parquet
-from sennit.files.locks import claimed
-from sennit.files.writing import growing_npy, remove_leftovers
+from sennit.files.locks import claimed_file
+from sennit.files.writing import growing_npy
 from sennit.training.batches import in_blocks
 
 _VALUES_AT_ONCE = 1 << 19
@@ -69,15 +68,6 @@ def write_blocks(out: Path, form: RowForm, results: Iterable[np.ndarray | csr_ar
             append(block if suffix == ".npz" else _dense(block))
             count += block.shape[0]
     return count
-
-
-@contextlib.contextmanager
-def claimed_file(out: Path) -> Iterator[None]:
-    """Keep other commands from writing `out`, and clear away what a killed one left."""
-    target = Path(os.path.realpath(out))
-    with claimed(out, target.with_name(f".{target.name[:50]}.lock")):
-        remove_leftovers(out)
-        yield
 
 
 def of_one_size(blocks: Iterable[np.ndarray], size_for: Callable[[int], int]) -> Iterator[tuple[np.ndarray, int]]:

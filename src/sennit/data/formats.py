@@ -9,15 +9,14 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from sennit.data.errors import DataError, reading
+from sennit.data.pictures.loading import Pictures
 from sennit.data.readers.delimited import open_delimited
 from sennit.data.readers.hdf5 import open_hdf5
 from sennit.data.readers.matlab import open_matlab
 from sennit.data.readers.npy import open_npy
 from sennit.data.readers.npz import open_npz
 from sennit.data.readers.parquet import open_parquet
-from sennit.data.readers.pictures import Picture
 from sennit.data.readers.safetensors import open_safetensors
-from sennit.data.readers.tiff import TiffPages
 from sennit.data.readers.wav import open_wav
 from sennit.data.sources import ImageSource, Opened, RowSource
 from sennit.data.stored import require_numbers
@@ -36,18 +35,18 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    ".png": Format(Picture, "images"),
-    ".jpg": Format(Picture, "images"),
-    ".jpeg": Format(Picture, "images"),
-    ".jfif": Format(Picture, "images"),
-    ".tif": Format(TiffPages, "images"),
-    ".tiff": Format(TiffPages, "images"),
-    ".webp": Format(Picture, "images"),
-    ".bmp": Format(Picture, "images"),
-    ".gif": Format(Picture, "images"),
-    ".ppm": Format(Picture, "images"),
-    ".pgm": Format(Picture, "images"),
-    ".pbm": Format(Picture, "images"),
+    ".png": Format(Pictures, "images"),
+    ".jpg": Format(Pictures, "images"),
+    ".jpeg": Format(Pictures, "images"),
+    ".jfif": Format(Pictures, "images"),
+    ".tif": Format(Pictures, "images"),
+    ".tiff": Format(Pictures, "images"),
+    ".webp": Format(Pictures, "images"),
+    ".bmp": Format(Pictures, "images"),
+    ".gif": Format(Pictures, "images"),
+    ".ppm": Format(Pictures, "images"),
+    ".pgm": Format(Pictures, "images"),
+    ".pbm": Format(Pictures, "images"),
     ".npy": Format(open_npy, "arrays"),
     ".npz": Format(open_npz, "arrays", has_members=True),
     ".safetensors": Format(open_safetensors, "arrays", has_members=True),

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from sennit.files.writing import remove_leftovers
+
 if sys.platform == "win32":
     import msvcrt
 
@@ -42,6 +44,15 @@ def claimed(out: Path, lock: Path) -> Iterator[None]:
         for folder in new_folders:
             with contextlib.suppress(OSError):
                 folder.rmdir()
+
+
+@contextlib.contextmanager
+def claimed_file(out: Path) -> Iterator[None]:
+    """Keep other commands from writing `out`, and clear away what a killed one left."""
+    target = Path(os.path.realpath(out))
+    with claimed(out, target.with_name(f".{target.name[:50]}.lock")):
+        remove_leftovers(out)
+        yield
 
 
 def _acquire(out: Path, lock: Path) -> IO[bytes]:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from sennit.restoration.denoising import denoise
+from sennit.restoration.files import denoise_files, inpaint_file
 from sennit.restoration.inpainting import inpaint
 from sennit.restoration.noise import estimate_noise
 from sennit.unsup.coding.clustering import KMeans, kmeans, topographic_kmeans
@@ -83,10 +84,12 @@ __all__ = [
     "assemble_patches",
     "conv_lasso",
     "denoise",
+    "denoise_files",
     "estimate_noise",
     "fista",
     "grid_patches",
     "inpaint",
+    "inpaint_file",
     "kmeans",
     "lasso",
     "learn_dictionary",

@@ -1,0 +1,192 @@
+"""Writing TIFF files. From a TIFF, each page keeps its place, its layout and its tags."""
+
+import contextlib
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from xml.sax.saxutils import quoteattr
+
+import numpy as np
+from PIL import Image, TiffImagePlugin
+from tifffile import COMPRESSION, DATATYPE, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffFile, TiffPage, TiffTag, TiffWriter
+
+from sennit.data.pictures.stacks import Pages, PictureFile, Stack, in_order
+from sennit.data.pictures.tiff import (
+    CAPTION_TAGS,
+    EXIF_DIRECTORIES,
+    decoder_logs,
+    describes_stack,
+    directory,
+    exif_of,
+    open_alone,
+    opened,
+)
+from sennit.data.pixels import upright
+
+_PHOTOMETRICS = {"grey": "minisblack", "white-is-zero": "miniswhite", "rgb": "rgb", "inks": "separated"}
+_LOSSLESS = (COMPRESSION.NONE, COMPRESSION.LZW, COMPRESSION.PACKBITS, COMPRESSION.LZMA, COMPRESSION.ZSTD)
+_COMPRESSION_TAGS = {292, 293, 347, *range(512, 522), *range(529, 533)}
+# The layout, the kind of page, the resolution and the list of free space.
+_WRITTEN_ANEW = TIFF.TAG_FILTERED | _COMPRESSION_TAGS | {254, 255, 282, 283, 296, 288, 289}
+# These hold offsets into the old file.
+_IMMOVABLE = {33471: "Olympus", 33560: "Olympus", 34412: "Zeiss LSM", **dict.fromkeys(range(33628, 33632), "MetaMorph")}
+# With room for the headers, and for noise that compression makes larger.
+_CLASSIC_BYTES = 2**32 * 2 // 3
+
+
+def write_tiff(path: Path, name: str, source: PictureFile, pages: Pages) -> None:
+    """Write to `path`, which will be called `name`."""
+    is_big = sum(math.prod(s.page_shape) * s.numbers.size * s.dtype.itemsize for s in source.stacks) > _CLASSIC_BYTES
+    if source.format != "TIFF":
+        with TiffWriter(path, bigtiff=is_big, ome=False) as writer:
+            _write_new(writer, source, in_order(pages, source.stacks[0].numbers.flat, path.parent))
+        return
+    stack_of = {number: stack for stack in source.stacks for number in stack.numbers.ravel().tolist()}
+    ordered = in_order(pages, sorted(stack_of), path.parent)
+    with decoder_logs(), open_alone(source.path) as old:
+        is_one_header = len(old.pages) < len(stack_of)
+        is_big = old.is_bigtiff or (is_big and not old.pages.first.is_final)
+        with TiffWriter(path, bigtiff=is_big, byteorder=old.byteorder, ome=False) as writer:
+            if _is_one_block(old, source):
+                first, stack = old.pages.first, stack_of[0]
+                arrays = (_as_stored(page, first) for page in ordered)
+                shape = (len(stack_of), *_as_stored(np.empty(stack.page_shape, "V0"), first).shape)
+                options = _like(writer, first, stack, name)
+                writer.write(arrays, shape=shape, dtype=stack.dtype, truncate=is_one_header, **options)
+                return
+            for number in range(len(old.pages)):
+                page = old.pages[number].aspage()
+                if number in stack_of:
+                    writer.write(_as_stored(next(ordered), page), **_like(writer, page, stack_of[number], name))
+                elif not page.is_reduced or old.is_ome:  # A thumbnail would be stale, but OME-XML counts pages.
+                    layout = {"photometric": "mask" if page.is_mask else page.photometric, "compression": "zlib"}
+                    writer.write(page.asarray(), subfiletype=page.subfiletype, metadata=None, **layout)
+
+
+def immovable_tags(path: Path) -> str | None:
+    """The maker whose tags in this TIFF cannot be carried over to another file, if there is one."""
+    with opened(path) as file:
+        return next((maker for code, maker in _IMMOVABLE.items() if code in file.pages.first.tags), None)
+
+
+def _is_one_block(old: TiffFile, source: PictureFile) -> bool:
+    """Whether the pages lie end to end under the first one's description. ImageJ relies on that."""
+    [stack, *others] = source.stacks
+    if others or stack.numbers.size == 1 or not old.pages.first.is_final or stack.numbers.size < len(old.pages):
+        return False
+    if len(old.pages) == 1:
+        return True
+    first, last = old.pages.first, old.pages[-1]
+    return describes_stack(old) and last.dataoffsets[0] == first.dataoffsets[0] + (len(old.pages) - 1) * first.nbytes
+
+
+def _as_stored(samples: np.ndarray, old: TiffPage) -> np.ndarray:
+    orientation = old.tags.valueof("Orientation")
+    samples = upright(samples, {6: 8, 8: 6}.get(orientation, orientation))
+    if samples.shape[2] == 1:
+        return samples[..., 0]
+    return np.moveaxis(samples, -1, 0) if old.planarconfig == PLANARCONFIG.SEPARATE else samples
+
+
+def _layout(stack: Stack) -> dict[str, Any]:
+    encoding, samples = stack.encoding, stack.page_shape[2]
+    extras = range(len(encoding.views(1)[0]), samples)
+    alpha = "assocalpha" if encoding.premultiplied else "unassalpha"
+    return {
+        "photometric": _PHOTOMETRICS[encoding.colors],
+        "planarconfig": "contig" if samples > 1 else None,
+        "extrasamples": [alpha if sample in encoding.alphas else "unspecified" for sample in extras] or None,
+        "compression": "zlib",
+        "software": False,
+        "metadata": None,
+    }
+
+
+def _write_new(writer: TiffWriter, source: PictureFile, pages: Iterator[np.ndarray]) -> None:
+    [stack], metadata = source.stacks, source.metadata
+    exif = metadata.exif_tags()
+    texts = [(code, exif.get(code)) for code in CAPTION_TAGS]
+    # Pillow reads text as Latin-1, whatever it is.
+    tags = [(code, "s", 0, text.encode("latin-1"), True) for code, text in texts if isinstance(text, str)]
+    tags += [(700, "B", 0, metadata.xmp, True)] if metadata.xmp else []
+    has_samples = stack.page_shape[2] > 1
+    page_shape = stack.page_shape[: 2 + has_samples]
+    writer.write(
+        (page.reshape(page_shape) for page in pages),
+        shape=(*stack.numbers.shape, *page_shape),
+        dtype=stack.dtype,
+        iccprofile=metadata.icc_profile,
+        resolution=metadata.dpi,
+        extratags=tags + _written_directories(writer, exif),
+        **_layout(stack) | ({"metadata": {"axes": stack.axes + "YX" + "S" * has_samples}} if stack.axes else {}),
+    )
+
+
+def _like(writer: TiffWriter, old: TiffPage, stack: Stack, name: str) -> dict[str, Any]:
+    """The arguments with which tifffile writes a page like `old`. Lossy compression becomes lossless."""
+    options, left_out = _layout(stack), {*_WRITTEN_ANEW, *_IMMOVABLE}
+    if old.planarconfig == PLANARCONFIG.SEPARATE and stack.page_shape[2] > 1:
+        options["planarconfig"] = "separate"
+    if stack.encoding.white:
+        options.update(bitspersample=old.bitspersample, compression=None)
+    elif old.compression in _LOSSLESS:
+        options["compression"] = old.compression
+    if options["compression"] not in (None, COMPRESSION.NONE):
+        options["predictor"] = old.predictor != 1 and stack.dtype.itemsize + (stack.dtype.kind != "f") <= 8
+    if old.is_tiled and old.tilelength % 16 == old.tilewidth % 16 == 0:
+        options["tile"] = (old.tilelength, old.tilewidth)
+    if old.photometric == PHOTOMETRIC.PALETTE:
+        left_out.add(320)
+        if stack.encoding.colors == "grey":
+            options.update(photometric="palette", colormap=old.colormap)
+        elif old.parent.is_shaped:
+            left_out.add(270)
+    with contextlib.suppress(Exception):
+        if all(itertools.chain(*(resolution := [old.tags[code].value for code in (282, 283)]))):
+            options.update(resolution=resolution, resolutionunit=old.resolutionunit)
+    tags = [_copy(tag, name) for tag in old.tags.values() if tag.code not in left_out and _is_plain(tag)]
+    tags += _written_directories(writer, exif_of(old.parent, old))
+    return options | {"extratags": tags, "subfiletype": old.subfiletype & 2 if 254 in old.tags else None}
+
+
+def _is_plain(tag: TiffTag) -> bool:
+    return tag.count > 0 and tag.dtype not in (DATATYPE.IFD, DATATYPE.IFD8)
+
+
+def _copy(tag: TiffTag, name: str) -> tuple[int, int, int, Any, bool]:
+    """A tag with the bytes that it has."""
+    file = tag.parent
+    file.filehandle.seek(tag.valueoffset)
+    value: Any = file.filehandle.read(tag.valuebytecount)
+    if tag.dtype in (DATATYPE.RATIONAL, DATATYPE.SRATIONAL):
+        value = np.frombuffer(value, file.byteorder + TIFF.DATA_FORMATS[tag.dtype][-1]).tolist()
+    elif tag.code == 270 and b"OME" in value:
+        value = _renamed(value, file.filehandle.name, name)
+    return tag.code, tag.dtype, tag.count, value, True
+
+
+def _renamed(xml: bytes, old: str, new: str) -> bytes:
+    """OME-XML names the file that holds each plane, and readers would go there for the old pixels."""
+    pattern = rb"(<(?:\w+:)?UUID\s[^>]*?FileName=)(\"[^\"]*\"|'[^']*')"
+    names = {found[1][1:-1] for found in re.findall(pattern, xml)}
+    own = names if len(names) == 1 else {quoteattr(old)[1:-1].encode(errors="replace")}
+    quoted = quoteattr(new).encode(errors="replace")
+    return re.sub(pattern, lambda found: found[1] + quoted if found[2][1:-1] in own else found[0], xml)
+
+
+def _written_directories(writer: TiffWriter, exif: Image.Exif) -> list[tuple[str, str, int, int, bool]]:
+    """Write the EXIF and GPS directories, which tifffile cannot, and return the tags that point to them."""
+    file, tags = writer.filehandle, []
+    order = b"II" if writer.tiff.byteorder == "<" else b"MM"
+    header = order + writer.tiff.version.to_bytes(2, "little" if order == b"II" else "big") + bytes(12)
+    for code, tag_name in EXIF_DIRECTORIES.items():
+        if code in exif:
+            written = TiffImagePlugin.ImageFileDirectory_v2(header[: 16 if writer.tiff.is_bigtiff else 8], group=code)
+            written.update(exif[code] if isinstance(exif[code], dict) else directory(exif, code))
+            file.write(bytes(file.seek(0, 2) % 2))
+            tags.append((tag_name, writer.tiff.offsetformat[-1], 1, file.tell(), True))
+            file.write(written.tobytes(file.tell()))
+    return tags

@@ -41,14 +41,15 @@ from sennit.solve.diagonal import diag_hessian
 from sennit.solve.hessians import hessian, hvp
 from sennit.solve.minimize import Minimum, minimize
 from sennit.training.batches import DataLoader
-from sennit.training.callbacks import Callback, Progress, throttle
+from sennit.training.callbacks import Callback, throttle
 from sennit.training.checkpoints import Checkpoint
 from sennit.training.curvature import Curvature
 from sennit.training.evaluation import Evaluation, evaluate
 from sennit.training.gradients import gradient, value_and_gradient
 from sennit.training.loop import train
+from sennit.training.optimizers import trainable_only
+from sennit.training.progress import Progress
 from sennit.training.stopping import EarlyStopping
-from sennit.training.trainables import trainable_only
 from sennit.training.trainer import NonFiniteError, Trainer
 
 former_paths.install()

@@ -67,7 +67,7 @@ def unbroken(matrix, tmp_path_factory):
 
 def saved_step(out):
     path = out / "checkpoint.safetensors"
-    return read_file(path).document["training"]["position"][0] if path.exists() else -1
+    return int(read_file(path).tensors["training:step:0:"]) if path.exists() else -1
 
 
 def wait_for_step(out, step, process):

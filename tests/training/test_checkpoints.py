@@ -246,3 +246,17 @@ def test_a_users_data_resumes_from_its_own_state_and_is_not_read_again(tmp_path)
         result = sn.train(lambda m, x: m.w * x[0], model, data, optax.sgd(0.0), steps=steps, callbacks=saving)
     np.testing.assert_allclose(result.losses, np.random.default_rng(0).normal(size=5), rtol=1e-6)
     assert data.given == 2
+
+
+def test_a_callback_that_could_not_be_restored_is_refused(tmp_path):
+    average = Average()
+    average.restore = None
+    with pytest.raises(TypeError, match=r"Average has state\(\) but no restore"):
+        count(1, average, sn.Checkpoint(tmp_path / "run"))
+
+
+def test_early_stopping_does_not_resume_with_another_aim(tmp_path):
+    saving = sn.Checkpoint(tmp_path / "run", resume=True)
+    count(2, saving, sn.EarlyStopping(every=1))
+    with pytest.raises(ValueError, match="looked for the min of loss, not the max of loss"):
+        count(3, saving, sn.EarlyStopping(every=1, mode="max"))

@@ -37,10 +37,12 @@ def test_shuffling_follows_the_seed_and_changes_with_the_epoch():
 
 @pytest.mark.parametrize("source", [loader, lambda: loader(drop_last=True), lambda: list(loader())])
 def test_train_equals_single_steps_in_fewer_calls(source, monkeypatch):
-    model, data, calls, run = tied_autoencoder(), source(), [], sn.Trainer._run
+    model, data, calls, run = tied_autoencoder(), source(), [], sn.Trainer.step_many
     trainer = sn.Trainer(reconstruction, model, optax.adam(0.01))
     losses = [trainer.step(x) for _ in range(4) for x in data]
-    monkeypatch.setattr(sn.Trainer, "_run", lambda self, stack, count: calls.append(count) or run(self, stack, count))
+    monkeypatch.setattr(
+        sn.Trainer, "step_many", lambda self, stack, count: calls.append(count) or run(self, stack, count)
+    )
     monkeypatch.setattr("sennit.training.loop._SECONDS_PER_CALL", 1e6)
     result = sn.train(reconstruction, model, source(), optax.adam(0.01), epochs=4)
     assert max(calls) >= 5

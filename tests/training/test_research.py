@@ -108,9 +108,9 @@ def test_a_misshapen_loss_is_named(loss, words):
 
 def test_a_loss_that_ignores_its_model_is_refused():
     model, x = sn.Dense(2, 1), jnp.ones((1, 2))
-    with pytest.raises(ValueError, match="does not depend on any trainable parameter"):
+    with pytest.raises(ValueError, match="no gradient with respect to any trainable parameter"):
         sn.train(lambda m, x: model(x).sum(), model, [x], optax.adam(0.1))
-    with pytest.raises(ValueError, match="does not depend on any trainable parameter"):
+    with pytest.raises(ValueError, match="no gradient with respect to any trainable parameter"):
         sn.train(lambda m, x: m.a(x).sum(), sn.Group(a=model, b=sn.clone(model)), [x], optax.adam(0.1), where="b")
     with pytest.raises(ValueError, match="no gradient"):
         sn.minimize(lambda m: model(x).sum(), model)
@@ -183,11 +183,16 @@ def test_mixed_precision_keeps_float32_weights_and_statistics(cast, device):
     np.testing.assert_allclose(mixed.losses, full.losses, rtol=0.05)
 
 
-def test_a_loss_with_no_derivative_runs_with_a_warning():
-    decay = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(1.0))
-    with pytest.warns(UserWarning, match="no gradient"):
-        result = sn.train(lambda m: jnp.float32(m["w"] > 0), {"w": jnp.ones(())}, [()], decay)
-    assert result.model["w"] == 0.5
+def test_a_loss_with_no_derivative_is_refused_unless_it_gathers_statistics():
+    with pytest.raises(ValueError, match="no gradient.*argmax, a comparison"):
+        sn.train(lambda m: jnp.float32(m["w"] > 0), {"w": jnp.ones(())}, [()], optax.sgd(1.0))
+
+    def loss(model, x):
+        return jnp.float32(model(x).argmax())
+
+    with pytest.raises(ValueError, match="no gradient"):
+        sn.train(loss, sn.Chain(sn.Dense(2, 2), sn.Dropout(0.5)), [ROWS], optax.sgd(1.0))
+    assert sn.train(loss, sn.BatchNorm(2), [ROWS], optax.sgd(1.0)).model.running_mean.all()
 
 
 def test_evaluate_finds_the_samples_in_a_dict():

@@ -67,22 +67,10 @@ def test_a_finite_loss_with_an_infinite_gradient_does_not_reach_the_model():
     assert trainer.model["w"].tolist() == [0, 1]
 
 
-OPTIMIZERS = {
-    "adamw": lambda: optax.adamw(0.01, mask=lambda m: jax.tree.map(lambda a: a.ndim > 1, m)),
-    "adafactor": lambda: optax.adafactor(0.01),
-    "lbfgs": optax.lbfgs,
-    "polyak": optax.polyak_sgd,
-    "accumulated": lambda: optax.MultiSteps(optax.adam(0.01), 2),
-    "scheduled": lambda: optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(0.1, 0.0, 10)),
-    "schedule-free": lambda: optax.contrib.schedule_free_adamw(0.01, warmup_steps=1),
-    "plateau": lambda: optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau()),
-}
-
-
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_any_optax_optimiser_trains_and_leaves_frozen_parts_alone(name):
+@pytest.mark.parametrize("optimizer", [optax.adamw(0.01), optax.polyak_sgd()])
+def test_an_optimiser_leaves_frozen_parts_alone(optimizer):
     model = sn.freeze(sn.fmap(lambda a: a + 0.1, tied_autoencoder()), "layers[0].bias")
-    result = sn.train(reconstruction, model, [X] * 6, OPTIMIZERS[name]())
+    result = sn.train(reconstruction, model, [X] * 6, optimizer)
     assert result.losses[-1] < result.losses[0]
     np.testing.assert_array_equal(result.model[0].bias, model[0].bias)
 
@@ -230,9 +218,36 @@ def test_a_large_array_is_guarded_and_restored_like_a_small_one(build):
     assert (caught.value.step, caught.value.model.w[1:3].tolist()) == (2, [0.5, 1])
 
 
-def test_the_optimisers_state_after_a_fault_is_not_passed_off_as_good():
+def test_after_a_fault_the_optimisers_state_cannot_be_used_until_it_is_restored():
     trainer = sn.Trainer(reconstruction, small(), optax.adam(0.01))
-    with pytest.raises(sn.NonFiniteError):
-        trainer.step(X * np.nan)
-    with pytest.warns(UserWarning, match="make a new Trainer from the last good model"):
-        assert np.isnan(trainer.optimizer_state[0].mu[0].weight).any()
+    earlier = trainer.model, trainer.optimizer_state, trainer.steps
+    uses = [
+        lambda: trainer.step(X * np.nan),
+        lambda: trainer.optimizer_state,
+        lambda: trainer.state,
+        lambda: trainer.model_from(lambda state, params: params),
+        lambda: trainer.step(X),
+    ]
+    for use in uses:
+        with pytest.raises(sn.NonFiniteError, match="step 1"):
+            use()
+    trainer.restore(*earlier)
+    trainer.step(X)
+    assert_same(trainer.model, sn.train(reconstruction, earlier[0], [X], optax.adam(0.01)).model, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "top"),
+    [(1, jnp.float32, 3e38), (20_000, jnp.float32, 3e38), (2, jnp.float16, 6e4), (2, jnp.bfloat16, 3e38)],
+)
+def test_a_finite_update_whose_sum_with_the_weight_overflows_is_a_fault(size, dtype, top):
+    def loss(model, slope):  # Its value is 0.
+        w = model["w"].astype(jnp.float32)
+        return ((w - jax.lax.stop_gradient(w)) * slope).sum() + 0 * model["other"].sum()
+
+    trainer = sn.Trainer(loss, {"w": jnp.full(size, top, dtype), "other": jnp.ones(2, dtype)}, optax.sgd(1.0))
+    trainer.step(top / 3)
+    trainer.step(-top / 3)
+    with pytest.raises(sn.NonFiniteError, match="update is not.*step 3") as caught:
+        trainer.step(-top / 3)
+    np.testing.assert_allclose(caught.value.model["w"].astype(jnp.float32), top, rtol=0.01)

@@ -11,7 +11,7 @@ from sennit.cli.messages import say, warn
 from sennit.files.models import save
 from sennit.files.writing import replacing, write_json
 from sennit.training.batches import in_blocks
-from sennit.training.callbacks import Progress
+from sennit.training.progress import Progress
 from sennit.unsup.fit.datasets import Dataset
 from sennit.unsup.fit.metrics import rows_at_once
 from sennit.unsup.fit.pipeline import Pipeline

@@ -17,9 +17,10 @@ from sennit.core.traversal import flatten, unflatten
 from sennit.devices import cluster
 from sennit.devices.placement import to
 from sennit.devices.processes import from_first
-from sennit.training.callbacks import AtStart, Callback, Progress, throttle
+from sennit.training.callbacks import AtStart, Callback, throttle
 from sennit.training.checkpoints import Checkpoint
 from sennit.training.loop import train as run_training
+from sennit.training.progress import Progress
 from sennit.unsup.fit import preprocessing
 from sennit.unsup.fit.datasets import Dataset, Sampler
 from sennit.unsup.fit.pipeline import Pipeline

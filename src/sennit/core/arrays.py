@@ -14,6 +14,9 @@ X64_SWITCH = 'call jax.config.update("jax_enable_x64", True) at start-up'
 AnyArray = jax.Array | np.ndarray
 SameArray = TypeVar("SameArray", bound=AnyArray)
 
+# NumPy's types that JAX never narrows.
+JAX_DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "u1", "u2", "u4", "f2", "f4", "c8"]))
+
 # XLA's CPU back end adopts memory with this alignment in place of copying it.
 _ALIGNMENT = 64
 
@@ -102,6 +105,28 @@ def snapshot(array: np.ndarray) -> np.ndarray:
     copy = host_buffer(array.shape, array.dtype)
     copy[...] = array
     return copy
+
+
+def narrowed(array: np.ndarray) -> np.ndarray:
+    """`array` in the dtype that JAX would give it. It may be rounded, but nothing wraps around or overflows."""
+    if array.dtype in JAX_DTYPES:
+        return array
+    if array.dtype.kind in "OSUMm":
+        held = "dates or times" if array.dtype.kind in "Mm" else "text, missing values or other objects"
+        raise TypeError(f"The data must hold numbers, but an array of dtype {array.dtype} holds {held}.")
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    if dtype == array.dtype:
+        return array
+    with np.errstate(over="ignore", under="ignore"):
+        result = array.astype(dtype)
+    is_integer = dtype.kind in "iu"
+    lost = result != array if is_integer else np.isinf(result)
+    if lost.any() and (is_integer or (lost := lost & np.isfinite(array)).any()):
+        raise ValueError(
+            f"The data holds the {array.dtype} value {array[lost].flat[0]}, which is beyond the range of {dtype}, the "
+            f"type that JAX would give it. {'Convert it to floats' if is_integer else 'Rescale it'}, or {X64_SWITCH}."
+        )
+    return result
 
 
 def as_jax_array(value: Any, path: str) -> jax.Array:

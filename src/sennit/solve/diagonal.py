@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from sennit.core.arrays import first_device, is_traced, widened
+from sennit.core.arrays import first_device, is_traced, narrowed, widened
 from sennit.core.gradient_trees import gradient_tree, substituted
 from sennit.core.paths import Where
 from sennit.core.traversal import Flat, flatten, unflatten
@@ -75,6 +76,7 @@ def diagonal_by_slot(
         raise ValueError("diag_hessian needs a batch whose arrays share a first axis, and at least one probe.")
     (count,) = lengths.pop()
     arrays = flat.device_arrays()
+    batch = jax.tree.map(lambda leaf: narrowed(leaf) if isinstance(leaf, np.ndarray) else leaf, batch)
     if not any(map(is_traced, jax.tree.leaves((arrays, batch)))):
         # One loop over samples runs on one device.
         arrays, batch = jax.device_put((arrays, batch), first_device(arrays[0]))

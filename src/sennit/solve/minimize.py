@@ -1,11 +1,12 @@
 """SciPy's minimisers on a model's flat vector."""
 
-import warnings
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sennit.core.paths import Where
@@ -15,12 +16,13 @@ from sennit.core.traversal import flatten
 from sennit.core.types import Model, PyTree
 from sennit.devices.staging import staged
 from sennit.solve.objective import Data, Objective
-from sennit.solve.restrictions import choose_method, with_jacobians
 from sennit.solve.verdict import MinimumCheck
 
 _WITHOUT_GRADIENT = {"nelder-mead", "powell", "cobyla", "cobyqa"}
 _WITH_PRODUCTS = {"newton-cg", "trust-ncg", "trust-krylov", "trust-constr"}
 _WITH_HESSIAN = {"dogleg", "trust-exact"}
+_WITH_CONSTRAINTS = ("SLSQP", "trust-constr", "COBYLA", "COBYQA")
+_WITH_BOUNDS = ("L-BFGS-B", "TNC", "Powell", "Nelder-Mead", *_WITH_CONSTRAINTS)
 _MOST_RESTARTS = 5
 _SMALL_CHANGE = 1e-2
 
@@ -65,6 +67,9 @@ def minimize(
     Returns:
         The model that was found, and the verdict on it.
 
+    Raises:
+        ValueError: The result breaks a constraint of `Module.after_step`, which SciPy cannot apply.
+
     Example:
         >>> result = sn.minimize(lambda m: jnp.sum((m["w"] - 3) ** 2), {"w": jnp.zeros(2)})
         >>> result.success, [round(w, 3) for w in result.model["w"].tolist()]
@@ -80,11 +85,11 @@ def minimize(
     objective = Objective(loss, model, args, where)
     if not objective.start.size:
         raise ValueError("The model has no trainable parameters to minimise over.")
-    method = choose_method(method, scipy)
+    method = _choose_method(method, scipy)
     name = method.lower()
     start: np.ndarray | None = np.asarray(objective.start, np.float64)
     if scipy.get("constraints"):
-        scipy["constraints"] = with_jacobians(scipy["constraints"], np.asarray(start))
+        scipy["constraints"] = _with_jacobians(scipy["constraints"], np.asarray(start))
 
     evaluate = _for_scipy(_value_and_gradient(objective, needs_gradient=name not in _WITHOUT_GRADIENT), objective)
     first_value, first_gradient = evaluate(start)
@@ -120,9 +125,46 @@ def minimize(
         if start is None:
             break
     fitted = objective.model(objective.like_start(result.x))
-    _warn_of_broken_constraints(fitted, where)
+    _refuse_broken_constraints(fitted, where)
     value, _ = evaluate(result.x)
     return Minimum(fitted, float(value), verdict.success, verdict.message, iterations, result)
+
+
+def _choose_method(method: str | None, options: dict[str, Any]) -> str:
+    """Most of SciPy's methods only warn of bounds or constraints, and go on without them."""
+    has_constraints = bool(options.get("constraints"))
+    if method is None:
+        return "SLSQP" if has_constraints else "L-BFGS-B"
+    if not isinstance(method, str):
+        raise TypeError(f"method must name one of SciPy's methods, such as 'L-BFGS-B', not {method!r}.")
+    has_bounds = options.get("bounds") is not None
+    needs = [("constraints", has_constraints, _WITH_CONSTRAINTS), ("bounds", has_bounds, _WITH_BOUNDS)]
+    for name, is_given, able in needs:
+        if is_given and method.lower() not in map(str.lower, able):
+            raise ValueError(f"The method {method} would ignore {name}. Choose one of {', '.join(able)}.")
+    return method
+
+
+def _with_jacobians(constraints: Any, start: np.ndarray) -> list[Any]:
+    """Give each constraint that computes in JAX its exact Jacobian. SciPy's differences are too small for float32."""
+    listed = constraints if isinstance(constraints, Iterable) and not isinstance(constraints, dict) else [constraints]
+    result = []
+    for constraint in map(copy.copy, listed):
+        fields = constraint if isinstance(constraint, dict) else vars(constraint)
+        function, arguments = fields.get("fun"), fields.get("args", ())
+        if function and not callable(fields.get("jac")) and isinstance(function(start, *arguments), jax.Array):
+            fields["fun"] = _in_float64(function)
+            fields["jac"] = _in_float64(jax.jacobian(function))
+        result.append(constraint)
+    return result
+
+
+def _in_float64(function: Callable[..., jax.Array]) -> Callable[..., np.ndarray]:
+    def call(vector: np.ndarray, *arguments: Any) -> np.ndarray:
+        with jax.default_matmul_precision("highest"):
+            return np.asarray(function(jnp.array(vector), *arguments), np.float64)
+
+    return call
 
 
 def _unit_of_loss(evaluate: Callable[..., Any], start: Any, first_value: float) -> float:
@@ -158,7 +200,7 @@ def _for_scipy(function: Callable[..., PyTree], objective: Objective) -> Callabl
     return call
 
 
-def _warn_of_broken_constraints(model: PyTree, where: Where) -> None:
+def _refuse_broken_constraints(model: PyTree, where: Where) -> None:
     flat = flatten(model)
     layout, arrays = flat.layout, flat.arrays
     if not constrained_modules(layout):
@@ -166,5 +208,7 @@ def _warn_of_broken_constraints(model: PyTree, where: Where) -> None:
     trained = set(layout.trainable(where))
     for index, array in staged(lambda arrays: constraint_writes(layout, arrays, trained))(arrays).items():
         if index in trained and not np.allclose(array, arrays[index], rtol=1e-2, atol=1e-5):
-            message = f"minimize cannot apply after_step, and has moved {layout.paths[index]} off its constraint."
-            warnings.warn(f"{message} Freeze it, or use sn.train.", stacklevel=3)
+            raise ValueError(
+                f"minimize cannot apply after_step, and has moved {layout.paths[index]} off its constraint. "
+                "Freeze it, leave it out with `where=`, or use sn.train."
+            )

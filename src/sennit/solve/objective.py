@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sennit.core.arrays import committed_device, widened
+from sennit.core.arrays import committed_device, narrowed, widened
 from sennit.core.flat import destructure
 from sennit.core.param import as_array
 from sennit.core.paths import Where
@@ -33,7 +33,8 @@ class Objective:
         self.start = widened(vector)
         self.epsilon = float(jnp.finfo(self._rebuild.dtype).eps)
         self._loss = loss
-        self._leaves, self._structure = jax.tree.flatten(args)
+        leaves, self._structure = jax.tree.flatten(args)
+        self._leaves = [narrowed(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
         self.data: Data = [as_array(x) if isinstance(x, jax.Array | np.ndarray) else None for x in self._leaves]
 
     def like_start(self, vector: ArrayInput) -> jax.Array:

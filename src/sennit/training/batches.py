@@ -1,6 +1,7 @@
 """`DataLoader`: batches of rows from arrays, in an order that depends only on the seed and the epoch."""
 
 import math
+import numbers
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sennit.core.arrays import AnyArray, is_on_cpu, refuse_mask, snapshot
+from sennit.core.arrays import AnyArray, is_on_cpu, narrowed, refuse_mask, snapshot
 from sennit.core.types import PyTree
 
 Batch = tuple[PyTree, ...]
@@ -26,9 +27,15 @@ def as_batch(item: PyTree) -> Batch:
 
 def as_input(leaf: Any) -> Any:
     """One array of a batch in a form that JAX takes, and that later changes to the original do not reach."""
-    if isinstance(leaf, jax.Array | np.generic) or not hasattr(leaf, "__array__"):
+    if isinstance(leaf, np.generic):
+        return narrowed(np.asarray(leaf))[()]
+    if isinstance(leaf, float):
+        narrowed(np.asarray(leaf))  # Only as a check: it keeps its weak type.
+    if isinstance(leaf, jax.Array) or not (hasattr(leaf, "__array__") or hasattr(leaf, "toarray")):
         return leaf
-    return snapshot(np.asanyarray(leaf))  # Such as a PyTorch tensor or a pandas table.
+    array = _in_numpy(leaf)  # Such as a PyTorch tensor, a pandas table or a SciPy matrix.
+    converted = narrowed(array)
+    return snapshot(array) if converted is array else converted
 
 
 class Gather:
@@ -43,23 +50,23 @@ class Gather:
         self.shape = (capacity or len(indices), *indices.shape[1:], *array.shape[1:])
 
     def read(self, part: tuple[slice, ...] | None = ()) -> AnyArray:
-        """The rows, or the `part` of them that one device needs, which is cut along the axis of samples."""
+        """The rows for a step, or the `part` of them that one device needs, which is cut along the axis of samples."""
         sample_axis = self._indices.ndim - 1
         samples = part[sample_axis] if part else slice(None)
         indices = self._indices[..., samples]
         room = self.shape[0] - len(self._indices)
         if isinstance(self._array, jax.Array):  # Every new shape of index would compile a new gather.
             return self._array[np.pad(indices, [(0, room)] + [(0, 0)] * (indices.ndim - 1))]
-        rows = self._array[indices.ravel()]
-        refuse_mask(rows)
-        rows = np.asarray(rows)
+        rows = _in_numpy(self._array[indices.ravel()])
         return padded(rows.reshape(*indices.shape, *rows.shape[1:]), room)
 
 
 def padded(stack: np.ndarray, room: int) -> np.ndarray:
+    """A stack of batches in JAX's dtype, with `room` unused ones at its end."""
+    stack = narrowed(stack)
     if not room:
         return stack
-    result = np.zeros((len(stack) + room, *stack.shape[1:]), jax.dtypes.canonicalize_dtype(stack.dtype))
+    result = np.zeros((len(stack) + room, *stack.shape[1:]), stack.dtype)
     result[: len(stack)] = stack
     return result
 
@@ -68,8 +75,8 @@ class DataLoader:
     """Batches from arrays that have a sample in each row. One array yields arrays, and several yield tuples.
 
     Args:
-        *arrays: Arrays `(samples, ...)`. Anything with a `shape` that takes an array of row numbers will do, such as
-            a memory map.
+        *arrays: Arrays `(samples, ...)`, data frames or sparse matrices, whose batches are dense. Anything with a
+            `shape` that takes an array of row numbers will do, such as a memory map.
         batch_size: Rows to a batch.
         shuffle: Draw a new order for every epoch.
         seed: Fixes those orders.
@@ -97,7 +104,9 @@ class DataLoader:
         self._yields_tuples = len(arrays) > 1 or is_one_tuple
         if is_one_tuple:
             arrays = arrays[0]
-        self._arrays, self._treedef = jax.tree.flatten(tuple(map(_indexable, arrays)))
+        arrays = tuple(np.asarray(array) if isinstance(array, list) else array for array in arrays)
+        leaves, self._treedef = jax.tree.flatten(arrays, lambda part: hasattr(part, "todense"))
+        self._arrays = list(map(_indexable, leaves))
         if not self._arrays or not all(getattr(array, "shape", ()) for array in self._arrays):
             raise TypeError("DataLoader takes arrays with a sample in each row. Pass batch_size= by name.")
         lengths = [array.shape[0] for array in self._arrays]
@@ -128,18 +137,52 @@ class DataLoader:
         epoch = self._next_epoch
         self._next_epoch += self._epochs_per_pass
         for index in range(len(self)):
-            batch = jax.tree.map(Gather.read, self._gather(self._indices(epoch, index, 1)))
+            rows = self.row_numbers(epoch, index, 1)
+            batch = self._treedef.unflatten([_rows_of(array, rows) for array in self._arrays])
             yield batch if self._yields_tuples else batch[0]
 
-    def _begin_epoch(self, epoch: int) -> None:
-        """A subclass may make several passes in one epoch, and those must not take the orders of later epochs."""
+    def order_settings(self) -> dict[str, Any]:
+        """What fixes the batches, and so must not change when a run resumes.
+
+        Returns:
+            The number of `rows`, the `batch size`, and the seed and window of any `shuffling`.
+        """
+        if not hasattr(self, "_arrays"):  # A subclass with its own `__iter__` need not call the constructor.
+            return {}
+        shuffling = [self._seed, self._window] if self._shuffle else None
+        return {"rows": self._rows, "batch size": self.batch_size, "shuffling": shuffling}
+
+    def begin_epoch(self, epoch: int) -> None:
+        """Give the next pass the order of an epoch. Further passes before the next call take no other epoch's order.
+
+        Args:
+            epoch: Counted from 0.
+        """
         self._next_epoch, self._epochs_per_pass = epoch, _MORE_THAN_ANY_EPOCH
 
-    def _gather(self, indices: np.ndarray, capacity: int | None = None) -> Batch:
-        return self._treedef.unflatten([Gather(array, indices, capacity) for array in self._arrays])
+    def gather_rows(self, rows: np.ndarray, capacity: int | None = None) -> Batch:
+        """A batch, or a stack of batches, that has not been read yet.
 
-    def _indices(self, epoch: int, first: int, count: int) -> np.ndarray:
-        """The row numbers of `count` batches of an epoch, end to end."""
+        Args:
+            rows: Row numbers, `(batch,)` or `(batches, batch)`.
+            capacity: The height to which a stack is padded.
+
+        Returns:
+            A `Gather` in the place of each array.
+        """
+        return self._treedef.unflatten([Gather(array, rows, capacity) for array in self._arrays])
+
+    def row_numbers(self, epoch: int, first: int, count: int) -> np.ndarray:
+        """Which rows some batches hold.
+
+        Args:
+            epoch: Counted from 0.
+            first: The first of the batches, counted from 0 in that epoch.
+            count: How many batches.
+
+        Returns:
+            Their row numbers, end to end.
+        """
         start, stop = first * self.batch_size, min((first + count) * self.batch_size, self._rows)
         if not self._shuffle:
             return np.arange(start, stop)
@@ -170,6 +213,33 @@ def in_blocks(function: Callable[[np.ndarray], PyTree], rows: np.ndarray, size: 
 
 
 def _indexable(data: Any) -> Any:
-    """On the CPU, NumPy gathers rows sooner than JAX does, and from the same memory."""
-    is_table = isinstance(data, list) or hasattr(data, "to_numpy")
-    return np.asarray(data) if is_table or (isinstance(data, jax.Array) and is_on_cpu(data)) else data
+    """`data` in a form whose rows are taken by position, and quickly."""
+    if hasattr(data, "tocsr"):
+        return data.tocsr()
+    # On the CPU, NumPy gathers rows sooner than JAX does, and from the same memory.
+    return _in_numpy(data) if hasattr(data, "to_numpy") or (isinstance(data, jax.Array) and is_on_cpu(data)) else data
+
+
+def _rows_of(array: Any, rows: np.ndarray) -> AnyArray:
+    """Rows for a loop that is not ours, in their own dtype. Its `jit` would wrap large integers without a word."""
+    if isinstance(array, jax.Array):
+        return array[rows]
+    batch = _in_numpy(array[rows])
+    if batch.dtype.kind in "iu":
+        narrowed(batch)
+    return batch
+
+
+def _in_numpy(data: Any) -> np.ndarray:
+    """`data` as a dense NumPy array, of a numeric dtype if it holds only numbers."""
+    refuse_mask(data)
+    if hasattr(data, "todense"):
+        data = data.todense()
+    elif hasattr(data, "iloc") and data.ndim == 2 and data.dtypes.nunique() > 1:
+        columns = [_in_numpy(column) for _, column in data.items()]  # Together, booleans and numbers become objects.
+        if all(column.dtype.kind in "biufc" for column in columns):
+            return np.column_stack(columns)
+    array = np.asarray(data)
+    if array.dtype == object and all(isinstance(item, numbers.Complex | np.bool_) for item in array.flat):
+        return np.array(array.tolist())
+    return array

@@ -8,8 +8,7 @@ import jax
 
 from sennit.core.packing import join_arrays, split_vector
 from sennit.core.types import PyTree
-from sennit.training.state import TrainState
-from sennit.training.trainables import Trainables
+from sennit.training.optimizers import Trainables
 
 Buffers = list[jax.Array]
 
@@ -25,11 +24,11 @@ class Packing:
         bundled: The slots of the arrays that share a buffer.
     """
 
-    def __init__(self, state: TrainState, trained: Trainables, *, may_bundle: bool) -> None:
+    def __init__(self, state: PyTree, trained: Trainables, *, may_bundle: bool) -> None:
         leaves, self._structure = jax.tree.flatten(state)
         self._shapes = [leaf.shape for leaf in leaves]
         self.specs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state)
-        self.bundled = _small_slots(state, trained) if may_bundle else []
+        self.bundled = _small_slots(state.arrays, trained) if may_bundle else []
         self._bundles = self._find_bundles(leaves, trained) if self.bundled else []
         self._loose = sorted(set(range(len(leaves))).difference(*self._bundles))
 
@@ -42,7 +41,7 @@ class Packing:
         leaves = jax.tree.leaves(state)
         return [leaves[place] for place in self._loose] + list(map(join_arrays, self.bundles(leaves)))
 
-    def unpack(self, buffers: Buffers) -> TrainState:
+    def unpack(self, buffers: Buffers) -> PyTree:
         leaves = dict(zip(self._loose, buffers))
         for bundle, buffer in zip(self._bundles, buffers[len(self._loose) :]):
             shapes = tuple(self._shapes[place] for place in bundle)
@@ -69,11 +68,11 @@ class Packing:
         return [arrays, *filter(fits, candidates)]
 
 
-def _small_slots(state: TrainState, trained: Trainables) -> list[int]:
+def _small_slots(arrays: list[jax.Array], trained: Trainables) -> list[int]:
     """Those of the commonest dtype, if there are several."""
     by_dtype = collections.defaultdict(list)
     for slot in trained.indices:
-        if state.arrays[slot].size <= SMALL:
-            by_dtype[state.arrays[slot].dtype].append(slot)
+        if arrays[slot].size <= SMALL:
+            by_dtype[arrays[slot].dtype].append(slot)
     slots = max(by_dtype.values(), key=len, default=[])
     return slots if len(slots) > 1 else []

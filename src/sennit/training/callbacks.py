@@ -6,15 +6,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from sennit.training.progress import Progress
-
-__all__ = ["AtStart", "Callback", "Interval", "Progress", "ProgressBar", "throttle"]
-
-Interval = int | Literal["epoch"] | None
+from sennit.training.progress import Interval, Progress
 
 
 class Callback:
@@ -27,6 +23,9 @@ class Callback:
         function: Gets the run's `Progress`. A subclass may leave it out and override `__call__`.
         every: A number of steps, `"epoch"`, or None for whenever `train` pauses, about ten times a second.
 
+    Attributes:
+        runs_last: Whether it runs after the callbacks that do not say so, as a `Checkpoint` does.
+
     Example:
         >>> seen = []
         >>> data = [jnp.ones((2, 3))] * 10
@@ -37,7 +36,7 @@ class Callback:
     """
 
     every: Interval = 1
-    _runs_last = False
+    runs_last = False
 
     def __init__(self, function: Callable[..., Any] | None = None, every: Interval = 1) -> None:
         is_count = isinstance(every, int | np.integer) and every >= 1
@@ -52,14 +51,32 @@ class Callback:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
-    def _start(self, progress: Progress[Any]) -> None:
-        """Forget any earlier run. This comes before the first step, and again if a checkpoint moves that step."""
+    def reset_for(self, progress: Progress[Any]) -> None:
+        """Forget any earlier run. This comes before the first step, and again before a checkpoint calls `restore`.
 
-    def _during(self, progress: Progress[Any]) -> AbstractContextManager[object]:
-        """What surrounds the whole run."""
+        Args:
+            progress: The run.
+        """
+
+    def during_run(self, progress: Progress[Any]) -> AbstractContextManager[object]:
+        """Override this to act before the first step and after the last.
+
+        Args:
+            progress: The run.
+
+        Returns:
+            A context manager that surrounds the run. Those of the callbacks are entered in the order given.
+        """
         return contextlib.nullcontext()
 
-    def _at_pause(self, progress: Progress[Any], stepped: bool, ended_epoch: bool) -> None:
+    def at_pause(self, progress: Progress[Any], stepped: bool, ended_epoch: bool) -> None:
+        """Call the callback if it is due. `train` does this after each call to the device.
+
+        Args:
+            progress: The run.
+            stepped: Whether a step was taken since the last pause.
+            ended_epoch: Whether an epoch has ended since then.
+        """
         if self.every == "epoch":
             is_due = ended_epoch
         else:
@@ -98,7 +115,7 @@ class _Throttled:
         return self.function(*args, **kwargs)
 
 
-def parts_of(callback: Callback) -> Iterator[object]:
+def parts_of(callback: object) -> Iterator[object]:
     """A callback, what it calls, and so on inwards. Of a bound method, its object."""
     part: object = callback
     while isinstance(part, Callback | _Throttled):
@@ -113,11 +130,11 @@ class AtStart(Callback):
     def __init__(self, function: Callable[[Progress[Any]], object]) -> None:
         super().__init__(function, every=None)
 
-    def _during(self, progress: Progress[Any]) -> AbstractContextManager[object]:
+    def during_run(self, progress: Progress[Any]) -> AbstractContextManager[object]:
         self(progress)
-        return super()._during(progress)
+        return super().during_run(progress)
 
-    def _at_pause(self, progress: Progress[Any], stepped: bool, ended_epoch: bool) -> None:
+    def at_pause(self, progress: Progress[Any], stepped: bool, ended_epoch: bool) -> None:
         pass
 
 
@@ -128,7 +145,7 @@ class ProgressBar(Callback):
         super().__init__(throttle(self._draw, 0.1), every=None)
 
     @contextlib.contextmanager
-    def _during(self, progress: Progress[Any]) -> Iterator[None]:
+    def during_run(self, progress: Progress[Any]) -> Iterator[None]:
         from rich import progress as bars
         from rich.console import Console
 

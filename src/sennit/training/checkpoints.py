@@ -1,10 +1,13 @@
 """`Checkpoint`: when a run is saved, and when it is restored."""
 
 import contextlib
+import signal
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -12,9 +15,9 @@ import numpy as np
 from sennit.devices.processes import from_all, from_first
 from sennit.files.container import write_file
 from sennit.files.writing import PathLike, remove_leftovers
-from sennit.training.callbacks import Callback, Interval, Progress
+from sennit.training.callbacks import Callback
+from sennit.training.progress import Interval, Progress
 from sennit.training.saved_runs import SavedRun, contents_of
-from sennit.training.signals import HeldSignals
 
 
 class Checkpoint(Callback):
@@ -32,7 +35,7 @@ class Checkpoint(Callback):
         settings: Anything JSON can hold that must be the same when the run resumes.
     """
 
-    _runs_last = True
+    runs_last = True
 
     def __init__(
         self,
@@ -50,11 +53,11 @@ class Checkpoint(Callback):
         self._settings = settings or {}
 
     @contextlib.contextmanager
-    def _during(self, progress: Progress[Any]) -> Iterator[None]:
+    def during_run(self, progress: Progress[Any]) -> Iterator[None]:
         exists = bool(from_first(np.array(self.path.exists())))
         if exists and not self._resume:
             raise FileExistsError(f"{self.path} exists. Pass resume=True to go on from it, or remove it.")
-        with HeldSignals() as self._signals:
+        with _HeldSignals() as self._signals:
             self._saved_step = self._restore(progress) if exists else None
             if jax.process_index() == 0:
                 remove_leftovers(self.path)
@@ -63,15 +66,15 @@ class Checkpoint(Callback):
             self._save(progress)
         self._signals.release(self._signals.received)
 
-    def _at_pause(self, progress: Progress[Any], stepped: bool, ended_epoch: bool) -> None:
+    def at_pause(self, progress: Progress[Any], stepped: bool, ended_epoch: bool) -> None:
         news = np.array([self._signals.received, time.monotonic() - self._saved_at >= self._seconds])
         # Saving is collective, so all processes must decide alike.
-        signal, is_due = from_all(news).max(axis=0)
-        if signal or is_due:
+        received, is_due = from_all(news).max(axis=0)
+        if received or is_due:
             self._save(progress)
         elif self.every is not None:
-            super()._at_pause(progress, stepped, ended_epoch)
-        self._signals.release(int(signal))
+            super().at_pause(progress, stepped, ended_epoch)
+        self._signals.release(int(received))
 
     def _save(self, progress: Progress[Any]) -> None:
         if self._saved_step != progress.step:
@@ -88,3 +91,39 @@ class Checkpoint(Callback):
         if saved.step >= progress.step:
             saved.restore(progress)
         return saved.step
+
+
+class _HeldSignals:
+    """While entered, it notes a signal in place of acting on it. A second Ctrl-C does not wait.
+
+    Attributes:
+        received: The number of the signal that is held, or 0.
+    """
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def release(self, number: int) -> None:
+        """End the program for a signal, after any handler that it had for it. 0 does nothing."""
+        if not number:
+            return
+        if callable(handler := self._handlers.get(number)):
+            handler(number, None)
+        if number == signal.SIGINT:
+            raise KeyboardInterrupt
+        raise SystemExit(128 + number)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        if self.received == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.received = number

@@ -10,9 +10,7 @@ import optax
 
 from sennit.core.traversal import flatten
 from sennit.core.types import PyTree
-from sennit.solve.diagonal import Residuals, diag_hessian, diagonal_by_slot
-
-__all__ = ["Curvature", "diag_hessian"]
+from sennit.solve.diagonal import Residuals, diagonal_by_slot
 
 
 class _Rates(NamedTuple):
@@ -45,12 +43,29 @@ class Curvature:
         if self.every < 1 or self.anneal < 0 or not 0 < self.clip[0] <= self.clip[1]:
             raise ValueError(f"Curvature needs every ≥ 1, anneal ≥ 0 and 0 < clip[0] ≤ clip[1], got {self}.")
 
-    def _estimate(self, model: PyTree, batch: Sequence[PyTree], indices: list[int], key: jax.Array) -> list[jax.Array]:
+    def estimate(self, model: PyTree, batch: Sequence[PyTree], indices: list[int], key: jax.Array) -> list[jax.Array]:
+        """The diagonal, before clipping.
+
+        Args:
+            model: The model being trained.
+            batch: The step's batch, which is used unless there are `samples`.
+            indices: The slots of the trained arrays.
+            key: For the random probes.
+
+        Returns:
+            An array for each slot.
+        """
         if self.samples is not None:
             batch = self.samples if isinstance(self.samples, tuple) else (self.samples,)
         return diagonal_by_slot(flatten(model), indices, batch, self.residuals, exact=None, probes=1, key=key)
 
-    def _rates(self) -> optax.GradientTransformationExtraArgs:
+    def transformation(self) -> optax.GradientTransformationExtraArgs:
+        """The rule, to follow an optimiser.
+
+        Returns:
+            An Optax transformation whose update takes `diagonal_fn`, a function from a key to the diagonal.
+        """
+
         def init(params: PyTree) -> _Rates:
             return _Rates(jnp.zeros((), jnp.int32), jax.tree.map(lambda leaf: jnp.ones_like(leaf.real), params))
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from sennit.core.arrays import committed_device, is_on_cpu, widened
+from sennit.core.arrays import JAX_DTYPES, committed_device, is_on_cpu, widened
 from sennit.core.types import PyTree
 from sennit.cpu.ffi import unwritten
 from sennit.devices.meshes import DeviceRow, copied
@@ -18,8 +18,8 @@ from sennit.devices.scheduling import destination
 from sennit.devices.staging import equations, staged
 from sennit.training.batches import Batch, Gather, as_input
 from sennit.training.buffers import Buffers, Packing
-from sennit.training.state import StepOutput, TrainState
-from sennit.training.step import Step
+from sennit.training.loss import StepOutput
+from sennit.training.step import Step, TrainState
 from sennit.training.workspace import workspace_for
 
 Part = TypeVar("Part")
@@ -61,7 +61,7 @@ class Engine:
 
     def place(self, batch: Batch, *, stacked: bool = False) -> Batch:
         """A batch, or a stack of batches, ready for the step."""
-        if self._home is None and self._ready_types.issuperset(map(type, batch)):
+        if self._home is None and all(map(self._is_ready, batch)):
             return batch
         return jax.tree.map(self._place_leaf, batch)
 
@@ -120,10 +120,13 @@ class Engine:
 
         return step
 
+    def _is_ready(self, leaf: Any) -> bool:
+        return type(leaf) in self._ready_types and (type(leaf) is not np.ndarray or leaf.dtype in JAX_DTYPES)
+
     def _place_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, Gather):
             leaf = leaf.read()
-        elif type(leaf) not in self._ready_types:
+        elif not self._is_ready(leaf):
             leaf = as_input(leaf)
         is_elsewhere = self._home is not None and committed_device(leaf) not in (None, self._home)
         return jax.device_put(leaf, self._home) if is_elsewhere else leaf
@@ -226,8 +229,8 @@ class MeshEngine(Engine):
 
         arrays = [self.row.spread(array, self.row.for_parameter(array.shape)) for array in arrays]
         specs = jax.eval_shape(start_without_model, arrays)
-        optimizer = jax.tree.map(lambda spec: self.row.for_parameter(spec.shape), specs.optimizer)
-        shardings = jax.tree.map(lambda _: self.row.replicated, specs)._replace(optimizer=optimizer)
+        shardings = jax.tree.map(lambda spec: self.row.for_parameter(spec.shape), specs)
+        shardings = shardings._replace(key=None if specs.key is None else self.row.replicated)
         rest = jax.jit(start_without_model, out_shardings=shardings)(arrays)
         return copied(rest, shardings)._replace(arrays=arrays)
 

@@ -11,10 +11,10 @@ from sennit.core.layout import Layout
 from sennit.core.stateful import in_mode, private_copy
 from sennit.core.traversal import flatten
 from sennit.core.types import PyTree
+from sennit.devices.processes import from_all
 from sennit.devices.staging import staged
 from sennit.training.batches import Batch, as_batch, as_input
-from sennit.training.loss import CheckedLoss, Loss, typed_key
-from sennit.training.state import StepOutput
+from sennit.training.loss import CheckedLoss, Loss, StepOutput, typed_key
 
 
 class Evaluation(NamedTuple):
@@ -97,6 +97,13 @@ class Evaluator:
             return sum(weighted) / sum(sizes)
 
         return Evaluation(*jax.tree.map(mean, *outputs)), sum(sizes)
+
+
+def mean_over_processes(own: Evaluation, count: int) -> Evaluation:
+    """Each process may hold other samples, and all must agree on when to stop."""
+    table = from_all(np.array([count, own.loss, *own.metrics.values()], np.float32))
+    loss, *metrics = np.average(table[:, 1:], axis=0, weights=table[:, 0]).tolist()
+    return Evaluation(loss, dict(zip(own.metrics, metrics)))
 
 
 def _lengths(batch: Batch) -> list[int]:

@@ -35,17 +35,17 @@ class Feed:
         self.epoch = 0
         self.index = 0
 
-    def state(self) -> dict[str, Any]:
-        """The position, and the data's own state if it offers one."""
+    def data_state(self) -> list[PyTree] | None:
+        """The data's own state, in a list since it may be None; or None if the data offers none."""
         data: Any = self._data
-        return {"epoch": self.epoch, "index": self.index, "data": [data.state()] if is_resumable(data) else None}
+        return [data.state()] if is_resumable(data) else None
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.epoch, self.index = state["epoch"], state["index"]
+    def restore(self, epoch: int, index: int, data_state: list[PyTree] | None) -> None:
+        self.epoch, self.index = epoch, index
         data: Any = self._data
-        self._keeps_its_own_place = state["data"] is not None and is_resumable(data)
-        if self._keeps_its_own_place:
-            data.restore(*state["data"])
+        if data_state is not None and is_resumable(data):
+            self._keeps_its_own_place = True
+            data.restore(*data_state)
 
     def peek(self) -> Batch | None:
         """A batch like those that `stack` gives, or None if it gives none."""
@@ -71,16 +71,12 @@ class Feed:
 
     def identity(self) -> dict[str, Any]:
         """What must be the same for a saved position to mean the same."""
-        identity: dict[str, Any] = {"batches per epoch": self.length}
-        # A subclass need not have called the base's constructor.
-        if isinstance(loader := self._data, DataLoader) and hasattr(loader, "_shuffle"):
-            order = [loader._seed, loader._window] if loader._shuffle else None
-            return {"rows": loader._rows, "batch size": loader.batch_size, "shuffling": order, **identity}
-        return identity
+        order = self._data.order_settings() if isinstance(self._data, DataLoader) else {}
+        return {**order, "batches per epoch": self.length}
 
     def _from_position(self) -> Iterator[PyTree]:
         if isinstance(self._data, DataLoader):  # A subclass, which may have its own `__iter__`.
-            self._data._begin_epoch(self.epoch)
+            self._data.begin_epoch(self.epoch)
         batches = iter(self._data)
         if self._keeps_its_own_place:
             return batches
@@ -145,10 +141,11 @@ class _LoaderFeed(_IndexedFeed):
         super().__init__(loader)
         self._loader = loader
         self.length = len(loader)
-        self._first = loader._gather(loader._indices(0, 0, 1))
-        self._size = min(loader.batch_size, loader._rows)
+        self._first = loader.gather_rows(loader.row_numbers(0, 0, 1))
+        rows = loader.order_settings()["rows"]
+        self._size = min(loader.batch_size, rows)
         # A short last batch does not fit in a stack.
-        self._full = loader._rows // self._size
+        self._full = rows // self._size
         self._room = self._capacity(self._first)
         if self._full < self.length:
             self._room = min(self._room, self._full)
@@ -160,18 +157,18 @@ class _LoaderFeed(_IndexedFeed):
         parts, room = [], min(limit, self._room)
         while room and self.index < self._full:
             count = min(room, self._full - self.index)
-            parts.append(self._loader._indices(self.epoch, self.index, count))
+            parts.append(self._loader.row_numbers(self.epoch, self.index, count))
             self._advance(count)
             room -= count
         if not parts:
             return None
         indices = np.concatenate(parts).reshape(-1, self._size)
-        return self._loader._gather(indices, self._room), len(indices)
+        return self._loader.gather_rows(indices, self._room), len(indices)
 
     def next(self) -> Batch:
-        indices = self._loader._indices(self.epoch, self.index, 1)
+        indices = self._loader.row_numbers(self.epoch, self.index, 1)
         self._advance(1)
-        return self._loader._gather(indices)
+        return self._loader.gather_rows(indices)
 
 
 def feed_for(data: Iterable[PyTree]) -> Feed:
@@ -186,7 +183,7 @@ def _is_stackable(leaf: object) -> bool:
     """A Python scalar would lose its weak type in a stack, and an array on a GPU would cross the bus twice."""
     if isinstance(leaf, jax.Array):
         return isinstance(leaf.dtype, np.dtype) and leaf.is_fully_addressable and is_on_cpu(leaf)
-    return isinstance(leaf, np.ndarray) and not isinstance(leaf, np.ma.MaskedArray)
+    return isinstance(leaf, np.ndarray) and leaf.dtype != object and not isinstance(leaf, np.ma.MaskedArray)
 
 
 def _form(batch: Batch) -> tuple[tuple[Any, list[Any]], list[Any]]:

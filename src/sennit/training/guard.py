@@ -14,27 +14,41 @@ class Change(NamedTuple):
     """What a step does to one trained array.
 
     Attributes:
-        step: What the optimiser adds.
+        total: The `sum_to_check` of the array and its update.
         rewritten: What `after_step` and the loss's own writes make of the sum; None if they leave it alone.
     """
 
-    step: jax.Array
+    total: jax.Array
     rewritten: jax.Array | None
 
 
+def sum_to_check(value: jax.Array, update: jax.Array) -> jax.Array:
+    """`value + update`, but `update` alone where the value is infinite on purpose, as a mask is.
+
+    So one array shows both an update that is not finite and a sum that overflows. The new value is made from it too,
+    which spares XLA a pass over memory.
+    """
+    return jnp.where(jnp.isfinite(value), value, 0) + update
+
+
+def unless_infinite(value: jax.Array, total: jax.Array) -> jax.Array:
+    """The new value, from its `sum_to_check`."""
+    return jnp.where(jnp.isfinite(value), total, value)
+
+
 def is_sound(changes: Mapping[int, Change], bundled: Sequence[int]) -> jax.Array:
-    """Whether no change brings in NaN or infinity. A parameter may be infinite on purpose, as a mask is.
+    """Whether no change brings in NaN or infinity.
 
     Args:
         changes: By slot.
         bundled: The slots whose arrays lie end to end in one buffer, so that one pass checks them all.
     """
     small, large = {}, []
-    for slot, (step, rewritten) in changes.items():
-        if step.size > SMALL:
-            large += [step] if rewritten is None else [step, rewritten]
+    for slot, (total, rewritten) in changes.items():
+        if total.size > SMALL:
+            large += [total] if rewritten is None else [total, rewritten]
         else:
-            small[slot] = step if rewritten is None else rewritten + 0 * step
+            small[slot] = total if rewritten is None else rewritten + 0 * total
     if bundled:
         large.append(join_arrays([small.pop(slot) for slot in bundled]))
     return jnp.stack([are_all_finite(list(small.values())), *map(_is_finite, large)]).all()

@@ -11,11 +11,11 @@ import jax
 import optax
 
 from sennit.core.types import Model, PyTree
-from sennit.training.callbacks import Callback, Interval, Progress, ProgressBar
+from sennit.training.callbacks import Callback, ProgressBar
 from sennit.training.feeds import feed_for
-from sennit.training.loss import Loss
+from sennit.training.loss import Loss, StepOutput
+from sennit.training.progress import Interval, Progress, Validation
 from sennit.training.trainer import Trainer
-from sennit.training.validation import Validation
 
 # How long one call to the device should last, so that callbacks and Ctrl-C get their turn.
 _SECONDS_PER_CALL = 0.1
@@ -68,29 +68,32 @@ def train(
     if feed.length:
         last_step = min(last_step, last_epoch * feed.length)
     total = None if last_step == math.inf else int(last_step)
-    progress = Progress(Trainer(loss, model, optimizer, **options), feed, total)
 
     given = [callbacks] if callable(callbacks) else callbacks
     hooks = [callback if isinstance(callback, Callback) else Callback(callback) for callback in given]
     if validation is not None:
-        progress._validation = Validation(progress.trainer, validation, validate_every)
-        hooks.insert(0, progress._validation)
-    elif validate_every != "epoch":
-        raise ValueError("validate_every needs validation= data.")
+        hooks.insert(0, Callback(_validate, validate_every))
     if progress_bar is None:
         progress_bar = sys.stderr.isatty()
     if progress_bar:
         hooks.append(ProgressBar())
-    progress._callbacks = hooks
+    trainer = Trainer(loss, model, optimizer, **options)
+    progress = Progress(trainer, feed, total, Validation(validation, validate_every), hooks)
 
     for hook in hooks:
-        hook._start(progress)
+        hook.reset_for(progress)
     with contextlib.ExitStack() as stack:
         for hook in hooks:
-            stack.enter_context(hook._during(progress))
+            stack.enter_context(hook.during_run(progress))
         # A checkpoint saves what every other callback has made of the step.
-        _run(progress, sorted(hooks, key=lambda hook: hook._runs_last), last_epoch, last_step)
+        _run(progress, sorted(hooks, key=lambda hook: hook.runs_last), last_epoch, last_step)
+    if validation is not None:
+        _validate(progress)
     return progress
+
+
+def _validate(progress: Progress[Any]) -> None:
+    progress.validation.measure(progress.trainer)
 
 
 def _last_epoch(data: Iterable[PyTree], epochs: int | None, steps: int | None) -> float:
@@ -106,10 +109,10 @@ def _last_epoch(data: Iterable[PyTree], epochs: int | None, steps: int | None) -
 
 
 def _run(progress: Progress[Any], hooks: list[Callback], last_epoch: float, last_step: float) -> None:
-    trainer, feed = progress.trainer, progress._feed
+    trainer, feed = progress.trainer, progress.feed
     intervals = _intervals(hooks, feed.length)
     sample = None if 1 in intervals else feed.peek()
-    loops = sample is not None and trainer._can_loop(sample)
+    loops = sample is not None and trainer.can_step_many(sample)
     is_alone = jax.process_count() == 1
     pace = 1 if is_alone else _STEPS_PER_SHARED_CALL
     while not progress.stopped and progress.step < last_step and feed.epoch < last_epoch:
@@ -118,17 +121,16 @@ def _run(progress: Progress[Any], hooks: list[Callback], last_epoch: float, last
         limit = int(min(pace, last_step - step, *until_a_callback))
         if loops and (stacked := feed.stack(limit)):
             stack, count = stacked
-            progress._record(trainer._run(stack, count))
+            progress.history.add(trainer.step_many(stack, count))
+            progress.step += count
             if is_alone:
                 pace = math.ceil(_SECONDS_PER_CALL * count / (time.perf_counter() - started))
         elif (batch := feed.next()) is not None:
-            trainer.step(*batch)
-            assert trainer._latest is not None
-            progress._record(trainer._latest)
+            progress.history.add(StepOutput(trainer.step(*batch), trainer.metrics))
+            progress.step += 1
         for hook in hooks:
-            hook._at_pause(progress, stepped=progress.step > step, ended_epoch=feed.epoch > epoch)
-    trainer._settle()
-    trainer._engine.release_workspace()
+            hook.at_pause(progress, stepped=progress.step > step, ended_epoch=feed.epoch > epoch)
+    trainer.finish()
 
 
 def _intervals(hooks: list[Callback], steps_per_epoch: int | None) -> list[int]:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,23 @@ import jax.numpy as jnp
 from sennit.core.arrays import is_array, is_key, widened
 from sennit.core.param import value_of
 from sennit.core.types import PyTree
-from sennit.training.state import StepOutput
 
 Loss = Callable[..., Any]
 """`loss(model, *batch)`, which returns a scalar or `(scalar, metrics)`, and may take a keyword-only `key` or `step`."""
 
 _ON_REQUEST = ("key", "step")
+
+
+class StepOutput(NamedTuple):
+    """What a step reports. For several steps, each array has an entry for each.
+
+    Attributes:
+        loss: The loss before the step; NaN once there is a fault.
+        metrics: The scalars that the loss returned beside it.
+    """
+
+    loss: jax.Array
+    metrics: dict[str, jax.Array]
 
 
 class CheckedLoss:

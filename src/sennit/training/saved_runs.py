@@ -1,8 +1,6 @@
 """What a checkpoint holds: a model file, with all that `train` needs to go on under the key "training"."""
 
 import json
-import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,30 +13,28 @@ from sennit.core.types import PyTree
 from sennit.devices.processes import from_first, text_from_first
 from sennit.files.container import Contents, FormatError, interpreting, read_file
 from sennit.files.encoding import decode, decode_array, encode, encode_array
+from sennit.files.migrate_checkpoints import migrate_checkpoint
 from sennit.files.models import model_from
-from sennit.training.callbacks import parts_of
-from sennit.training.progress import History, Progress
+from sennit.training.callbacks import Callback, parts_of
+from sennit.training.progress import Progress
 from sennit.training.saved_states import Resumable, StateReader, StateWriter, resumables_by_kind
-from sennit.training.state import StepOutput
 
 Tensors = dict[str, np.ndarray]
 
 
 def contents_of(progress: Progress[Any], settings: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
     """The tensors and the document of a checkpoint. Every process must call this, since it gathers the model."""
-    trainer = progress.trainer
-    tensors, document = encode(flatten(trainer.model))
-    optimizer = _named_leaves(trainer.optimizer_state)
+    tensors, document = encode(flatten(progress.trainer.model))
     writer = StateWriter(tensors)
-    feed = progress._feed.state()
     document["training"] = {
-        "position": [int(progress.step), feed["epoch"], feed["index"], *stream_position()],
+        "state": {name: _encode_field(name, tree, tensors) for name, tree in progress.trainer.state.items()},
+        "epoch": progress.feed.epoch,
+        "batch": progress.feed.index,
+        "random_stream": stream_position(),
         "settings": _all_settings(progress, settings),
-        "losses": encode_array(progress.losses, "training:losses", tensors),
-        "optimizer": {name: encode_array(leaf, name, tensors) for name, leaf in optimizer.items()},
-        "metrics": writer.write(progress.metrics, "The loss"),
-        "key": writer.write(trainer.key, "Trainer"),
-        "data": writer.write(feed["data"], "The data"),
+        "history": writer.write(progress.history.state(), "The loss"),
+        "validation": writer.write(progress.validation.state(), "The loss"),
+        "data": writer.write(progress.feed.data_state(), "The data"),
         "callbacks": {
             kind: [writer.write(callback.state(), kind) for callback in callbacks]
             for kind, callbacks in _resumable_callbacks(progress).items()
@@ -57,20 +53,25 @@ class SavedRun:
         if document is None or "training" not in document:
             raise FormatError(f"{path} holds a model but no training state, so there is nothing to resume.")
         with interpreting(path):
+            if "position" in document["training"]:
+                tensors, document = self._contents = Contents(*migrate_checkpoint(tensors, document))
             training = document["training"]
-            self.step, self._epoch, self._index, *self._stream = map(int, training["position"])
+            fields = training["state"].items()
+            self._state = {name: [decode_array(entry, tensors) for entry in entries] for name, entries in fields}
+            self._paths = {name: [entry["path"] for entry in entries] for name, entries in fields}
+            (self.step,) = map(int, self._state["step"])
+            self._position = int(training["epoch"]), int(training["batch"])
+            self._stream = list(map(int, training["random_stream"]))
             self._settings = dict(training["settings"])
-            self._optimizer = {name: decode_array(entry, tensors) for name, entry in training["optimizer"].items()}
-            self._losses = decode_array(training["losses"], tensors)
+            self._entries = {name: training[name] for name in ("history", "validation", "data")}
+            self._callbacks = dict(training["callbacks"])
             self._views = _views(decode(tensors, document))
-            self._entries = {name: training.get(name) for name in ("metrics", "key", "data")}
-            self._callbacks = {**_former_early_stopping(training, tensors), **training.get("callbacks", {})}
 
     def require_match(self, progress: Progress[Any], settings: dict[str, Any]) -> None:
         """Refuse a run for which the file would mean something else."""
         saved, current = dict(self._settings), _all_settings(progress, settings)
         for kind, callbacks in _resumable_callbacks(progress).items():
-            if self._callbacks.get(kind):
+            if kind in self._callbacks:
                 name = f"the number of {kind} callbacks"
                 saved[name], current[name] = len(self._callbacks[kind]), len(callbacks)
         for name in current | saved:
@@ -78,24 +79,26 @@ class SavedRun:
             if was != now:
                 raise ValueError(f"Cannot resume from {self._path}: {name} was {was}, not {now}.")
         self._model = model_from(self._path, self._contents, progress.model)
-        is_same_optimizer = list(self._optimizer) == list(_named_leaves(progress.trainer._engine.specs.optimizer))
+        shapes = progress.trainer.state_shapes
+        is_same_state = all(self._paths[name] == _paths(shapes[name]) for name in self._paths.keys() & shapes.keys())
         # The optimiser's state lies as the arrays are stored, which a tie made from its other end would transpose.
-        if not is_same_optimizer or _views(flatten(self._model)) != self._views:
+        if not is_same_state or _views(flatten(self._model)) != self._views:
             raise ValueError(f"Cannot resume from {self._path}: it was written with another optimiser or model.")
 
     def restore(self, progress: Progress[Any]) -> None:
         """Put the run where it was. `require_match` comes first."""
-        reader = StateReader(self._contents[0], self._model)
-        key = reader.read(self._entries["key"], None, "Trainer")
-        progress.trainer.restore(self._model, list(self._optimizer.values()), self.step, key)
+        trainer, feed = progress.trainer, progress.feed
+        in_use = trainer.state_shapes
+        trainer.restore_state(self._model, {name: tree for name, tree in self._state.items() if name in in_use})
         progress.step, progress.stopped = self.step, False
-        progress._history = History()
-        progress._history.add(StepOutput(self._losses, reader.read(self._entries["metrics"], None, "The loss") or {}))  # type: ignore[arg-type]
-        data = reader.read(self._entries["data"], progress._feed.state()["data"], "The data")
-        progress._feed.restore({"epoch": self._epoch, "index": self._index, "data": data})
+        reader = StateReader(self._contents.tensors, self._model)
+        progress.history.restore(reader.read(self._entries["history"], None, "The loss"))
+        progress.validation.restore(reader.read(self._entries["validation"], None, "The loss"))
+        feed.restore(*self._position, reader.read(self._entries["data"], feed.data_state(), "The data"))
         resume_stream(*self._stream)
-        for callback in progress._callbacks:
-            callback._start(progress)
+        for callback in progress.callbacks:
+            if isinstance(callback, Callback):
+                callback.reset_for(progress)
         for kind, resumables in _resumable_callbacks(progress).items():
             for resumable, entry in zip(resumables, self._callbacks.get(kind, [])):
                 resumable.restore(reader.read(entry, resumable.state(), kind))
@@ -113,32 +116,23 @@ def _read_for_all(path: Path) -> Contents:
 
 
 def _resumable_callbacks(progress: Progress[Any]) -> dict[str, list[Resumable]]:
-    return resumables_by_kind(part for callback in progress._callbacks for part in parts_of(callback))
+    return resumables_by_kind(part for callback in progress.callbacks for part in parts_of(callback))
 
 
 def _all_settings(progress: Progress[Any], settings: dict[str, Any]) -> dict[str, Any]:
-    return json.loads(json.dumps({**settings, **progress._feed.identity()}))
+    return json.loads(json.dumps({**settings, **progress.feed.identity()}))
 
 
 def _views(flat: Flat) -> dict[str, Any]:
     return {path: view for index, path in enumerate(flat.layout.paths) if (view := flat.layout.view(index))}
 
 
-def _named_leaves(state: PyTree) -> dict[str, Any]:
-    return {
-        f"training:{number}:{jax.tree_util.keystr(path, simple=True, separator='.')}": leaf
-        for number, (path, leaf) in enumerate(jax.tree.leaves_with_path(state))
-    }
+def _paths(tree: PyTree) -> list[str]:
+    return [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(tree)]
 
 
-def _former_early_stopping(training: dict[str, Any], tensors: Tensors) -> dict[str, list[Any]]:
-    """The first release stored each `EarlyStopping` as its three numbers in one array, then its model's arrays."""
-
-    def entries() -> Iterator[Any]:
-        for numbers, *arrays in training.get("early_stopping", []):
-            best, waited, checked = decode_array(numbers, tensors).tolist()
-            model = [{"array": array} for array in arrays if best < math.inf]
-            fields = {"best": {"float": repr(best)}, "waited": int(waited), "checked": int(checked)}
-            yield {"dict": [*fields.items(), ("arrays", {"list": model})]}
-
-    return {"EarlyStopping": list(entries())}
+def _encode_field(name: str, tree: PyTree, tensors: Tensors) -> list[dict[str, Any]]:
+    return [
+        {"path": path, **encode_array(leaf, f"training:{name}:{number}:{path}", tensors)}
+        for number, (path, leaf) in enumerate(zip(_paths(tree), jax.tree.leaves(tree)))
+    ]

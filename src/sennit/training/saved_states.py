@@ -1,6 +1,5 @@
 """The states of callbacks and data, as a checkpoint stores them: arrays as tensors, and the rest as JSON."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -36,8 +35,10 @@ def resumables_by_kind(candidates: Iterable[Any]) -> dict[str, list[Resumable]]:
             definers = [base for base in type(candidate).__mro__ if "state" in vars(base)]
             kinds[[*definers, type(candidate)][0].__name__].append(candidate)
         elif callable(getattr(candidate, "state", None)):
-            name = type(candidate).__name__
-            warnings.warn(f"{name} has state() but no restore(state), so checkpoints leave it out.", stacklevel=2)
+            raise TypeError(
+                f"{type(candidate).__name__} has state() but no restore(state), so it could not resume. Give it that "
+                "method; or, to leave it out of checkpoints, call it from a plain function."
+            )
     return dict(kinds)
 
 
@@ -82,7 +83,7 @@ class StateReader:
         """`template` is the state of the same object before it is restored."""
         match entry:
             case {"array": array}:
-                return self._array(array, entry.get("scalar", False), template)
+                return self._array(array, entry["scalar"], template)
             case {"float": text}:
                 return float(text)
             case {"list": items} | {"tuple": items}:

@@ -1,9 +1,9 @@
-"""One training step, as a pure function from a `TrainState` and a batch to the next state."""
+"""`TrainState`, and the pure function from one state and a batch to the next."""
 
+import enum
 import functools
-import operator
-import warnings
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from sennit.core.arrays import widened
 from sennit.core.gradient_trees import substituted
 from sennit.core.layout import Layout
 from sennit.core.paths import Where
-from sennit.core.random import next_key
+from sennit.core.random import branched, next_key
 from sennit.core.stateful import Writes, constraint_writes, in_mode, run_for_a_step
 from sennit.core.tracing import is_differentiated
 from sennit.core.traversal import Flat, flatten, unflatten
@@ -21,13 +21,41 @@ from sennit.core.types import PyTree
 from sennit.training.buffers import Packing
 from sennit.training.bundling import run_bundled
 from sennit.training.curvature import Curvature
-from sennit.training.guard import Change, are_all_finite, is_sound
-from sennit.training.loss import CheckedLoss, Loss, typed_key
-from sennit.training.optimizers import Optimizer
-from sennit.training.state import Fault, StepOutput, TrainState
-from sennit.training.trainables import Trainables
+from sennit.training.guard import Change, are_all_finite, is_sound, sum_to_check, unless_infinite
+from sennit.training.loss import CheckedLoss, Loss, StepOutput, typed_key
+from sennit.training.optimizers import Optimizer, Trainables
 
 Arrays = list[jax.Array]
+
+
+class Fault(enum.IntEnum):
+    """Why training has stopped."""
+
+    NONE = 0
+    LOSS_NOT_FINITE = 1
+    UPDATE_NOT_FINITE = 2
+
+
+class TrainState(NamedTuple):
+    """All that changes from one step to the next.
+
+    A new field is declared here, started in `Step.start` and advanced in `Step._update`. It may be any tree of arrays,
+    or None in a run that has no use for it. Engines, `Trainer.state` and checkpoints handle every field alike, and one
+    that a checkpoint does not hold goes on from its starting value.
+
+    Attributes:
+        arrays: The model's arrays, by slot.
+        optimizer: The optimiser's state.
+        key: The data of the key from which each step's own key is made; None if the loss takes none.
+        step: The number of steps taken.
+        fault: A `Fault`. Once it is set, `arrays` and `step` no longer change, and the other fields mean nothing.
+    """
+
+    arrays: Arrays
+    optimizer: optax.OptState
+    key: jax.Array | None
+    step: jax.Array
+    fault: jax.Array
 
 
 class Step:
@@ -62,20 +90,26 @@ class Step:
     def start(self, arrays: Arrays) -> TrainState:
         """The state before the first step."""
         optimizer = self.optimizer.init(self.trained.tree(self.values(arrays)))
-        # An explicit dtype drops weak typing, which would force a second compilation.
-        optimizer = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), optimizer)
         key = None if self._first_key is None else jax.random.key_data(self._first_key)
-        return TrainState(arrays, optimizer, key, step=jnp.int32(0), fault=jnp.int32(Fault.NONE))
+        state = TrainState(arrays=[], optimizer=optimizer, key=key, step=jnp.int32(0), fault=jnp.int32(Fault.NONE))
+        # An explicit dtype drops weak typing, which would force a second compilation.
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), state)._replace(arrays=arrays)
 
     def __call__(self, state: TrainState, *batch: PyTree, packing: Packing) -> tuple[TrainState, StepOutput]:
         def objective(values: Arrays) -> tuple[jax.Array, tuple[StepOutput, Writes]]:
             output, writes = self._evaluate(state, values, batch)
-            if not (is_differentiated(output.loss) or writes):
-                self._report_no_gradient(state, batch)
+            if not (is_differentiated(output.loss) or self._statistics(writes)):
+                raise ValueError(
+                    "The loss has no gradient with respect to any trainable parameter of its first argument, so "
+                    "nothing would be trained. Use that argument, as in `lambda m, x: m(x).sum()`, not a model from "
+                    "outside; and look for argmax, a comparison or stop_gradient on the way to the loss's value."
+                )
             return output.loss, (output, writes)
 
         gradients, (output, writes) = jax.grad(objective, has_aux=True)(self.values(state.arrays))
         update = functools.partial(self._update, batch=batch, bundled=packing.bundled)
+        if self.optimizer.needs_each_example(state.optimizer):
+            return update(state, self._gradients_by_example(state, batch, writes), output, writes)
         if not packing.bundled:
             return update(state, gradients, output, writes)
         by_slot = dict(zip(self.trained.indices, gradients))
@@ -104,14 +138,11 @@ class Step:
         bundled: Sequence[int],
     ) -> tuple[TrainState, StepOutput]:
         values = self.values(state.arrays)
-        # JAX's gradient of a complex parameter is the conjugate of the uphill direction.
-        uphill = self.trained.tree([gradient.conj() for gradient in gradients])
         updates, optimizer = self.optimizer.update(
-            uphill,
+            self.trained.tree(gradients),
             state.optimizer,
             self.trained.tree(values),
             value=output.loss,
-            grad=uphill,
             value_fn=lambda tree: self._evaluate(state, self.trained.values(tree), batch)[0].loss,
             **self._for_curvature(state.arrays, batch),
         )
@@ -129,11 +160,11 @@ class Step:
         is_good = fault == Fault.NONE.value
         new_state = state._replace(
             arrays=[old if new is old else jax.lax.select(is_good, new, old) for new, old in zip(arrays, state.arrays)],
-            optimizer=_with_dtypes_of(optimizer, state.optimizer),
+            optimizer=optimizer,
             step=state.step + is_good.astype(jnp.int32),
             fault=fault,
         )
-        return new_state, output._replace(loss=jnp.where(is_good, output.loss, jnp.nan))
+        return _with_dtypes_of(new_state, state), output._replace(loss=jnp.where(is_good, output.loss, jnp.nan))
 
     def _evaluate(self, state: TrainState, values: Arrays, batch: Sequence[PyTree]) -> tuple[StepOutput, Writes]:
         key = None if state.key is None else jax.random.fold_in(self.key_from(state.key), state.step)
@@ -149,26 +180,39 @@ class Step:
         (output, changes), writes = run_for_a_step(take_loss, self._layout, self.with_values(state.arrays, values))
         return output, changes | writes
 
-    def _report_no_gradient(self, state: TrainState, batch: Sequence[PyTree]) -> None:
-        trace = jax.make_jaxpr(lambda values: self._evaluate(state, values, batch)[0].loss)(self.values(state.arrays))
-        read = {id(variable) for equation in trace.jaxpr.eqns for variable in equation.invars}
-        if read.isdisjoint(map(id, trace.jaxpr.invars)):
+    def _statistics(self, writes: Writes) -> list[str]:
+        """The paths of the `State` that was written, other than random streams."""
+        return [self._layout.paths[index] for index in writes if index not in self._layout.random_slots]
+
+    def _gradients_by_example(self, state: TrainState, batch: Sequence[PyTree], writes: Writes) -> Arrays:
+        """The gradient of the loss on each example alone, along a new first axis."""
+        needs = "A differentially private optimiser needs the gradient of each example"
+        if statistics := self._statistics(writes):
             raise ValueError(
-                "The loss does not depend on any trainable parameter of its first argument, so nothing would be "
-                "trained. Use that argument, as in `lambda m, x: m(x).sum()`, not a model from outside."
+                f"{needs}, but {statistics[0]} is written from the whole batch, and would not be private. "
+                "Use LayerNorm or GroupNorm in place of BatchNorm."
             )
-        warnings.warn(
-            "The loss has no gradient with respect to any trainable parameter, so only an optimiser that needs none "
-            "can train it. Look for argmax, a comparison or stop_gradient on the way to its value.",
-            stacklevel=2,
-        )
+        shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(batch)]
+        if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
+            raise ValueError(f"{needs}, so a batch's arrays must share their first axis. Their shapes are {shapes}.")
+
+        def of_example(number: jax.Array, example: Sequence[PyTree]) -> Arrays:
+            streams = self._layout.random_slots
+            arrays = substituted(state.arrays, streams, [branched(state.arrays[i], 1 + number) for i in streams])
+            key = None
+            if state.key is not None:
+                key = jax.random.key_data(jax.random.fold_in(self.key_from(state.key), number))
+            alone, batch_of_one = state._replace(arrays=arrays, key=key), jax.tree.map(lambda leaf: leaf[None], example)
+            return jax.grad(lambda values: self._evaluate(alone, values, batch_of_one)[0].loss)(self.values(arrays))
+
+        return jax.vmap(of_example)(jnp.arange(shapes[0][0]), batch)
 
     def _for_curvature(self, arrays: Arrays, batch: Sequence[PyTree]) -> dict[str, Callable[[jax.Array], PyTree]]:
         curvature, trained = self._curvature, self.trained
         if curvature is None:
             return {}
         model = unflatten(in_mode(self._layout, training=False), arrays)
-        return {"diagonal_fn": lambda key: trained.tree(curvature._estimate(model, batch, trained.indices, key))}
+        return {"diagonal_fn": lambda key: trained.tree(curvature.estimate(model, batch, trained.indices, key))}
 
     def _unless_spoilt(self, writes: Writes, arrays: Arrays, loss: jax.Array) -> Writes:
         """A batch that the optimiser skips must not reach the running statistics either. Random streams go on."""
@@ -185,13 +229,14 @@ class Step:
         self, arrays: Arrays, values: Arrays, steps: Arrays, writes: Writes
     ) -> tuple[Arrays, dict[int, Change]]:
         """The model's next arrays, and the change to each trained slot."""
-        stepped = self.with_values(arrays, list(map(operator.add, values, steps)))
+        sums = list(map(sum_to_check, values, steps))
+        stepped = self.with_values(arrays, list(map(unless_infinite, values, sums)))
         result = substituted(stepped, list(writes), list(writes.values()))
         constraints = constraint_writes(self._layout, result, set(self.trained.indices))
         result = substituted(result, list(constraints), list(constraints.values()))
         changes = {
-            i: Change(step, None if result[i] is stepped[i] else result[i])
-            for i, step in zip(self.trained.indices, steps)
+            i: Change(total, None if result[i] is stepped[i] else result[i])
+            for i, total in zip(self.trained.indices, sums)
         }
         return result, changes
 
@@ -204,7 +249,7 @@ def _changes_to_a_mutable_tree(layout: Layout, arrays: Arrays, after: Flat) -> W
     return {index: new.astype(old.dtype) for index, (old, new) in pairs if new is not old}
 
 
-def _with_dtypes_of(new: optax.OptState, old: optax.OptState) -> optax.OptState:
+def _with_dtypes_of(new: TrainState, old: TrainState) -> TrainState:
     old_leaves, structure = jax.tree.flatten(old)
     pairs = zip(jax.tree.leaves(new), old_leaves, strict=True)
     return jax.tree.unflatten(structure, [jnp.asarray(leaf, like.dtype) for leaf, like in pairs])

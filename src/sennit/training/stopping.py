@@ -10,14 +10,8 @@ import numpy as np
 
 from sennit.core.traversal import flatten, unflatten
 from sennit.core.types import PyTree
-from sennit.training.callbacks import Callback, Interval, Progress
-
-
-class _Default(str):
-    """Tells an argument that was left out from the same word given."""
-
-
-_BY_DEFAULT: Any = _Default("epoch")
+from sennit.training.callbacks import Callback
+from sennit.training.progress import Interval, Progress
 
 
 class EarlyStopping(Callback):
@@ -29,7 +23,7 @@ class EarlyStopping(Callback):
             mean over the steps since the last check.
         patience: How many checks may pass without improvement.
         min_delta: The least change that counts as one.
-        every: Check after this many steps, or after each `"epoch"`. By default, whenever `train` validates.
+        every: Check after this many steps, or after each `"epoch"`. By default it is `train`'s `validate_every`.
         mode: `"max"` for a value that should rise, such as an accuracy.
         restore_best: Make `best_model` the `.model` of `train`'s result.
 
@@ -54,16 +48,16 @@ class EarlyStopping(Callback):
         *,
         patience: int = 3,
         min_delta: float = 0.0,
-        every: Interval = _BY_DEFAULT,
+        every: Interval | Literal["validation"] = "validation",
         mode: Literal["min", "max"] = "min",
         restore_best: bool = False,
     ) -> None:
-        super().__init__(self._check, every)
+        super().__init__(self._check, "epoch" if every == "validation" else every)
         if patience < 1:
             raise ValueError(f"patience must be at least 1, got {patience}.")
         if mode not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max', not {mode!r}.")
-        self._follows_validation = every is _BY_DEFAULT
+        self._follows_validation = every == "validation"
         self._metric = metric
         self._patience = patience
         self._min_delta = min_delta
@@ -75,10 +69,10 @@ class EarlyStopping(Callback):
         """What a `Checkpoint` saves.
 
         Returns:
-            The best value, the counts, and the arrays of the best model.
+            What is watched, its best value, the counts, and the arrays of the best model.
         """
         arrays = [] if self.best_model is None else flatten(self.best_model).arrays
-        return {"best": self.best, "waited": self._waited, "checked": self._checked, "arrays": arrays}
+        return {"aim": self._aim, "best": self.best, "waited": self._waited, "checked": self._checked, "arrays": arrays}
 
     def restore(self, state: dict[str, Any]) -> None:
         """Go on from a checkpoint. A run that was stopped stays stopped, unless `patience` has been raised.
@@ -86,6 +80,10 @@ class EarlyStopping(Callback):
         Args:
             state: What `state()` returned.
         """
+        if state["aim"] not in (None, self._aim):
+            raise ValueError(
+                f"Cannot resume: EarlyStopping looked for {state['aim']}, not {self._aim or 'that of a function'}."
+            )
         self.best, self._waited, self._checked = state["best"], state["waited"], state["checked"]
         current = flatten(self._progress.model)
         if state["arrays"]:
@@ -94,19 +92,26 @@ class EarlyStopping(Callback):
         if self._waited >= self._patience:
             self._progress.stop()
 
-    def _start(self, progress: Progress[Any]) -> None:
+    def reset_for(self, progress: Progress[Any]) -> None:
         if self._follows_validation:
-            self.every = "epoch" if progress._validation is None else progress._validation.every
+            self.every = progress.validation.every
         self._progress = progress
         self._forget(progress.step)
 
     @contextlib.contextmanager
-    def _during(self, progress: Progress[Any]) -> Iterator[None]:
+    def during_run(self, progress: Progress[Any]) -> Iterator[None]:
         yield
         if self._restore_best:
             # Steps since the last check may have found a better model still.
             self._consider(progress)
-            progress._chosen_model = self.best_model
+            progress.chosen_model = self.best_model
+
+    @property
+    def _aim(self) -> str | None:
+        """What is looked for, in words. A function has no name that would last from one run to the next."""
+        return (
+            None if callable(self._metric) else f"the {'min' if self._sign > 0 else 'max'} of {self._metric or 'loss'}"
+        )
 
     def _forget(self, step: int) -> None:
         self.best = self._sign * math.inf
@@ -136,8 +141,8 @@ class EarlyStopping(Callback):
     def _measure(self, progress: Progress[Any]) -> float:
         if callable(self._metric):
             return float(self._metric(progress.trainer.model))
-        if progress._validation is not None:
-            return float(self._pick(*progress._validation.measure(progress)))
+        if progress.validation.data is not None:
+            return float(self._pick(*progress.validation.measure(progress.trainer)))
         since = slice(self._checked, None)
         values = self._pick(progress.losses, progress.metrics)[since]
         values = values[np.isfinite(values)]  # The optimiser may have skipped some steps.

@@ -1,8 +1,8 @@
 """`Trainer`: a model, an optimiser's state and a compiled step."""
 
+import functools
 import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic
 
 import jax
@@ -19,9 +19,9 @@ from sennit.devices.placement import Device, find_devices
 from sennit.training.batches import Batch, as_input
 from sennit.training.curvature import Curvature
 from sennit.training.engines import Engine, MeshEngine, SplitEngine
-from sennit.training.loss import Loss, typed_key
-from sennit.training.state import Fault, StepOutput
-from sennit.training.step import Step
+from sennit.training.evaluation import Evaluation, Evaluator, mean_over_processes
+from sennit.training.loss import Loss, StepOutput, typed_key
+from sennit.training.step import Fault, Step, TrainState
 
 Devices = jax.sharding.Mesh | Sequence[Device] | None
 
@@ -121,6 +121,56 @@ class Trainer(Generic[Model]):
             self._unchecked = output.loss
         return output.loss
 
+    def can_step_many(self, batch: Batch) -> bool:
+        """Whether `step_many` suits this model and loss.
+
+        Args:
+            batch: The arguments of one `step`.
+
+        Returns:
+            False for a model on two devices, and for one that XLA would run far slower in a loop.
+        """
+        self._prepare(batch)
+        return self._engine.can_loop(self._engine.place(batch))
+
+    def step_many(self, stack: Batch, count: int) -> StepOutput:
+        """Take several steps in one call to the device. Ask `can_step_many` first.
+
+        Args:
+            stack: The arguments of `step`, each with a new first axis along which the batches lie.
+            count: How many of them to use.
+
+        Returns:
+            The `loss` and the `metrics` of each step.
+        """
+        self._require_no_fault()
+        engine = self._engine
+        engine.carry, outputs = engine.many(engine.carry, engine.place(stack, stacked=True), count)
+        outputs = jax.tree.map(lambda column: np.asarray(column)[:count].copy(), outputs)
+        if not np.isfinite(outputs.loss).all():
+            self._raise_any_fault()
+        self._steps += count
+        self._latest = jax.tree.map(lambda column: column[-1], outputs)
+        return outputs
+
+    def finish(self) -> None:
+        """Wait for the last step, and give back the memory kept for steps. More steps may follow."""
+        self._settle()
+        self._engine.release_workspace()
+
+    def evaluate(self, data: Iterable[PyTree]) -> Evaluation:
+        """`sn.evaluate` of the trainer's loss and current model, over all processes if it spans several.
+
+        Args:
+            data: Batches.
+
+        Returns:
+            The mean loss and metrics.
+        """
+        result, count = self._evaluator(self.model, data, None, self.steps)
+        is_shared = isinstance(self._engine, MeshEngine) and self._engine.row.spans_processes
+        return mean_over_processes(result, count) if is_shared else result
+
     @property
     def model(self) -> Model:
         """A copy of the current model, in the mode it was given. After a `NonFiniteError`, the last good one."""
@@ -136,15 +186,20 @@ class Trainer(Generic[Model]):
 
     @property
     def optimizer_state(self) -> Any:
-        """A copy of the optimiser's current state. After a `NonFiniteError` it is spoilt, and comes with a warning."""
-        self._settle()
-        if self._fault:
-            warnings.warn(
-                "The optimiser's state has taken in the step that was not finite. To go on, restore an earlier state, "
-                "or make a new Trainer from the last good model. optax.apply_if_finite skips such steps.",
-                stacklevel=2,
-            )
+        """A copy of the optimiser's current state. After a `NonFiniteError` there is none, and this raises again."""
+        self._require_no_fault()
         return self._engine.read(lambda state: state.optimizer)
+
+    @property
+    def state(self) -> dict[str, PyTree]:
+        """A copy of all that the steps carry besides the model, by name, such as `optimizer` and `step`."""
+        self._require_no_fault()
+        return self._engine.read(_beside_the_model)
+
+    @property
+    def state_shapes(self) -> dict[str, PyTree]:
+        """`state`, with a `jax.ShapeDtypeStruct` in place of each array."""
+        return _beside_the_model(self._engine.specs)
 
     @property
     def steps(self) -> int:
@@ -181,25 +236,34 @@ class Trainer(Generic[Model]):
             steps: What `steps` was then.
             key: What `key` was then. By default this trainer keeps its own.
         """
+        state = {"optimizer": optimizer_state, "step": jnp.int32(steps)}
+        if key is not None and "key" in self.state_shapes:
+            state["key"] = jax.random.key_data(typed_key(key))
+        self.restore_state(model, state)
+
+    def restore_state(self, model: Model, state: Mapping[str, PyTree]) -> None:
+        """`restore`, from the whole `state`.
+
+        Args:
+            model: What `model` was then.
+            state: What `state` was then, or some of its entries. The others keep their current values.
+        """
         flat, specs = flatten(model), self._engine.specs
         if (flat.layout.paths, flat.layout.slots) != (self._layout.paths, self._layout.slots):
             raise ValueError("The model to restore does not have the trainer's parameters, frozen and sparse alike.")
-        leaves, expected = jax.tree.leaves(optimizer_state), jax.tree.leaves(specs.optimizer)
-        if len(leaves) != len(expected):
-            raise ValueError("The optimiser state to restore comes from a different optimiser.")
-        names = [*self._layout.paths, *["The optimiser state"] * len(leaves)]
-        for name, array, spec in zip(names, [*flat.arrays, *leaves], [*specs.arrays, *expected]):
-            if signature(array) != signature(spec):
-                raise ValueError(f"{name} is {signature(spec)} in the trainer, but {signature(array)} to restore.")
-        kept = self._engine.read(lambda state: state._replace(arrays=[], optimizer=()))
-        if key is not None and kept.key is not None:
-            kept = kept._replace(key=jax.random.key_data(typed_key(key)))
-        arrays = with_distinct_streams(self._layout, flat.arrays)
-        state = kept._replace(arrays=arrays, optimizer=leaves, step=jnp.int32(steps), fault=jnp.int32(Fault.NONE))
-        self._engine.write(jax.tree.map(as_input, state))
-        self._steps = steps
+        arrays = [_like(spec, array, path) for spec, array, path in zip(specs.arrays, flat.arrays, self._layout.paths)]
+        given = {name: _like(getattr(specs, name), tree, f"The state {name!r}") for name, tree in state.items()}
+        given |= {"arrays": with_distinct_streams(self._layout, arrays), "fault": jnp.int32(Fault.NONE)}
+        kept = self._engine.read(lambda current: current._replace(**dict.fromkeys(given)))
+        restored = kept._replace(**given)
+        self._engine.write(restored)
+        self._steps = int(restored.step)
         self._fault = Fault.NONE
         self._latest = self._unchecked = self._model_at_step = None
+
+    @functools.cached_property
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(self._step.loss, self._layout)
 
     def _prepare(self, batch: Batch) -> None:
         """Only a trace of the loss shows whether it moves arrays to another device."""
@@ -213,21 +277,10 @@ class Trainer(Generic[Model]):
             self._engine.reserve_workspace(self._engine.place(batch))
         self._is_engine_chosen = True
 
-    def _can_loop(self, batch: Batch) -> bool:
-        self._prepare(batch)
-        return self._engine.can_loop(self._engine.place(batch))
-
-    def _run(self, stack: Batch, count: int) -> StepOutput:
-        """Take `count` steps in one call, on the first batches of `stack`."""
+    def _require_no_fault(self) -> None:
         self._settle()
-        engine = self._engine
-        engine.carry, outputs = engine.many(engine.carry, engine.place(stack, stacked=True), count)
-        outputs = jax.tree.map(lambda column: np.asarray(column)[:count].copy(), outputs)
-        if not np.isfinite(outputs.loss).all():
-            self._raise_any_fault()
-        self._steps += count
-        self._latest = jax.tree.map(lambda column: column[-1], outputs)
-        return outputs
+        if self._fault:
+            raise self._error()
 
     def _settle(self) -> None:
         """Check the step that was not waited for."""
@@ -257,6 +310,22 @@ class Trainer(Generic[Model]):
             "or lower the learning rate. The last good model is this error's .model."
         )
         return NonFiniteError(message, self._steps + 1, self.model)
+
+
+def _beside_the_model(state: TrainState) -> dict[str, PyTree]:
+    fields = state._asdict().items()
+    return {name: tree for name, tree in fields if name not in ("arrays", "fault") and tree is not None}
+
+
+def _like(specs: PyTree, tree: PyTree, name: str) -> PyTree:
+    """Copies of the arrays of `tree` in the structure of `specs`, whose shapes and dtypes they must have."""
+    leaves, (expected, structure) = jax.tree.leaves(tree), jax.tree.flatten(specs)
+    if len(leaves) != len(expected):
+        raise ValueError(f"{name} has {len(expected)} arrays in the trainer, but {len(leaves)} to restore.")
+    for leaf, spec in zip(leaves, expected):
+        if signature(leaf) != signature(spec):
+            raise ValueError(f"{name} is {signature(spec)} in the trainer, but {signature(leaf)} to restore.")
+    return jax.tree.unflatten(structure, map(as_input, leaves))
 
 
 def _engine(step: Step, arrays: list[jax.Array], devices: Devices, shard: bool) -> Engine:

@@ -101,9 +101,9 @@ def test_a_stack_may_span_devices(device):
     assert_same(stack, unsup.train_stack(models, [ROWS], optax.sgd(0.1)))
 
 
-def test_minimize_warns_if_it_leaves_atoms_off_unit_norm():
+def test_minimize_raises_if_it_leaves_atoms_off_unit_norm():
     model, options = unsup.SparseAutoEncoder(sn.Dense(6, 4), sn.Dense(4, 6), lam=1.0), {"maxiter": 3}
-    with pytest.warns(UserWarning, match="decoder.weight off its constraint"):
+    with pytest.raises(ValueError, match="decoder.weight off its constraint"):
         sn.minimize(loss, model, ROWS, options=options)
     assert sn.minimize(loss, model, ROWS, where="encoder", options=options).loss < model.loss(ROWS)
 

@@ -85,15 +85,18 @@ def test_tables_and_sparse_matrices_give_dense_numbers(name):
     assert train([TABLES[name]]) == [10.5]
 
 
+@pytest.mark.slow
 def test_a_sparse_jax_matrix_is_cut_into_rows():
-    assert next(iter(sn.DataLoader(BCOO.fromdense(ROWS), batch_size=2))).tolist() == ROWS[:2].tolist()
+    assert next(
+        iter(sn.DataLoader(BCOO((jnp.array([5.0, 7]), jnp.array([[1, 0], [2, 1]])), shape=(3, 2)), batch_size=2))
+    ).tolist() == [[0, 0], [5, 0]]
 
 
 def test_dummies_alone_serve_as_inputs_and_as_targets():
     dummies, layer = pd.get_dummies(pd.Series(list("abab"))), sn.Dense(2, 2)
 
     def loss(model, x, y):
-        return sn.losses.crossentropy(model(x), y) + sn.losses.mse(model(x), y)
+        return sn.losses.logit_crossentropy(model(x), y) + sn.losses.mse(model(x), y)
 
     found, expected = (sn.evaluate(loss, layer, sn.DataLoader(x, x)) for x in (dummies, ROWS[:, 1:]))
     assert found == pytest.approx(expected)

@@ -88,7 +88,7 @@ def test_what_may_be_activations_is_read_as_pictures_only_with_a_warning(write, 
     open_data(write(values), rows=False)
     assert not caplog.text
     open_data(write(values))
-    assert ("--rows" in caplog.text) == is_warned
+    assert ("`rows=True`" in caplog.text) == is_warned
 
 
 def test_several_compressed_files_do_not_mix(tmp_path):

@@ -161,7 +161,7 @@ def test_a_bad_image_in_a_stack_is_named(value, cause):
         (["nowhere"], "nowhere does not exist"),
         (["nowhere.npz:x"], "nowhere.npz does not exist"),
         (["notes"], "notes is a folder with no images, arrays or tables"),
-        (["notes/a.txt"], "a.txt has an unknown format.*png.*npy"),
+        (["notes/a.md"], "a.md has an unknown format.*png.*npy"),
         (["x.png", "m.npy"], "m.npy is a matrix, but x.png holds images"),
         (["m.npy", "s.npy"], "m.npy is a matrix, but s.npy holds images"),
         ([], "No data files"),
@@ -170,7 +170,7 @@ def test_a_bad_image_in_a_stack_is_named(value, cause):
 def test_unusable_paths(paths, message):
     picture("x.png"), array("m.npy", np.eye(3)), array("s.npy", STACK)
     Path("notes").mkdir()
-    Path("notes/a.txt").write_text("1,2")
+    Path("notes/a.md").write_text("1,2")
     with pytest.raises(DataError, match=message):
         open_data([Path(path) for path in paths])
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sennit.data import DataError, numbers, open_data
-from sennit.data.readers import delimited
+from sennit.data import DataError, open_data
+from sennit.data.tables import numbers, parsing
 
 CLEAN = "depth,mass,flux\n1.5,1200,-3\n2.25,1350.5,4e-3\n0.5,900,7\n"
 VALUES = np.float32([[1.5, 1200, -3], [2.25, 1350.5, 4e-3], [0.5, 900, 7]])
@@ -50,7 +50,18 @@ FORMS = {
     "an instrument's notes": "Model,X200\nRun,17\nGain,2.5\n\n" + CLEAN,
     "a year for a title": "2024,,\n" + CLEAN,
     "blank columns": GERMAN.replace("\n", ";;;\n"),
-    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "units": CLEAN.replace("flux\n", "flux\nm,kg,1/s\n"),
+    "units and an identifier": "id,depth,mass,flux\n,m,-,\nA,1.5,1200,-3\nB,2.25,1350.5,4e-3\nC,0.5,900,7\n",
+    "no units": CLEAN.replace("flux\n", "flux\n-,-,-\n"),
+    "repeated groups above the names": "Size,Size,Result\n" + CLEAN,
+    "a name over two rows": "depth,Results,\n" + CLEAN.removeprefix("depth"),
+    "accountants' minus": CLEAN.replace(",-3", ",(3)"),
+    "currency and percent": CLEAN.replace("1200", '"$1,200"').replace("0.5,900", "50%,900 €"),
+    "mean and deviation": CLEAN.replace("\n", ",s\n") + "1.42,1150.17,1.33,Mean\n0.88,229.35,5.13,SD\n",
+    "statistics in another language": CLEAN.replace("\n", ",s\n") + "1.42,1150.17,1.33,Media\n0.88,229.35,5.13,DE\n",
+    "statistics without labels": CLEAN + "\n1.417,1150.167,1.335\n",
+    "footnotes": CLEAN + "\nMeasured twice\n* a guess\n",
+    "code fence": f"```csv\n{CLEAN}```\n",
     "groups above the names": "Sample,,Result\n" + CLEAN,
     "separator at each end of line": CLEAN.replace("\n", ",\n"),
     "index of pandas": ",depth,mass,flux\n0,1.5,1200,-3\n1,2.25,1350.5,4e-3\n2,0.5,900,7\n",
@@ -76,7 +87,11 @@ def test_each_form_gives_the_clean_table(form):
         (CLEAN.replace("900", "NaN"), "'NaN' in line 4"),
         (CLEAN.replace("900", "#DIV/0!"), "'#DIV/0!' in line 4"),
         (GERMAN.replace("0,5;900", "0.5;900"), "'0.5' in line 4"),
-        (CLEAN.replace("flux\n", "flux\nm,kg,W\n"), "'m' in line 2"),
+        (CLEAN.replace("flux\n", "flux\n<0.1,n.d.,n.d.\n"), "'<0.1' in line 2"),
+        ("x\nbroken\n1\n2\n3\n", "'broken' in line 2"),
+        ("x\n1\n\n3\n4\n", "an empty cell in line 3"),
+        (CLEAN.encode("utf-16"), "not UTF-8.*Save it as 'CSV UTF-8'"),
+        (CLEAN.replace("mass", "Größe").encode("cp1252"), r"not UTF-8.*Gr\\xf6\\xdfe.*Save it as 'CSV UTF-8'"),
         (CLEAN.replace("900", "9,00"), "4 cells in line 4, but 3 columns"),
         ("a;b\n1,200;3\n4,500;6\n", "'4,500', whose comma may mark decimals or thousands"),
         (CLEAN.replace("mass", "depth"), "2 columns named 'depth'"),
@@ -95,10 +110,75 @@ def test_what_cannot_be_read_is_named(text, message):
         table(text)
 
 
-def test_windows_1252_is_read_with_a_warning_and_blank_columns_get_none(caplog):
-    rows = table(GERMAN.replace("mass", "Größe in €").replace("\n", ";;\n").encode("cp1252"))
-    assert (rows.columns, rows[:].tolist()) == (("depth", "Größe in €", "flux"), VALUES.tolist())
-    assert ["Windows-1252" in message for message in caplog.messages] == [True]
+def test_blank_columns_get_no_warning(caplog):
+    table(GERMAN.replace("\n", ";;\n"))
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("x\n1\n\n\n4\n\n\n", [1, np.nan, np.nan, 4]),
+        ('x\n""\n2\n""\n', [np.nan, 2, np.nan]),
+        ("x;\n1,5;\n;\n3;\n", [1.5, np.nan, 3]),
+        ("x\n1,5\n\n2,25\n", [1.5, np.nan, 2.25]),
+        ("x\r\r\n1\r\r\n2\r\r\n3\r\r\n", [1, 2, 3]),
+    ],
+)
+def test_a_blank_line_in_a_single_column_is_an_empty_cell(text, expected):
+    np.testing.assert_array_equal(table(text, "x.txt", missing="keep")[:].ravel(), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_feature"),
+    [
+        *((name, range(1, 31), False) for name in ("sample_id", "Sample No.", "Probe", "#", "Unnamed: 0", "")),
+        *((name, [7, 3, 3] * 10, False) for name in ("patientID", "subject", "ID", "class", "Cell type")),
+        ("target", np.arange(30) / 7, False),
+        ("Date", range(45300, 45330), False),
+        *((name, range(1, 31), True) for name in ("dose", "Depth (m)", "t", "age_years")),
+        *((name, [7, 3, 3] * 10, True) for name in ("NO", "lipid", "body mass index", "number of cells", "Probe")),
+        ("ID", np.arange(30) / 7, True),
+        ("year", range(1990, 2020), True),
+    ],
+)
+def test_identifiers_labels_and_dates_are_told_from_measurements(caplog, name, values, is_feature):
+    caplog.set_level("INFO", "sennit")
+    text = f"{name},a\n" + "".join(f"{value},{row % 7}.5\n" for row, value in enumerate(values))
+    assert table(text).columns == ((name, "a") if is_feature else ("a",))
+    assert (f"not learned: {name!r}" in caplog.text) != is_feature
+    assert table(text, columns=[name])[:].ravel() == pytest.approx(list(values))
+
+
+@pytest.mark.parametrize(
+    "last",
+    ["SD,3,9,good", "Max,3,9,good", "17,3,9,average", "centre,3.5,15.1667,good", "S7,,,"],
+)
+def test_a_last_sample_is_not_taken_for_a_summary(last):
+    lines = [f"S{n},{n},{n * n},good" for n in range(1, 7)]
+    assert len(table("\n".join(["name,a,b,rating", *lines, last]), missing="keep")) == 7
+
+
+def test_summaries_in_a_column_of_identifiers_below_many_rows():
+    x = np.random.default_rng(0).normal(size=(9000, 2)).round(3)
+    summaries = [("SD", *x.std(0, ddof=1)), ("n", 9000, 9000), ("Median", *np.median(x, 0))]
+    lines = [",".join(map(str, row)) for row in [("id", "a", "b"), *zip(range(9000), *x.T), *summaries]]
+    np.testing.assert_array_equal(table("\n".join(lines)).precise(slice(None)), x)
+
+
+@pytest.mark.parametrize("corner", ["id,", "Probe,", ""])
+@pytest.mark.parametrize("label", ["S{},", "{},"])
+def test_a_few_wavelengths_are_a_header(corner, label):
+    lines = [f"{label.format(n) if corner else ''}0.{n},0.5,0.6{n},0.9" for n in range(1, 26)]
+    rows = table("\n".join([f"{corner}405,488,561,640", *lines]))
+    assert (rows.columns, len(rows)) == (("405", "488", "561", "640"), 25)
+
+
+def test_names_that_differ_in_case_are_kept():
+    assert table("t,T\n1.5,2\n3,4\n").columns == ("t", "T")
+    duckdb.sql("SELECT 1.5 AS t, [1] AS list, 2.5 AS Q").write_parquet("x.parquet")
+    renamed = Path("x.parquet").read_bytes().replace(b"\x01Q", b"\x01T")
+    assert table(renamed, "x.parquet").columns == ("t", "T")
 
 
 @pytest.mark.parametrize("name", ["x.csv", "x.parquet", "x.npy"])
@@ -107,7 +187,7 @@ def test_rows_with_missing_values_are_refused_skipped_or_kept(caplog, name):
     Path("x.csv").write_text("a,b\n1.5,2\n,3\n4,5\n6,N/A\n")
     duckdb.read_csv("x.csv", na_values=["", "N/A"]).write_parquet("x.parquet")
     np.save("x.npy", values)
-    with pytest.raises(DataError, match="--missing"):
+    with pytest.raises(DataError, match="`missing=`"):
         open_data(name)[:]
     np.testing.assert_array_equal(open_data(name, missing="keep")[:], values)
     assert open_data([name, name], missing="skip")[[3, 0]].tolist() == [[4, 5], [1.5, 2]]
@@ -126,7 +206,7 @@ def test_a_whole_column_may_be_missing_but_a_word_is_no_missing_value():
 
 
 def test_a_fault_far_down_is_found_and_matters_only_if_its_column_is_used(monkeypatch):
-    monkeypatch.setattr(delimited, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(parsing, "_CELLS_AT_ONCE", 1)
     text = "a;b\n" + "".join(f"{row};{row * row}\n" for row in range(300)) + "5;1,234\n"
     with pytest.raises(DataError, match="'1,234' in line 302, in the column 'b'"):
         table(text)
@@ -134,11 +214,12 @@ def test_a_fault_far_down_is_found_and_matters_only_if_its_column_is_used(monkey
 
 
 def test_what_is_left_out_is_named(caplog):
+    caplog.set_level("INFO", "sennit")
     lines = [f"row {n},{n},{n * n},2024-01-0{n}" for n in range(1, 8)]
     rows = table("\n".join(["name,a,b,day", *lines, "Total,28,140,"]))
     assert (rows.columns, len(rows)) == (("a", "b"), 7)
-    assert "'name' (text, such as 'row 1'), 'day' (text, such as '2024-01-01')" in caplog.text
-    assert "holds the totals" in caplog.text
+    assert "'name' (text, such as 'row 1'), 'day' (dates)" in caplog.text
+    assert "From line 9 on, x.csv holds totals" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -147,7 +228,7 @@ def test_what_is_left_out_is_named(caplog):
         ("0,1,2,3,4,5", True),
         ("2000,2005,2010,2015,2020,2025", True),
         ("700.5,650,610.2,600,450,400", True),
-        ("id,3,1,4,2,5", True),
+        ("rain,3,1,4,2,5", True),
         ("3,1,4,1,5,9", False),
     ],
 )
@@ -171,7 +252,7 @@ def test_columns_are_chosen_by_name_in_any_case_or_by_number():
     np.testing.assert_array_equal(open_data("x.npy", exclude=[1])[:], VALUES[:, [0, 2]])
     for options, message in [
         ({"exclude": ["size"]}, "no column 'size'. It has 'id'"),
-        ({"columns": ["note"]}, "'note' of x.csv cannot be used: text"),
+        ({"columns": ["note"]}, "'note' .text.* of x.csv cannot be used"),
         ({"columns": ["mass,Mass"]}, "named twice"),
         ({"exclude": ["depth,mass,flux"]}, "no column of numbers"),
     ]:
@@ -197,12 +278,13 @@ def test_tables_beside_arrays_in_a_folder_are_skipped_with_a_warning(caplog):
 
 
 def test_parquet(caplog):
+    caplog.set_level("INFO", "sennit")
     Path("a=1").mkdir()
     cells = "(1.5::FLOAT, 'x', 2, true, DATE '2024-01-02', NULL), (2.5, 'y', 4, false, NULL, 0.25)"
     duckdb.sql(f'FROM (VALUES {cells}) t("a ""b", name, count, flag, day, gaps)').write_parquet("a=1/x[1].parquet")
     rows = open_data("a=1", exclude=["gaps"])
     assert (rows.columns, rows[:].tolist()) == (('a "b', "count", "flag"), [[1.5, 2, 1], [2.5, 4, 0]])
-    assert "'name' (text), 'day' (of type date)" in caplog.text
+    assert "'name' (text, such as 'x'), 'day' (dates)" in caplog.text
     with pytest.raises(DataError, match="an empty cell in row 0 .*, in the column 'gaps'"):
         open_data("a=1")
     with pytest.raises(DataError, match="x.parquet cannot be read: it is damaged"):

@@ -10,9 +10,8 @@ from sennit.cli.messages import say
 from sennit.data.errors import DataError
 from sennit.data.folders import data_files
 from sennit.data.formats import split_member
-from sennit.data.gaps import Missing
 from sennit.data.opening import bundled_photos, open_data
-from sennit.data.rows import Rows
+from sennit.data.rows import Missing, Rows
 from sennit.unsup.fit.datasets import Sampler
 from sennit.unsup.fit.patches import PatchSampler
 from sennit.unsup.fit.rows import RowSampler

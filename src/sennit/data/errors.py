@@ -1,8 +1,10 @@
-"""The one error that a user's data can cause."""
+"""The one error that a user's data can cause, and the usual ways to it."""
 
 import contextlib
+import importlib
 import warnings
 from collections.abc import Iterator
+from types import ModuleType
 
 
 class DataError(ValueError):
@@ -27,3 +29,14 @@ def reading(name: object) -> Iterator[None]:
     except Exception as error:  # Decoders raise almost any type on damaged input.
         cause = getattr(error, "strerror", None) or f"it is damaged or truncated ({error})"
         raise DataError(f"{name} cannot be read: {cause}.") from error
+
+
+def library(name: str, extra: str, path: object) -> ModuleType:
+    """The module `name`, which Sennit's `extra` installs, for the file at `path`."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise DataError(f"{path} needs {name}, from Sennit's {extra} extra. Run: pip install {name}") from None
+
+
+MISSING_HINT = "If values are missing, fill them first, or pass `missing=`."

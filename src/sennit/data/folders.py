@@ -63,7 +63,7 @@ def _files_in(folder: Path, skip: Skip, families: list[Family]) -> list[Path]:
         raise DataError(f"{folder} is a folder with no images, arrays or tables in it ({' '.join(FORMATS)}).")
     by_family = {family: [file for file in known if format_of(file).family == family] for family in families}
     chosen, *others = [family for family in families if by_family[family]]
-    for family in others:
+    for family in (other for other in others if other != "text"):  # Beside other data, a text file is a README.
         example = str(by_family[family][0])
         logging.getLogger("sennit").warning("%r and any other %s beside the %s are skipped.", example, family, chosen)
     return by_family[chosen]
@@ -78,7 +78,7 @@ def _walk(folder: Path, skip: Skip, above: tuple[Path, ...]) -> Iterator[Path]:
         entries = sorted((entry.name, entry.is_dir()) for entry in listing)
     skipped = {"__MACOSX", *skip(folder)}
     for name, is_folder in entries:
-        if name.startswith(".") or name in skipped:
+        if name.startswith((".", "~$")) or name in skipped:
             continue
         if is_folder:
             yield from _walk(folder / name, skip, (*above, real))

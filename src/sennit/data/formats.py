@@ -11,6 +11,7 @@ import numpy as np
 from sennit.data.errors import DataError, reading
 from sennit.data.pictures.loading import Pictures
 from sennit.data.readers.delimited import open_delimited
+from sennit.data.readers.excel import open_excel
 from sennit.data.readers.hdf5 import open_hdf5
 from sennit.data.readers.matlab import open_matlab
 from sennit.data.readers.npy import open_npy
@@ -21,7 +22,7 @@ from sennit.data.readers.wav import open_wav
 from sennit.data.sources import ImageSource, Opened, RowSource
 from sennit.data.stored import require_numbers
 
-Family = Literal["images", "arrays", "datasets", "tables", "sounds"]
+Family = Literal["images", "arrays", "datasets", "tables", "workbooks", "sounds", "text"]
 FAMILIES: tuple[Family, ...] = get_args(Family)
 """A folder stands for its files of the first of these that it has any of."""
 
@@ -56,9 +57,12 @@ FORMATS = {
     ".csv": Format(open_delimited, "tables"),
     ".tsv": Format(open_delimited, "tables"),
     ".parquet": Format(open_parquet, "tables"),
+    ".xlsx": Format(open_excel, "workbooks", has_members=True),
+    ".xlsm": Format(open_excel, "workbooks", has_members=True),
     ".wav": Format(open_wav, "sounds"),
+    ".txt": Format(open_delimited, "text"),
 }
-_REPAIRS = dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "Save the sheet as 'CSV UTF-8'.")
+_REPAIRS = dict.fromkeys((".xls", ".xlsb", ".ods", ".numbers"), "Save it as .xlsx, or as 'CSV UTF-8'.")
 
 
 def register_reader(
@@ -71,7 +75,8 @@ def register_reader(
         reader: A function from a path to a `RowSource`, such as a NumPy array, or to an `ImageSource`. Whatever it
             raises reaches the user as a `DataError` that names the file.
         family: Which files these are taken together with when a folder is walked: `"images"`,
-            `"arrays"`, `"datasets"`, `"tables"` or `"sounds"`. A folder stands for the first of those that it holds.
+            `"arrays"`, `"datasets"`, `"tables"`, `"workbooks"`, `"sounds"` or `"text"`. A folder stands for the
+            first of those that it holds.
 
     Raises:
         ValueError: If the extension already has another reader.

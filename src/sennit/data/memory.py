@@ -1,5 +1,6 @@
 """Data that is already in memory, opened as its file would be."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,7 +10,10 @@ import scipy.sparse
 from sennit.data.errors import DataError
 from sennit.data.formats import checked
 from sennit.data.sources import ImageSource, Opened, RowSource
-from sennit.data.tables import Column, Table
+from sennit.data.tables.parsing import parse_columns
+from sennit.data.tables.records import Record, Table
+
+_ROWS_AT_ONCE = 1 << 12
 
 
 class _Sparse:
@@ -48,12 +52,16 @@ def open_object(data: Any) -> Opened:
 
 
 def _table(frame: Any) -> Table:
-    columns, values = [], np.full(frame.shape, np.nan)
-    for place, name in enumerate(frame.columns):
-        cells = (frame.iloc[:, place] if hasattr(frame, "iloc") else frame[name]).to_numpy()
-        columns.append(Column(str(name), None if cells.dtype.kind in "biuf" else "text"))
-        if not columns[-1].unusable:
-            values[:, place] = cells
-            if (is_gap := np.isnan(values[:, place])).any():
-                columns[-1].gap = f"an empty cell in row {is_gap.argmax()} (counting from 0)"
-    return Table(values, columns)
+    names = [" ".join(map(str, name)) if isinstance(name, tuple) else str(name) for name in frame.columns]
+    is_pandas = hasattr(frame, "iloc")
+    series = [frame.iloc[:, place] for place in range(len(names))] if is_pandas else frame.get_columns()
+    if is_pandas and frame.index.dtype.kind == "O":  # It may name a row of totals.
+        names, series = [*names, "__index_level_0__"], [*series, frame.index.to_series()]
+
+    def records() -> Iterator[Record]:
+        for first in range(0, len(frame), _ROWS_AT_ONCE):
+            blocks = ((column.iloc if is_pandas else column)[first : first + _ROWS_AT_ONCE] for column in series)
+            for number, cells in enumerate(zip(*(block.to_list() for block in blocks)), first):
+                yield Record(number, number, cells)
+
+    return parse_columns("The data frame", names, records)

@@ -12,10 +12,9 @@ import numpy as np
 from sennit.data.errors import DataError
 from sennit.data.folders import data_files
 from sennit.data.formats import open_file
-from sennit.data.gaps import Missing
 from sennit.data.images import Images
 from sennit.data.memory import is_frame, open_object
-from sennit.data.rows import Rows
+from sennit.data.rows import Missing, Rows
 from sennit.data.sequences import Sequences, may_be_sequences
 from sennit.data.sources import ImageSource, Opened
 
@@ -77,7 +76,7 @@ def open_data(
     if columns is not None or exclude:
         raise DataError(f"{pictures[0].name} holds images, which have no columns to choose.")
     if missing == "skip":
-        raise DataError(f"--missing (missing= in Python) is for matrices, but {pictures[0].name} holds images.")
+        raise DataError(f"`missing=` is for matrices, but {pictures[0].name} holds images.")
     images = Images(pictures)
     if rows is None:
         _warn_if_no_picture(pictures[0])
@@ -119,5 +118,5 @@ def _warn_if_no_picture(file: Opened) -> None:
     if not isinstance(file.source, ImageSource) and may_be_sequences(file.source):
         logging.getLogger("sennit").warning(
             f"{file.name} of shape {file.source.shape} is read as grey pictures. If it is (sequences, positions, "
-            "width), pass --rows (rows=True in Python); if it is pictures, --no-rows says so."
+            "width), pass `rows=True`; if it is pictures, `rows=False` says so."
         )

@@ -1,18 +1,23 @@
 """`Rows`: the matrices in several files as one."""
 
 import functools
+import logging
 import os
 from collections.abc import Iterable, Sequence
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from sennit.data.columns import Chosen, choose_columns
-from sennit.data.errors import DataError, reading
+from sennit.data.errors import MISSING_HINT, DataError, reading
 from sennit.data.formats import open_file
-from sennit.data.gaps import MISSING_HINT, Missing, complete_rows, require_rule
 from sennit.data.sequences import SequenceMap, Sequences
 from sennit.data.sources import ImageSource, Opened, RowSource
-from sennit.data.tables import Table
+from sennit.data.stored import stretches
+from sennit.data.tables.columns import Chosen, choose_columns
+from sennit.data.tables.records import Table
+
+Missing: TypeAlias = Literal["error", "skip", "keep"]
+"""What to do with a row that has an empty cell or NaN."""
 
 
 class Rows:
@@ -24,7 +29,7 @@ class Rows:
     Args:
         files: Files that each hold a matrix of the same width. `open_data` takes folders too.
         columns: The columns to take, in this order: by name, or by number from 0 in a file with no header. By
-            default, all that hold numbers.
+            default, all that hold numbers, but for identifiers, labels and dates.
         exclude: Columns to leave out.
         missing: What becomes of a row with an empty cell or NaN. `"error"` refuses it, `"skip"` leaves it out with
             a warning, and `"keep"` gives it with NaN in those places.
@@ -49,7 +54,8 @@ class Rows:
         exclude: Sequence[str] = (),
         missing: Missing = "error",
     ) -> None:
-        require_rule(missing)
+        if missing not in get_args(Missing):
+            raise ValueError(f"missing must be 'error', 'skip' or 'keep', not {missing!r}.")
         matrices = [_matrix(file) for file in files]
         if not matrices:
             raise ValueError("Rows needs at least one file.")
@@ -58,7 +64,7 @@ class Rows:
         self.is_table = any(isinstance(file.source, Table) for file in matrices)
         self.has_gaps = self._keeps_nan and any(isinstance(f.source, Chosen) and f.source.has_gaps for f in self._files)
         if missing == "skip":
-            self._files = [complete_rows(file, functools.partial(_read, file, allow_nan=True)) for file in self._files]
+            self._files = list(map(_complete_rows, self._files))
         self.file_lengths = tuple(file.source.shape[0] for file in self._files)
         self._starts = np.cumsum([0, *self.file_lengths])
         self.names = tuple(file.name for file in self._files)
@@ -132,6 +138,34 @@ def _common_width(files: Sequence[Opened[RowSource]]) -> int:
         if source.shape[1] != width:
             raise DataError(f"{name} has {source.shape[1]} columns, but {files[0].name} has {width}.")
     return width
+
+
+class _SomeRows:
+    """A `RowSource` of some rows of another."""
+
+    def __init__(self, source: RowSource, numbers: np.ndarray) -> None:
+        self._source = source
+        self._numbers = numbers
+        self.shape = (len(numbers), *source.shape[1:])
+        self.dtype = source.dtype
+
+    def __getitem__(self, index: np.ndarray) -> np.ndarray:
+        return self._source[self._numbers[index]]
+
+
+def _complete_rows(file: Opened[RowSource]) -> Opened[RowSource]:
+    """The file without its rows that hold NaN."""
+    count = file.source.shape[0]
+    blocks = (_read(file, row_numbers(rows, count), allow_nan=True) for rows in stretches(file.source.shape))
+    is_complete = np.concatenate([~np.isnan(block).any(axis=1) for block in blocks])
+    if is_complete.all():
+        return file
+    if not is_complete.any():
+        raise DataError(f"Every row of {file.name} has a missing value. Leave the worst columns out with `exclude=`.")
+    logging.getLogger("sennit").warning(
+        f"{count - is_complete.sum():,} of the {count:,} rows of {file.name} have missing values, and are left out."
+    )
+    return Opened(file.name, _SomeRows(file.source, np.flatnonzero(is_complete)))
 
 
 def _read(file: Opened[RowSource], index: np.ndarray, allow_nan: bool, dtype: type = np.float32) -> np.ndarray:

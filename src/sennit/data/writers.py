@@ -14,7 +14,6 @@ from typing import IO, TypeAlias
 import numpy as np
 from scipy.sparse import csr_array
 
-from sennit.data.extras import library
 from sennit.data.readers import parquet
 from sennit.files.writing import replacing
 
@@ -89,15 +88,11 @@ def growing_csv(path: Path, names: Sequence[str], separator: str) -> Iterator[Ap
 @contextlib.contextmanager
 def growing_parquet(path: Path, names: Sequence[str]) -> Iterator[Append]:
     """A table of float32 columns. DuckDB pulls its rows, so they first go to a temporary file of text."""
-    with parquet.connect(path) as database, replacing(path) as temporary, _scratch_beside(path) as text:
-        with text.open("w", encoding="ascii") as file:
+    parquet.require_writable_names(path, names)
+    with replacing(path) as temporary, _scratch_beside(path) as text:
+        with text.open("w", encoding="ascii", newline="") as file:
             yield functools.partial(_write_lines, file, ",")
-        columns = dict.fromkeys(names, "FLOAT")
-        try:
-            rows = database.read_csv(parquet.as_pattern(text), header=False, auto_detect=False, columns=columns)
-            rows.write_parquet(str(temporary.absolute()))
-        except library("duckdb", "parquet", path).Error as error:
-            raise OSError(f"{path} cannot be written: {str(error).splitlines()[0]}") from None
+        parquet.write_parquet(text, dict.fromkeys(names, "FLOAT"), temporary)
 
 
 @contextlib.contextmanager

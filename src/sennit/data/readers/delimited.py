@@ -1,179 +1,110 @@
-"""CSV and TSV files."""
+"""Tables in text: CSV, TSV and TXT files."""
 
+import codecs
 import contextlib
 import csv
-import dataclasses
 import itertools
-import logging
-from collections.abc import Generator, Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from sennit.data.errors import DataError
-from sennit.data.numbers import DECIMAL_COMMA, Notation, is_number, notation_of
-from sennit.data.readers.encodings import encoding_of
-from sennit.data.readers.headers import GAPS, MISSING, Layout, find_layout
-from sennit.data.stored import StoredArray
-from sennit.data.tables import EMPTY, Column, Table, cells_on_disk
+from sennit.data.tables.numbers import DECIMAL_COMMA, is_number
+from sennit.data.tables.parsing import parse_sheet
+from sennit.data.tables.records import Record, Table, as_text, is_blank
 
 # The comma is last, so that it loses a tie: it may be a decimal mark.
 _SEPARATORS = "\t;|,"
 _RECORDS_FOR_SEPARATOR = 50
-_RECORDS_FOR_LAYOUT = 200
-_CELLS_AT_ONCE = 1 << 14
-# A last line that no text holds, and that joins a cell only if a quote is still open.
-_END = "\0"
-
-
-class _Record(NamedTuple):
-    line: int
-    cells: list[str]
-    is_cut_off: bool
-    """Whether the file ends inside a quoted cell, which has then swallowed all the lines after it."""
+# A last line that no decoded text holds, and that joins a cell only if a quote is still open.
+_END = "\udc00"
+_SAVE_AS_UTF8 = "Save it as 'CSV UTF-8', or as .xlsx."
 
 
 def open_delimited(path: Path) -> Table:
     """Parse the whole file once, into a temporary one."""
-    encoding = encoding_of(path)
-    separator = _separator(path, encoding)
-    head = _head(path, encoding, separator, _RECORDS_FOR_LAYOUT)
-    if not head:
-        raise DataError(f"{path} is empty.")
-    layout = find_layout(head)
-    if layout.start == len(head):
-        raise DataError(f"{path} has no rows of numbers.")
+    separator = _separator(path)
     # Spreadsheets use semicolons in the countries where a point stands between thousands.
-    notation = notation_of(path, itertools.chain.from_iterable(head[layout.start :]), doubt_points=separator == ";")
-    parsers = [_ColumnParser(notation) for _ in range(layout.width)]
-    with contextlib.closing(_records(path, encoding, separator)) as records:
-        rows = itertools.islice(records, layout.start, None)
-        values = cells_on_disk(_blocks(path, rows, parsers), layout.width)
-    if _ends_with_totals(values, parsers):
-        logging.getLogger("sennit").warning(f"The last row of {path} holds the totals of the others, and is left out.")
-        values = dataclasses.replace(values, shape=(values.shape[0] - 1, layout.width))
-    if layout.names is None:
-        logging.getLogger("sennit").warning(f"{path} seems to have no header, so its first row of numbers is data.")
-    return Table(values, _columns(layout, parsers, values.shape[0]), has_header=layout.names is not None)
+    return parse_sheet(path, lambda: _records(path, separator), doubt_points=separator == ";")
 
 
-def _records(path: Path, encoding: str, separator: str) -> Generator[_Record, None, None]:
-    """Those that are not blank."""
-    with path.open(encoding=encoding, newline="") as file:
-        reader = csv.reader(itertools.chain(file, [_END]), delimiter=separator, skipinitialspace=True)
-        line = 1
-        for cells in reader:
-            if any(map(str.strip, cells)) and cells != [_END]:
-                yield _Record(line, cells, cells[-1].endswith(_END))
+def copy_delimited(path: Path, out: Path, changes: Mapping[int, Mapping[int, str]]) -> None:
+    """Copy a file byte for byte, but for the cells in `changes`, which go by their record's number and their place."""
+    separator = _separator(path)
+    cut = re.escape(separator)
+    cell = re.compile(rf' *(?:"(?:[^"]+|"")*+")?[^{cut}]*')
+    with path.open("rb") as file:
+        encoding = "utf-8-sig" if file.read(3) == codecs.BOM_UTF8 else "utf-8"
+    lines, parsed = itertools.tee(_lines(path))
+    reader = csv.reader(parsed, delimiter=separator, skipinitialspace=True)
+    with out.open("w", encoding=encoding, newline="") as file:
+        done = 0
+        for number, _ in enumerate(reader):
+            text, done = "".join(itertools.islice(lines, reader.line_num - done)), reader.line_num
+            if number in changes:
+                row = text.rstrip("\r\n")
+                cells, start = [], 0
+                while start <= len(row) and (found := cell.match(row, start)):
+                    cells.append(found[0])
+                    start = found.end() + 1
+                for place, new in changes[number].items():
+                    cells += [""] * (place + 1 - len(cells))
+                    indent = cells[place][: len(cells[place]) - len(cells[place].lstrip(" "))]
+                    cells[place] = indent + (f'"{new}"' if separator in new else new)
+                text = separator.join(cells) + text[len(row) :]
+            file.write(text)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            yield from file
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 12) : error.end + 12]
+        raise DataError(f"{path} is not UTF-8 text: it holds {near!r}. {_SAVE_AS_UTF8}") from None
+
+
+def _records(path: Path, separator: str) -> Iterator[Record]:
+    reader = csv.reader(itertools.chain(_lines(path), [_END]), delimiter=separator, skipinitialspace=True)
+    line = 1
+    try:
+        for number, cells in enumerate(reader):
+            if cells == [_END]:
+                return
+            if cells and cells[-1].endswith(_END):
+                raise _UnclosedQuote(f"{path} has a quote in line {line} that is never closed. Close it or remove it.")
+            yield Record(number, line, cells)
             line = reader.line_num + 1
+    except csv.Error:
+        limit = f"{csv.field_size_limit():,} characters"
+        raise _UnclosedQuote(f"{path} has a cell of over {limit} in line {line}. Is a quote never closed?") from None
 
 
-def _head(path: Path, encoding: str, separator: str, count: int) -> list[list[str]]:
-    with contextlib.closing(_records(path, encoding, separator)) as records:
-        return [[cell.strip() for cell in record.cells] for record in itertools.islice(records, count)]
+class _UnclosedQuote(DataError):
+    """Or the wrong separator, which can make one cell of many."""
 
 
-def _separator(path: Path, encoding: str) -> str:
+def _head(path: Path, separator: str) -> list[list[str]]:
+    head: list[list[str]] = []
+    with contextlib.suppress(_UnclosedQuote):
+        filled = (as_text(record.cells) for record in _records(path, separator) if not is_blank(record.cells))
+        head.extend(itertools.islice(filled, _RECORDS_FOR_SEPARATOR))
+    return head
+
+
+def _separator(path: Path) -> str:
     """The one that cuts out the most numbers, or else a space."""
-    numbers = dict.fromkeys(_SEPARATORS, 0)
-    does_cut = dict.fromkeys(_SEPARATORS, False)
-    for separator in _SEPARATORS:
-        with contextlib.suppress(csv.Error):  # The wrong one can make a cell of a whole long line.
-            head = _head(path, encoding, separator, _RECORDS_FOR_SEPARATOR)
-            numbers[separator] = sum(map(is_number, itertools.chain.from_iterable(head)))
-            does_cut[separator] = any(len(cells) > 1 and any(map(is_number, cells)) for cells in head)
-    best = max(_SEPARATORS, key=lambda separator: (numbers[separator], does_cut[separator]))
-    return best if numbers[best] else " "
+    heads = {separator: _head(path, separator) for separator in _SEPARATORS}
+    uncut = ["\t".join(cells) for cells in heads["\t"]]
+    if uncut and 3 * uncut[0].count("\0") > len(uncut[0]):
+        raise DataError(f"{path} is not UTF-8 text: it is full of zero bytes. {_SAVE_AS_UTF8}")
+    is_one_name = len(uncut) > 1 and len(heads[","][0]) == 1 and not is_number(uncut[0])
+    if is_one_name and all(DECIMAL_COMMA.parse(line) is not None for line in uncut[1:]):
+        return "\t"
 
+    def merit(separator: str) -> tuple[int, bool]:
+        numbers = [sum(map(is_number, cells)) for cells in heads[separator]]
+        return sum(numbers), any(count and len(cells) > 1 for count, cells in zip(numbers, heads[separator]))
 
-class _ColumnParser:
-    """Parses one column a block at a time, and remembers what it met."""
-
-    def __init__(self, notation: Notation) -> None:
-        self._notation = notation
-        self.rows = 0
-        self.numbers = 0
-        self.words = 0
-        self.total = 0.0
-        self.first_word = ""
-        # Each has a row and a description.
-        self.first_gap: tuple[int, str] | None = None
-        self.first_fault: tuple[int, str] | None = None
-
-    def parse(self, cells: Sequence[str], lines: Sequence[int]) -> np.ndarray:
-        values = self._all_at_once(cells)
-        if values is None:
-            values = np.array([self._notation.parse(cell.strip()) for cell in cells], float)
-        is_known = np.isfinite(values)
-        for place in np.flatnonzero(~is_known).tolist():
-            self._note_fault(cells[place].strip(), self.rows + place, lines[place])
-        self.rows += len(values)
-        self.numbers += is_known.sum()
-        self.total += values[is_known].sum()
-        return values
-
-    def _all_at_once(self, cells: Sequence[str]) -> np.ndarray | None:
-        if self._notation is DECIMAL_COMMA or "_" in "".join(cells):  # Python would read the label 12_34 as 1234.
-            return None
-        try:
-            return np.fromiter(map(float, cells), float, len(cells))
-        except ValueError:
-            return None
-
-    def _note_fault(self, cell: str, row: int, line: int) -> None:
-        if cell.lower() not in MISSING:
-            self.words += 1
-            self.first_word = self.first_word or cell
-        what = repr(cell[:40]) if cell else "an empty cell"
-        if cell.lower() in GAPS:
-            self.first_gap = self.first_gap or (row, f"{what} in line {line}")
-        else:
-            self.first_fault = self.first_fault or (row, f"{what} in line {line}")
-
-
-def _blocks(path: Path, records: Iterator[_Record], parsers: list[_ColumnParser]) -> Iterator[np.ndarray]:
-    width = len(parsers)
-    while block := list(itertools.islice(records, max(256, _CELLS_AT_ONCE // width))):
-        lines = [record.line for record in block]
-        columns = zip(*(_of_width(path, record, width) for record in block))
-        yield np.stack([parser.parse(cells, lines) for parser, cells in zip(parsers, columns)], axis=1)
-
-
-def _of_width(path: Path, record: _Record, width: int) -> list[str]:
-    line, cells, is_cut_off = record
-    if is_cut_off:
-        raise DataError(f"{path} has a quote in line {line} that is never closed. Close it or remove it.")
-    if any(map(str.strip, cells[width:])):
-        raise DataError(
-            f"{path} has {len(cells)} cells in line {line}, but {width} columns. Does the header lack a name, or a "
-            "cell with a separator in it lack its quotes?"
-        )
-    return cells[:width] + [""] * (width - len(cells))
-
-
-def _ends_with_totals(values: StoredArray, parsers: list[_ColumnParser]) -> bool:
-    count = values.shape[0]
-    [last] = values[np.array([count - 1])]
-    others = np.array([parser.total for parser in parsers]) - last
-    is_telling = np.isfinite(last) & (np.array([parser.numbers for parser in parsers]) > 5) & (last != 0)
-    return is_telling.sum() >= 2 and np.allclose(last[is_telling], others[is_telling], rtol=1e-4, atol=0)
-
-
-def _columns(layout: Layout, parsers: list[_ColumnParser], rows: int) -> list[Column]:
-    names = layout.names or list(map(str, range(layout.width)))
-    columns = []
-    for name, parser in zip(names, parsers):
-        column = Column(name)
-        if parser.words > parser.numbers:
-            column.unusable = f"text, such as {parser.first_word[:20]!r}"
-        elif not parser.numbers:
-            column.unusable = EMPTY
-        elif not name:
-            column.unusable = "no name, as an index has"
-        if parser.first_gap and parser.first_gap[0] < rows:
-            column.gap = parser.first_gap[1]
-        if parser.first_fault and parser.first_fault[0] < rows:
-            column.fault = parser.first_fault[1]
-        columns.append(column)
-    return columns
+    best = max(_SEPARATORS, key=merit)
+    return best if merit(best)[0] else " "

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sennit.data.extras import library
+from sennit.data.errors import library
 from sennit.data.stored import Header, StoredArray, choose_member, require_numbers, stretches, unpacked
 
 if TYPE_CHECKING:

@@ -6,8 +6,7 @@ from pathlib import Path
 import scipy.io
 import scipy.sparse
 
-from sennit.data.errors import DataError
-from sennit.data.extras import library
+from sennit.data.errors import DataError, library
 from sennit.data.readers.hdf5 import datasets_in
 from sennit.data.stored import StoredArray, choose_member, require_numbers, stretches, unpacked
 

@@ -7,25 +7,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sennit.data.errors import DataError
-from sennit.data.gaps import MISSING_HINT
+from sennit.data.errors import MISSING_HINT, DataError
 from sennit.data.sources import Opened, RowSource
 from sennit.data.stored import listing
-from sennit.data.tables import EMPTY, Column, Table
+from sennit.data.tables.records import Column, Table
 
 
 class Chosen:
     """A `RowSource` of some columns of another, in any order."""
 
     def __init__(self, source: RowSource, places: list[int]) -> None:
-        self._source = source
+        self.whole = source
+        self.places = places
         self.shape = (source.shape[0], len(places))
         self.dtype = source.dtype
-        self._places = places
         self.has_gaps = isinstance(source, Table) and any(source.columns[place].gap for place in places)
 
     def __getitem__(self, index: np.ndarray) -> np.ndarray:
-        return self._source[index].take(self._places, axis=1)
+        return self.whole[index].take(self.places, axis=1)
 
 
 def choose_columns(
@@ -43,11 +42,19 @@ def choose_columns(
     if not names:
         raise DataError(f"{first.file.name} has no column of numbers to use. It has {first.describe()}.")
     if columns is None:
-        first.warn_of_unusable(exclude)
+        first.report_the_rest(names, exclude)
+        # Whether a column is an identifier can depend on its values, so the first file decides.
+        numbers = {_loosely(column.name) for column in first.columns if _holds_numbers(column)}
         for other in headings[1:]:
-            if (count := len(other.features(exclude))) != len(names):
+            if other.has_header and first.has_header:
+                more = [name for name in other.features(exclude) if _loosely(name) not in numbers]
+                count = len(names) + len(more)
+            else:
+                count = len(other.features(exclude))
+            if count != len(names):
                 raise DataError(f"{other.file.name} has {count} columns, but {first.file.name} has {len(names)}.")
     chosen = [heading.restricted_to(names, allow_gaps) for heading in headings]
+    is_choice |= len(names) < sum(map(_holds_numbers, first.columns))
     return chosen, tuple(names) if is_choice or first.has_header else None
 
 
@@ -67,13 +74,14 @@ class _Heading:
             self._loose[_loosely(column.name)].append(place)
 
     def features(self, exclude: Sequence[str]) -> list[str]:
-        """The names of the columns of numbers."""
+        """The names of the columns of measurements, or if there are none, of those of numbers that have names."""
         excluded = self._places(exclude)
-        return [c.name for place, c in enumerate(self.columns) if not c.unusable and place not in excluded]
+        numbers = [c for place, c in enumerate(self.columns) if _holds_numbers(c) and place not in excluded]
+        return [c.name for c in numbers if c.role == "feature"] or [c.name for c in numbers if c.name]
 
     def named(self, names: Sequence[str], exclude: Sequence[str]) -> list[str]:
         """These names, as the file spells them."""
-        if self._goes_by_order(names):
+        if self._in_order(names):
             return list(names)
         places, excluded = self._places(names), self._places(exclude)
         if len(set(places)) < len(places):
@@ -82,34 +90,44 @@ class _Heading:
 
     def restricted_to(self, names: Sequence[str], allow_gaps: bool) -> Opened[RowSource]:
         """The file with these columns alone, each of which must hold only numbers."""
-        places = self._places(self.features(()) if self._goes_by_order(names) else names)
+        places = self._places(self._in_order(names) or names)
         for column in (self.columns[place] for place in places):
-            if column.unusable and column.unusable != EMPTY:
-                raise DataError(f"The column {column.name!r} of {self.file.name} cannot be used: {column.unusable}.")
+            if not _holds_numbers(column) and column.role != "empty":
+                raise DataError(f"The column {column} of {self.file.name} cannot be used, since it is not numbers.")
             if column.fault:
                 raise DataError(
                     f"{self.file.name} has {column.fault}, in the column {column.name!r}, which otherwise holds "
-                    "numbers. Correct the cell, remove its row, or --exclude the column."
+                    "numbers. Correct the cell, remove its row, or leave the column out with `exclude=`."
                 )
             if column.gap and not allow_gaps:
                 raise DataError(f"{self.file.name} has {column.gap}, in the column {column.name!r}. {MISSING_HINT}")
         return Opened(self.file.name, Chosen(self.file.source, places))
 
-    def warn_of_unusable(self, exclude: Sequence[str]) -> None:
-        excluded = self._places(exclude)
-        unusable = [c for place, c in enumerate(self.columns) if c.unusable and place not in excluded]
+    def report_the_rest(self, features: Sequence[str], exclude: Sequence[str]) -> None:
+        """Say which columns are not learned, with a warning for those that may have been meant to be."""
+        accounted = {*self._places(features), *self._places(exclude)}
         # A spreadsheet saves blank columns beside the table, which are no loss.
-        left_out = [_described(c) for c in unusable if c.name or c.unusable != EMPTY]
-        if left_out:
-            logging.getLogger("sennit").warning(f"These columns of {self.file.name} are left out: {listing(left_out)}.")
+        rest = [c for place, c in enumerate(self.columns) if place not in accounted and (c.name or c.role != "empty")]
+        doubtful = [c for c in rest if c.role == "empty" or (c.role == "text" and c.first_number is not None)]
+        log = logging.getLogger("sennit")
+        if doubtful:
+            log.warning(f"These columns of {self.file.name} are left out: {listing(map(str, doubtful))}.")
+        if carried := [column for column in rest if column not in doubtful]:
+            repair = " To use one that holds numbers, list it with the others in `columns=`."
+            log.info(
+                f"These columns of {self.file.name} are carried along, not learned: {listing(map(str, carried))}."
+                + (repair if any(map(_holds_numbers, carried)) else "")
+            )
 
     def describe(self) -> str:
-        return listing(map(_described, self.columns))
+        return listing(map(str, self.columns))
 
-    def _goes_by_order(self, names: Sequence[str]) -> bool:
-        """A file without a header can stand for a table that has one, if it has as many features."""
-        are_known = all(part.strip() in self._exact for name in names for part in name.split(","))
-        return not self.has_header and not are_known and len(names) == len(self.features(()))
+    def _in_order(self, names: Sequence[str]) -> list[str] | None:
+        """A file without a header can stand for a table that has one, if it has as many features: then, those."""
+        if self.has_header or all(part.strip() in self._exact for name in names for part in name.split(",")):
+            return None
+        numbers = [column.name for column in self.columns if _holds_numbers(column)]
+        return next((own for own in (self.features(()), numbers) if len(own) == len(names)), None)
 
     def _places(self, names: Sequence[str]) -> list[int]:
         """Each of `names` is a column's, or several with commas between."""
@@ -134,8 +152,8 @@ def _as_names(names: Sequence[str]) -> list[str]:
 
 
 def _loosely(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).strip().casefold()
+    return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").casefold().split())
 
 
-def _described(column: Column) -> str:
-    return f"{column.name!r} ({column.unusable})" if column.unusable else repr(column.name)
+def _holds_numbers(column: Column) -> bool:
+    return column.role in ("feature", "identifier", "label") or (column.role == "dates" and not column.first_word)

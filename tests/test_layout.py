@@ -26,7 +26,7 @@ FROM_THE_TOP = [
     {"core"},
 ]
 # They gather the public names, and so may import anything. Nothing else may import them.
-FRONT = {"sennit", "sennit.__main__", "sennit.former_paths", "sennit.unsup"}
+FRONT = {"sennit", "sennit.__main__", "sennit.unsup"}
 
 
 def module_name(path):

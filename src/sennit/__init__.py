@@ -1,22 +1,22 @@
 """Neural networks on JAX in which a tie between weights is part of the model's structure."""
 
-from sennit import former_paths, losses, unsup
-from sennit.core import pickling
+from sennit import data, losses, unsup  # noqa: F401
 from sennit.core.errors import TieError
 from sennit.core.flat import Rebuild, destructure
 from sennit.core.groups import Adopt, Group
 from sennit.core.maps import clone, fmap, fmap_with_path, params, ties
 from sennit.core.module import Module
 from sennit.core.param import Param, State
-from sennit.core.pickling import _unpickle  # noqa: F401
 from sennit.core.random import seed
 from sennit.core.stateful import apply, testmode, trainmode
 from sennit.core.summary import summary
 from sennit.core.surgery import freeze, replace, thaw, tie, untie
 from sennit.devices.placement import bf16, cpu, f16, f32, f64, gpu, to  # `cpu` hides the folder of that name.
 from sennit.devices.staging import jit
+from sennit.files import old_pickles, pickles
 from sennit.files.container import FormatError
 from sennit.files.models import load, save
+from sennit.files.pickles import _unpickle  # noqa: F401
 from sennit.files.pytorch.exchange import from_torch, to_torch
 from sennit.labels import onecold, onehot
 from sennit.layers.activations import soft_shrink, tanh_shrink
@@ -51,9 +51,6 @@ from sennit.training.optimizers import trainable_only
 from sennit.training.progress import Progress
 from sennit.training.stopping import EarlyStopping
 from sennit.training.trainer import NonFiniteError, Trainer
-
-former_paths.install()
-pickling.install()
 
 __all__ = [
     "GRU",
@@ -158,3 +155,6 @@ __all__ = [
     "untie",
     "value_and_gradient",
 ]
+
+pickles.install()
+old_pickles.install()

@@ -34,9 +34,8 @@ def assert_accepts(function, arguments):
 
 
 @pytest.mark.parametrize("path", RELEASED["names"])
-def test_a_released_name_keeps_its_arguments_and_the_module_that_pickles_name(path):
+def test_a_released_name_keeps_its_arguments(path):
     released, found = RELEASED["names"][path], pkgutil.resolve_name(":".join(path.rsplit(".", 1)))
-    assert pkgutil.resolve_name(f"{released['defined in']}:{path.rpartition('.')[2]}") is found
     if released["arguments"]:
         assert_accepts(found, released["arguments"])
     for name, arguments in released.get("members", {}).items():

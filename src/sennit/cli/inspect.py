@@ -12,8 +12,9 @@ from sennit.cli.runs import model_file
 from sennit.core.summary import describe
 from sennit.core.traversal import flatten
 from sennit.data.readers.safetensors import DTYPES
-from sennit.files.container import interpreting, read_file
-from sennit.files.encoding import decode
+from sennit.files.container import interpreting
+from sennit.files.encoding import decode, decode_array
+from sennit.files.migrate import read_current
 from sennit.unsup.fit.exchange import load_sae
 
 
@@ -44,10 +45,11 @@ def _foreign_tensors(path: Path) -> list[str] | None:
 
 
 def _structure(path: Path) -> list[str]:
-    tensors, document = read_file(path)
+    tensors, document = read_current(path)
     assert document is not None
     with interpreting(path):
         lines = describe(decode(tensors, document)).split("\n")
         if "training" in document:
-            lines.append(f"A checkpoint at step {document['training']['position'][0]}.")
+            (step,) = document["training"]["state"]["step"]
+            lines.append(f"A checkpoint at step {decode_array(step, tensors)}.")
     return lines

@@ -13,7 +13,7 @@ import numpy as np
 
 from sennit.core.closures import captured_values, global_values, is_from_a_library, is_transparent
 from sennit.core.containers import Record
-from sennit.core.names import name_of, named
+from sennit.core.names import name_of
 from sennit.core.param import Variable
 
 ATOMS = (type(None), bool, int, str, bytes, type, types.ModuleType, np.dtype, range)
@@ -115,14 +115,3 @@ def _key(value: Any, parents: tuple[int, ...], functions: list[types.FunctionTyp
     if is_hashable(value) and not isinstance(value, Variable):
         return kind, value
     return _Identity(value)
-
-
-# Pickles name these two.
-
-
-def _named_constant(name: str) -> Constant:
-    return Constant(named(name))
-
-
-def _partial_constant(function: Constant, args: tuple[Any, ...], keywords: dict[str, Any]) -> Constant:
-    return Constant(functools.partial(function.value, *args, **keywords))

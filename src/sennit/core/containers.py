@@ -16,6 +16,8 @@ class Record:
     _unlabelled: ClassVar[str | None] = None
     # The field, if any, that holds a stream of random numbers.
     _random_field: ClassVar[str | None] = None
+    # What files call each field that has been renamed since they first held it.
+    _stored_as: ClassVar[dict[str, str]] = {}
 
     def _fields(self) -> dict[str, Any]:
         raise NotImplementedError

@@ -15,7 +15,7 @@ import safetensors.numpy
 
 from sennit.files.writing import PathLike, replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_HEADER_BYTES = 32 << 20
 
 Tensors: TypeAlias = dict[str, np.ndarray]
@@ -126,19 +126,20 @@ def _read_tensors(path: PathLike, opened: safetensors.safe_open, file: BinaryIO,
 def _document(path: PathLike, metadata: dict[str, str]) -> JsonObject | None:
     if metadata.get("format") != "sennit" and "sennit" not in metadata:
         return None
-    _require_known_version(path, metadata.get("format_version", ""))
+    version = metadata.get("format_version", "")
+    if not version.isdecimal() or len(version) > 18 or int(version) == 0:
+        raise FormatError(f"{path} is damaged: its format version is {version[:20]!r}.")
+    require_known_version(path, int(version))
     text = metadata.get("sennit", "")
     if metadata.get("checksum") != str(zlib.crc32(text.encode())):
         raise FormatError(f"{path} is damaged: its structure does not match its checksum.")
     with interpreting(path):
         document = json.loads(text)
-        return {**document, "checksums": dict(document["checksums"])}
+        return {**document, "checksums": dict(document["checksums"]), "version": int(version)}
 
 
-def _require_known_version(path: PathLike, version: str) -> None:
-    if not version.isdecimal() or len(version) > 18 or int(version) == 0:
-        raise FormatError(f"{path} is damaged: its format version is {version[:20]!r}.")
-    if int(version) > FORMAT_VERSION:
+def require_known_version(path: PathLike, version: int) -> None:
+    if version > FORMAT_VERSION:
         raise FormatError(
             f"{path} has format version {version}, which is newer than the {FORMAT_VERSION} that this Sennit reads. "
             "Upgrade Sennit."

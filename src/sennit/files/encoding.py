@@ -14,7 +14,7 @@ from sennit.core.sparse import Pattern
 from sennit.core.traversal import Flat
 from sennit.core.views import apply_view, invert, view_shape
 from sennit.files.container import JsonObject, Tensors
-from sennit.files.structure import decode_node, encode_node
+from sennit.files.structure import decode_node, encode_node, with_classes_of, with_field_names, with_stored_names
 from sennit.files.tensor_names import INDICES_SUFFIX, tensor_names
 
 _STORED_AS_IS = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex64"
@@ -24,7 +24,8 @@ def encode(flat: Flat) -> tuple[Tensors, JsonObject]:
     """Each distinct array of a model as a tensor, and the document that says where each belongs."""
     tensors: Tensors = {}
     entries = []
-    for index, (cell, name) in enumerate(zip(flat.cells, tensor_names(flat.layout))):
+    layout = with_stored_names(flat.layout)
+    for index, (cell, name) in enumerate(zip(flat.cells, tensor_names(layout))):
         if not is_array(cell.array) or isinstance(cell.array, jax.ShapeDtypeStruct):
             raise TypeError(f"{name} holds {cell.array!r}, not an array, so there is nothing to save.")
         slot = cell.slot
@@ -34,11 +35,17 @@ def encode(flat: Flat) -> tuple[Tensors, JsonObject]:
             tensors[name + INDICES_SUFFIX] = slot.pattern.indices
             entry["sparse"] = {"indices": name + INDICES_SUFFIX, "shape": slot.pattern.shape}
         entries.append(entry)
-    return tensors, {"slots": entries, "tree": encode_node(flat.layout.root)}
+    return tensors, {"slots": entries, "tree": encode_node(layout.root)}
 
 
-def decode(tensors: Tensors, document: JsonObject) -> Flat:
-    """The saved model with NumPy arrays, and `Foreign` wherever it needs a template."""
+def decode(tensors: Tensors, document: JsonObject, template: Layout | None = None) -> Flat:
+    """The saved model with NumPy arrays, and `Foreign` for what neither Sennit nor the template has."""
+    layout, cells = decode_as_stored(tensors, document, template)
+    return Flat(with_field_names(layout), cells)
+
+
+def decode_as_stored(tensors: Tensors, document: JsonObject, template: Layout | None) -> Flat:
+    """`decode`, with the fields under their stored names."""
     shown = [decode_array(entry, tensors) for entry in document["slots"]]
     slots = tuple(_decode_slot(entry, array, tensors) for entry, array in zip(document["slots"], shown))
     layout = Layout(decode_node(document["tree"]), slots)
@@ -49,7 +56,7 @@ def decode(tensors: Tensors, document: JsonObject) -> Flat:
         for _, site in layout.uses[index]:
             if math.prod(view_shape(array.shape, layout.view(index, site))) != array.size:
                 raise ValueError("a view does not fit its array")
-    return Flat.of(layout, stored)
+    return Flat.of(layout if template is None else with_classes_of(template, layout), stored)
 
 
 def encode_array(array: Array | np.ndarray, name: str, tensors: Tensors) -> JsonObject:

@@ -19,6 +19,7 @@ from sennit.files.container import (
     write_file,
 )
 from sennit.files.encoding import decode, encode
+from sennit.files.migrate import migrate
 from sennit.files.pytorch.axes import ambiguous_weights
 from sennit.files.structure import foreign_part
 from sennit.files.templates import fill, placed_like
@@ -81,24 +82,25 @@ def load(path: PathLike, like: PyTree = None, *, check_axes: bool = True) -> PyT
 
 def model_from(path: PathLike, contents: Contents, like: PyTree) -> PyTree:
     """`load`, for a file that has been read already."""
-    tensors, document = contents
+    tensors, document = migrate(path, contents, like)
     if document is None:
         if like is None:
             raise FormatError(f"{path} was not written by Sennit. Pass like= to read its tensors by path.")
         template = flatten(like)
         return fill(path, _as_tree(_by_path(tensors, template.layout)), template, from_sennit=False)
+    template = flatten(like)
     with interpreting(path):
-        saved = decode(tensors, document)
+        saved = decode(tensors, document, template.layout)
     if like is None:
         return _rebuilt(path, saved, document)
-    return fill(path, saved, flatten(like), from_sennit=True)
+    return fill(path, saved, template, from_sennit=True)
 
 
 def _rebuilt(path: PathLike, saved: Flat, document: JsonObject) -> PyTree:
     for at, node in saved.layout.nodes.items():
         if foreign := foreign_part(node):
             raise FormatError(
-                f"{path} holds {foreign.description} at {at or 'its root'}, which is not built in. "
+                f"{path} holds the {foreign.sort} {foreign.name} at {at or 'its root'}, which is not built in. "
                 "Build a model of the same shape and pass it as like=."
             )
     arrays = [

@@ -1,19 +1,25 @@
 """A model's containers and constants as JSON, and back. `docs/format.md` describes the result."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sennit.core.constants import Constant
 from sennit.core.containers import Kind, labels_of
-from sennit.core.layout import Branch, Node, Site
+from sennit.core.layout import Branch, Layout, Node, Site, is_module
 from sennit.core.module import Module
-from sennit.core.names import name_of, named
+from sennit.core.names import name_of
+from sennit.core.traversal import flatten, unflatten
+from sennit.core.types import PyTree
 from sennit.core.views import Step
 from sennit.files.container import FormatError, JsonObject
+from sennit.files.rewriting import Retired
+from sennit.files.version1 import named_then
 
 MAX_DEPTH = 100
 
@@ -24,7 +30,8 @@ Json: TypeAlias = JsonObject | bool | int | str | None
 class Foreign:
     """Stands for a class or a constant that a file can describe but not rebuild."""
 
-    description: str
+    sort: str
+    name: str
 
 
 def encode_node(node: Node, depth: int = 0) -> JsonObject:
@@ -55,6 +62,61 @@ def decode_node(entry: JsonObject, depth: int = 0) -> Node:
     return Branch(kind, labels, children)
 
 
+def with_stored_names(layout: Layout) -> Layout:
+    """The layout with each field under the name that files give it."""
+    return _renamed(layout, lambda stored_as: stored_as)
+
+
+def with_field_names(layout: Layout) -> Layout:
+    """The inverse of `with_stored_names`."""
+    return _renamed(layout, lambda stored_as: {stored: field for field, stored in stored_as.items()})
+
+
+def leaf_paths(tree: PyTree) -> list[str]:
+    """What a checkpoint calls each leaf of a tree that holds models, such as an optimiser's state."""
+
+    def stored(part: object) -> object:
+        if not isinstance(part, Module):
+            return part
+        flat = flatten(part)
+        return unflatten(with_stored_names(flat.layout), flat.arrays)
+
+    leaves = jax.tree.leaves_with_path(jax.tree.map(stored, tree, is_leaf=lambda part: isinstance(part, Module)))
+    return [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
+
+
+def _renamed(layout: Layout, direction: Callable[[dict[str, str]], dict[str, str]]) -> Layout:
+    def rename(node: Node) -> Node:
+        if not (isinstance(node, Branch) and is_module(node)):
+            return node
+        names = direction(node.kind.detail._stored_as)
+        kind = node.kind._replace(keys=tuple(names.get(key, key) for key in node.kind.keys))
+        return Branch(kind, labels_of(kind), node.children)
+
+    return layout.mapped(rename) if any(node.kind.detail._stored_as for node in layout.modules) else layout
+
+
+def with_classes_of(template: Layout, saved: Layout) -> Layout:
+    """A file only names a user's class. The template has the class itself, and so tells of any built-in base."""
+    by_name = {node.kind.detail.__qualname__: node.kind.detail for node in template.modules}
+    by_place = {
+        id(node): twin.kind.detail
+        for path, node in saved.nodes.items()
+        if isinstance(twin := template.nodes.get(path), Branch) and is_module(twin)
+    }
+
+    def visit(node: Node) -> Node:
+        if not isinstance(node, Branch):
+            return node
+        kind = node.kind
+        if kind.tag == "foreign" and all(label.startswith(".") for label in node.labels):
+            cls = by_name.get(kind.detail.name) or by_place.get(id(node))
+            kind = Kind("module", cls, tuple(label[1:] for label in node.labels)) if cls else kind
+        return Branch(kind, node.labels, tuple(map(visit, node.children)))
+
+    return Layout(visit(saved.root), saved.slots)
+
+
 def foreign_part(node: Node) -> Foreign | None:
     """What keeps this node itself from being rebuilt without a template, if anything does."""
     if isinstance(node, Site):
@@ -80,7 +142,8 @@ def _encode_kind(node: Branch) -> JsonObject:
         return {"type": tag, "keys": list(map(_encode_constant, keys)), "order": list(map(keys.index, detail))}
     if tag == "module" and name_of(detail):
         return {"type": tag, "class": name_of(detail), "keys": keys}
-    return {"type": "foreign", "class": _class_of(node.kind).__qualname__, "labels": node.labels}
+    name = detail.name if tag == "foreign" else _class_of(node.kind).__qualname__
+    return {"type": "foreign", "class": name, "labels": node.labels}
 
 
 def _class_of(kind: Kind) -> type:
@@ -100,10 +163,10 @@ def _decode_kind(entry: JsonObject) -> Kind:
             return Kind("dict", tuple(keys[index] for index in entry["order"]), keys)
         case "module":
             cls = _built_in(entry["class"])
-            if not issubclass(cls, Module):
+            if not issubclass(cls, Module | Retired):
                 raise ValueError("a function stands where a layer should")
             return Kind("module", cls, tuple(entry["keys"]))
-    return Kind("foreign", Foreign(f"the class {entry['class']}"))
+    return Kind("foreign", Foreign("class", entry["class"]))
 
 
 def _can_be_rebuilt(value: object) -> bool:
@@ -124,6 +187,8 @@ def _encode_constant(value: Any) -> Json:
     if type(value) is functools.partial:
         parts = (value.func, value.args, tuple(value.keywords.items()))
         return {"partial": list(map(_encode_constant, parts))}
+    if isinstance(value, Foreign):
+        return {"foreign": value.name}
     return {"foreign": getattr(value, "__qualname__", type(value).__qualname__)}
 
 
@@ -147,7 +212,7 @@ def _decode_constant(entry: Json) -> Any:
                 return parts
             function, args, keywords = parts
             return functools.partial(function, *args, **dict(keywords))
-    return Foreign(f"the constant {entry['foreign']}")
+    return Foreign("constant", entry["foreign"])
 
 
 def _decode_tuple(items: list[Json]) -> tuple[Any, ...] | Foreign:
@@ -158,7 +223,7 @@ def _decode_tuple(items: list[Json]) -> tuple[Any, ...] | Foreign:
 
 def _built_in(name: str) -> Any:
     try:
-        return named(name)
+        return named_then(name)
     except KeyError:
         raise FormatError(
             f"names {name!r:.100}, which this Sennit does not have. It may be from a newer one."

@@ -86,7 +86,7 @@ class Checkpoint(Callback):
 
     def _restore(self, progress: Progress[Any]) -> int:
         """Go on from the file, unless another `Checkpoint` has restored a later step. Returns the file's step."""
-        saved = SavedRun(self.path)
+        saved = SavedRun(self.path, progress.model)
         saved.require_match(progress, self._settings)
         if saved.step >= progress.step:
             saved.restore(progress)

@@ -13,8 +13,9 @@ from sennit.core.types import PyTree
 from sennit.devices.processes import from_first, text_from_first
 from sennit.files.container import Contents, FormatError, interpreting, read_file
 from sennit.files.encoding import decode, decode_array, encode, encode_array
-from sennit.files.migrate_checkpoints import migrate_checkpoint
+from sennit.files.migrate import migrate
 from sennit.files.models import model_from
+from sennit.files.structure import leaf_paths
 from sennit.training.callbacks import Callback, parts_of
 from sennit.training.progress import Progress
 from sennit.training.saved_states import Resumable, StateReader, StateWriter, resumables_by_kind
@@ -46,15 +47,13 @@ def contents_of(progress: Progress[Any], settings: dict[str, Any]) -> tuple[Tens
 class SavedRun:
     """A checkpoint that has been read. The first process reads it, and hands it to the others."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, like: PyTree) -> None:
         self._path = path
-        self._contents = _read_for_all(path)
+        self._contents = migrate(path, _read_for_all(path), like)
         tensors, document = self._contents
         if document is None or "training" not in document:
             raise FormatError(f"{path} holds a model but no training state, so there is nothing to resume.")
         with interpreting(path):
-            if "position" in document["training"]:
-                tensors, document = self._contents = Contents(*migrate_checkpoint(tensors, document))
             training = document["training"]
             fields = training["state"].items()
             self._state = {name: [decode_array(entry, tensors) for entry in entries] for name, entries in fields}
@@ -65,7 +64,7 @@ class SavedRun:
             self._settings = dict(training["settings"])
             self._entries = {name: training[name] for name in ("history", "validation", "data")}
             self._callbacks = dict(training["callbacks"])
-            self._views = _views(decode(tensors, document))
+            self._views = _views(decode(tensors, document, flatten(like).layout))
 
     def require_match(self, progress: Progress[Any], settings: dict[str, Any]) -> None:
         """Refuse a run for which the file would mean something else."""
@@ -80,7 +79,9 @@ class SavedRun:
                 raise ValueError(f"Cannot resume from {self._path}: {name} was {was}, not {now}.")
         self._model = model_from(self._path, self._contents, progress.model)
         shapes = progress.trainer.state_shapes
-        is_same_state = all(self._paths[name] == _paths(shapes[name]) for name in self._paths.keys() & shapes.keys())
+        is_same_state = all(
+            self._paths[name] == leaf_paths(shapes[name]) for name in self._paths.keys() & shapes.keys()
+        )
         # The optimiser's state lies as the arrays are stored, which a tie made from its other end would transpose.
         if not is_same_state or _views(flatten(self._model)) != self._views:
             raise ValueError(f"Cannot resume from {self._path}: it was written with another optimiser or model.")
@@ -127,12 +128,8 @@ def _views(flat: Flat) -> dict[str, Any]:
     return {path: view for index, path in enumerate(flat.layout.paths) if (view := flat.layout.view(index))}
 
 
-def _paths(tree: PyTree) -> list[str]:
-    return [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(tree)]
-
-
 def _encode_field(name: str, tree: PyTree, tensors: Tensors) -> list[dict[str, Any]]:
     return [
         {"path": path, **encode_array(leaf, f"training:{name}:{number}:{path}", tensors)}
-        for number, (path, leaf) in enumerate(zip(_paths(tree), jax.tree.leaves(tree)))
+        for number, (path, leaf) in enumerate(zip(leaf_paths(tree), jax.tree.leaves(tree)))
     ]

@@ -24,6 +24,7 @@ from sennit.core.param import Param
 from sennit.core.surgery import replace
 from sennit.core.types import ArrayInput, Model
 from sennit.devices.placement import to
+from sennit.files.pickles import stable_pickles
 from sennit.layers.chain import Chain
 from sennit.layers.dense import Dense
 from sennit.training.batches import in_blocks
@@ -55,7 +56,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     steps: int
     batch_size: int
     random_state: RandomState
-    center: bool | None = None  # A pickle may lack this setting.
+    center: bool | None = None
 
     def fit(self, X: ArrayInput, y: object = None) -> Self:
         """Learn the model.
@@ -157,6 +158,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         return trainer.model
 
 
+@stable_pickles
 class DictionaryEstimator(_Estimator):
     """`learn_dictionary` as a scikit-learn transformer. The code z of a row x minimises
 
@@ -184,12 +186,6 @@ class DictionaryEstimator(_Estimator):
         >>> sn.unsup.DictionaryEstimator(6, alpha=0.1, steps=5).fit_transform(jnp.eye(4)).shape
         (4, 6)
     """
-
-    # A pickle may lack these settings.
-    l2: float = 0.0
-    k: int | None = None
-    error: float | None = None
-    nonnegative_atoms: bool | None = None
 
     def __init__(
         self,
@@ -252,6 +248,7 @@ class DictionaryEstimator(_Estimator):
         return lasso(centred, model.atoms, model.lam, l2=self.l2, nonnegative=model.nonnegative, tol=self.tol)
 
 
+@stable_pickles
 class PSDEstimator(_Estimator):
     """`LinearPSD` as a scikit-learn transformer. Codes come from one pass of an encoder e, which learns with
 
@@ -306,6 +303,7 @@ class PSDEstimator(_Estimator):
         return _with_intercept(model, units.origin)
 
 
+@stable_pickles
 class SparseAutoEncoderEstimator(_Estimator):
     """An untied `SparseAutoEncoder` as a scikit-learn transformer. Its codes z = relu(xW + b) learn to lower
 
@@ -383,9 +381,3 @@ def _require_weight(name: str, value: float, *, may_be_zero: bool = False) -> No
     check_scalar(value, name, Real, min_val=0, max_val=math.inf, include_boundaries=boundaries)
     if math.isnan(value):
         raise ValueError(f"{name} must be a number, not NaN.")
-
-
-for _estimator in (DictionaryEstimator, PSDEstimator, SparseAutoEncoderEstimator):
-    _estimator.__module__ = "sennit.unsup"  # What pickles name.
-# doctest passes over a class that names another module.
-__test__ = {"DictionaryEstimator": DictionaryEstimator.__doc__}

@@ -25,8 +25,6 @@ class Whitening(Module):
             products, and wins back digits that rounding loses when features are nearly dependent.
     """
 
-    refinements: int = 0  # A file may lack this field.
-
     def __init__(self, mean: Variable, matrix: Variable, inverse_matrix: Variable, *, refinements: int = 0) -> None:
         self.mean = checked_weight("Whitening", mean, (np.ndim(mean),), "mean")
         self.matrix = checked_weight("Whitening", matrix, (2,), "matrix")
@@ -38,8 +36,7 @@ class Whitening(Module):
             )
         if not isinstance(refinements, int) or refinements < 0:
             raise ValueError(f"Whitening: refinements must be zero or a positive integer, got {refinements!r}.")
-        if refinements:
-            self.refinements = refinements
+        self.refinements = refinements
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         """Whiten a batch `(n, ...)`, or one vector.

@@ -22,9 +22,6 @@ class PCA(NamedTuple):
     components: np.ndarray
 
 
-PCA.__module__ = "sennit.unsup"  # What pickles name.
-
-
 def pca(data: Data, n_components: int | None = None) -> PCA:
     """The directions in which the data varies most: the eigenvectors of its covariance.
 

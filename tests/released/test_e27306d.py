@@ -1,4 +1,4 @@
-"""Files that released versions wrote. They are never regenerated."""
+"""Files that the first release, e27306d, wrote. They are never regenerated."""
 
 import json
 import pickle
@@ -14,18 +14,13 @@ import sklearn
 
 import sennit as sn
 from sennit.cli.main import run
-from sennit.files.container import FORMAT_VERSION
 from tests.models import assert_same, reconstruction
 
-FIXTURES = Path(__file__).parent.parent / "fixtures"
-VERSIONS = pytest.mark.parametrize(
-    "folder", [FIXTURES / f"v{n}" for n in range(1, FORMAT_VERSION + 1)], ids=lambda p: p.name
-)
+FOLDER = Path(__file__).parent.parent / "fixtures" / "v1"
 
 
-@VERSIONS
-def test_every_built_in_model_still_gives_the_output_that_was_saved_with_it(folder):
-    cases = sn.load(folder / "models.safetensors")
+def test_every_built_in_model_still_gives_the_output_that_was_saved_with_it():
+    cases = sn.load(FOLDER / "models.safetensors")
     assert len(cases) > 40
     outputs = jax.jit(lambda cases: {name: model(x) for name, (model, x, _) in cases.items()})(cases)
     for name, (_, _, expected) in cases.items():
@@ -33,30 +28,27 @@ def test_every_built_in_model_still_gives_the_output_that_was_saved_with_it(fold
             np.testing.assert_allclose(found, saved, atol=0.02 if "solver" in name else 1e-4, err_msg=name)
 
 
-@VERSIONS
-def test_a_checkpoint_still_resumes(folder, tmp_path):
+def test_a_checkpoint_still_resumes(tmp_path):
     # It holds two steps of SGD at rate 1 and momentum 0.5 down a slope of 1: w = −1 − 1.5, and the next step is 1.75.
-    path = shutil.copy(folder / "checkpoint.safetensors", tmp_path)
+    path = shutil.copy(FOLDER / "checkpoint.safetensors", tmp_path)
     shared = sn.Param(jnp.zeros((1, 2)))
     model, resume = sn.Group(w=shared, tied=shared.T), sn.Checkpoint(path, resume=True)
     result = sn.train(lambda m: m.w.sum(), model, [()] * 3, optax.sgd(1.0, momentum=0.5), callbacks=[resume])
     assert (result.losses.tolist(), result.model.tied.tolist()) == ([0, -2, -5], [[-4.25], [-4.25]])
 
 
-@VERSIONS
-def test_a_run_of_the_command_line_still_encodes_and_resumes(folder, tmp_path):
-    out = shutil.copytree(folder / "run", tmp_path / "run")
-    rows = str(folder / "rows.npy")
+def test_a_run_of_the_command_line_still_encodes_and_resumes(tmp_path):
+    out = shutil.copytree(FOLDER / "run", tmp_path / "run")
+    rows = str(FOLDER / "rows.npy")
     assert run(["encode", str(out), rows, "--out", str(tmp_path / "codes.npy")]) == 0
-    np.testing.assert_allclose(np.load(tmp_path / "codes.npy"), np.load(folder / "codes.npy"), atol=1e-4)
+    np.testing.assert_allclose(np.load(tmp_path / "codes.npy"), np.load(FOLDER / "codes.npy"), atol=1e-4)
     assert run(["train", rows, "--out", str(out), "--resume", "--steps", "12"]) == 0
 
 
-@VERSIONS
 @pytest.mark.parametrize("kind", ["tied", "topk", "dictionary", "psd", "conv-psd"])
-def test_a_run_of_each_model_goes_on_to_the_atoms_that_its_own_release_reached(folder, kind, tmp_path):
-    out = shutil.copytree(folder / "runs" / kind, tmp_path / "run")
-    data = str(folder / json.loads((out / "settings.json").read_text())["data"][0])
+def test_a_run_of_each_model_goes_on_to_the_atoms_that_its_own_release_reached(kind, tmp_path):
+    out = shutil.copytree(FOLDER / "runs" / kind, tmp_path / "run")
+    data = str(FOLDER / json.loads((out / "settings.json").read_text())["data"][0])
     assert run(["encode", str(out), data, "--out", str(tmp_path / "codes.npy")]) == 0
     np.testing.assert_allclose(np.load(tmp_path / "codes.npy"), np.load(out / "codes.npy"), atol=0.02)
     assert run(["train", data, "--out", str(out), "--resume", "--steps", "12"]) == 0
@@ -64,11 +56,10 @@ def test_a_run_of_each_model_goes_on_to_the_atoms_that_its_own_release_reached(f
     np.testing.assert_allclose(atoms, np.load(out / "atoms-at-12.npy"), atol=2e-3)
 
 
-@VERSIONS
-def test_a_checkpoint_with_dropout_and_early_stopping_goes_on_as_the_unbroken_run_did(folder, tmp_path):
-    path, expected = shutil.copy(folder / "stopping.safetensors", tmp_path), np.load(folder / "stopping-losses.npy")
+def test_a_checkpoint_with_dropout_and_early_stopping_goes_on_as_the_unbroken_run_did(tmp_path):
+    path, expected = shutil.copy(FOLDER / "stopping.safetensors", tmp_path), np.load(FOLDER / "stopping-losses.npy")
     model = sn.Chain(sn.Dense(4, 3), sn.BatchNorm(3), sn.Dropout(0.25), sn.Dense(3, 4))
-    data = sn.DataLoader(np.load(folder / "rows.npy"), batch_size=8, shuffle=True, drop_last=True)
+    data = sn.DataLoader(np.load(FOLDER / "rows.npy"), batch_size=8, shuffle=True, drop_last=True)
     stop = sn.EarlyStopping(patience=50, every=2)
     callbacks = [stop, sn.Checkpoint(path, resume=True)]
     result = sn.train(reconstruction, model, data, optax.adam(0.01), steps=12, callbacks=callbacks)
@@ -76,28 +67,25 @@ def test_a_checkpoint_with_dropout_and_early_stopping_goes_on_as_the_unbroken_ru
     assert stop.best == pytest.approx(expected.reshape(6, 2).mean(1).min(), rel=1e-4)
 
 
-def unpickled(folder, name):
-    return pickle.loads((folder / "pickles" / f"{name}.pickle").read_bytes())
+def unpickled(name):
+    return pickle.loads((FOLDER / "pickles" / f"{name}.pickle").read_bytes())
 
 
-@VERSIONS
-def test_pickled_models_are_the_models_that_were_saved(folder):
-    saved, models = sn.load(folder / "models.safetensors"), unpickled(folder, "models")
+def test_pickled_models_are_the_models_that_were_saved():
+    saved, models = sn.load(FOLDER / "models.safetensors"), unpickled("models")
     assert models.keys() == saved.keys()
     for name, model in models.items():
         assert_same(model, saved[name][0])
 
 
-@VERSIONS
-def test_pickled_estimators_still_transform(folder):
-    for estimator, codes in unpickled(folder, "estimators").values():
-        np.testing.assert_allclose(estimator.transform(np.load(folder / "rows.npy")[:4]), codes, atol=0.01)
+def test_pickled_estimators_still_transform():
+    for estimator, codes in unpickled("estimators").values():
+        np.testing.assert_allclose(estimator.transform(np.load(FOLDER / "rows.npy")[:4]), codes, atol=0.01)
         assert sklearn.clone(estimator).get_params() == estimator.get_params()
 
 
-@VERSIONS
-def test_other_pickles_still_open(folder):
-    found = unpickled(folder, "others")
+def test_other_pickles_still_open():
+    found = unpickled("others")
     assert sn.ties(found["pair"]) == [["[0].weight", "[1].weight"]]
     assert found["rebuild"](jnp.arange(8.0)).bias.tolist() == [6, 7]
     assert found["minimum"].model["w"].tolist() == pytest.approx([3, 3])

@@ -151,17 +151,24 @@ def test_the_float16_gradient_of_a_small_probability_is_exact_while_it_fits():
 
 
 @pytest.mark.parametrize(
-    ("call", "message"),
+    ("call", "target", "message"),
     [
-        (lambda: losses.hinge([1.0, 1.0], [0, 1]), "targets of −1 and 1"),
-        (lambda: losses.logit_binary_crossentropy([1.0, 1.0], [-1, 1]), "from 0 to 1, but got -1"),
-        (lambda: losses.dice([1.0, 1.0], np.uint8([0, 255])), "from 0 to 1, but got 255"),
-        (lambda: losses.label_smoothing([0, 2, 1], 0.1), "sn.onehot"),
+        (lambda y: losses.hinge([1.0, 1.0], y), [1, 2], "targets of −1 and 1"),
+        (lambda y: losses.squared_hinge([1.0, 1.0], y), [-1, 0], "targets of −1 and 1"),
+        (lambda y: losses.logit_binary_crossentropy([1.0, 1.0], y), [-1, 1], "from 0 to 1, but got -1"),
+        (lambda y: losses.dice([1.0, 1.0], y), np.uint8([0, 255]), "from 0 to 1, but got 255"),
+        (lambda y: losses.label_smoothing(y, 0.1).sum(), [0, 2, 1], "sn.onehot"),
     ],
 )
-def test_targets_in_another_convention_are_reported(call, message):
-    with pytest.warns(UserWarning, match=message):
-        call()
+def test_targets_in_another_convention_raise_and_under_jit_give_nan(call, target, message):
+    with pytest.raises(ValueError, match=message):
+        call(target)
+    assert np.isnan(jax.jit(call)(np.asarray(target)))
+
+
+@pytest.mark.parametrize("hinge", [losses.hinge, jax.jit(losses.hinge)])
+def test_the_hinge_takes_a_target_of_zero_for_the_negative_class(hinge):
+    assert hinge(np.float32([2, 0.5]), np.array([0, 1])) == (3 + 0.5) / 2
 
 
 @pytest.mark.parametrize(("name", "option"), [("huber", "delta"), ("focal", "gamma"), ("tversky", "beta")])

@@ -6,9 +6,10 @@ classes; `agg=None` returns them all. Integers and half precision are widened to
 Logarithms of probabilities add the machine epsilon, 1.2e-7 in float32, so that values and gradients stay finite at
 0 and 1. For a float16 prediction, the logarithm's slope is also capped so that the gradient fits that dtype: below
 6.1e-5, or below 9.8e-4 in `msle` and `poisson`. The logit forms need neither.
+
+A target that a loss has no meaning for is a `ValueError`. Under `jit`, which cannot raise, the loss is NaN.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -18,7 +19,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from sennit.core.arrays import is_traced, widened
+from sennit.core.arrays import AnyArray, is_traced, widened
 from sennit.core.names import built_in
 from sennit.core.param import as_array
 from sennit.core.types import ArrayInput
@@ -268,11 +269,11 @@ def poisson(prediction: ArrayInput, target: ArrayInput, *, agg: Aggregate = jnp.
 
 @built_in
 def hinge(prediction: ArrayInput, target: ArrayInput, *, agg: Aggregate = jnp.mean) -> Array:
-    """`max(0, 1 − prediction·target)`, for targets of −1 and 1.
+    """`max(0, 1 − prediction·target)`, for targets of −1 and 1. Targets of 0 and 1 stand for those.
 
     Args:
         prediction: Scores of any shape.
-        target: −1 or 1, of the same shape.
+        target: −1 or 1, or else 0 or 1, of the same shape.
         agg: Reduces the losses of the elements. None keeps them all.
 
     Returns:
@@ -287,11 +288,11 @@ def hinge(prediction: ArrayInput, target: ArrayInput, *, agg: Aggregate = jnp.me
 
 @built_in
 def squared_hinge(prediction: ArrayInput, target: ArrayInput, *, agg: Aggregate = jnp.mean) -> Array:
-    """`max(0, 1 − prediction·target)²`, for targets of −1 and 1.
+    """`max(0, 1 − prediction·target)²`, for targets of −1 and 1. Targets of 0 and 1 stand for those.
 
     Args:
         prediction: Scores of any shape.
-        target: −1 or 1, of the same shape.
+        target: −1 or 1, or else 0 or 1, of the same shape.
         agg: Reduces the losses of the elements. None keeps them all.
 
     Returns:
@@ -433,8 +434,7 @@ def label_smoothing(target: ArrayInput, alpha: float, *, binary: bool = False) -
         [[0.25, 0.75]]
     """
     _require_within("label_smoothing", "alpha", alpha, 0, 1)
-    _warn_unless_probabilities("label_smoothing", target, "For class indices, call sn.onehot first.")
-    y = widened(as_array(target))
+    y = _probabilities("label_smoothing", target, widened(as_array(target)), "For class indices, call sn.onehot first.")
     if binary:
         return (1 - alpha) * y + alpha / 2
     if y.ndim == 0 or y.shape[-1] < 2:
@@ -455,9 +455,8 @@ def _pair(loss: str, prediction: ArrayInput, target: ArrayInput, *, allow_comple
 
 def _binary_pair(loss: str, prediction: ArrayInput, target: ArrayInput) -> tuple[Array, Array]:
     """`_pair`, for targets from 0 to 1."""
-    pair = _pair(loss, prediction, target)
-    _warn_unless_probabilities(loss, target, "Turn signs, or a mask of 0 and 255, into that with target > 0.", 4)
-    return pair
+    p, y = _pair(loss, prediction, target)
+    return p, _probabilities(loss, target, y, "Turn signs, or a mask of 0 and 255, into that with target > 0.")
 
 
 def _class_pair(loss: str, prediction: ArrayInput, target: ArrayInput) -> tuple[Array, Array]:
@@ -483,12 +482,14 @@ def _class_pair(loss: str, prediction: ArrayInput, target: ArrayInput) -> tuple[
 def _hinges(loss: str, prediction: ArrayInput, target: ArrayInput) -> Array:
     scores, y = _pair(loss, prediction, target)
     known = _known_values(target)
-    if (known == 0).any() and not (known < 0).any():
-        warnings.warn(
-            f"{loss} needs targets of −1 and 1, and learns nothing from a target of 0. Pass 2 * target - 1.",
-            stacklevel=3,
-        )
-    return optax.hinge_loss(scores, y)
+    is_valid = _are_two_classes(y)
+    if not _are_two_classes(known):
+        raise ValueError(f"{loss} needs targets of −1 and 1, or of 0 and 1, but got {np.unique(known)[:5].tolist()}.")
+    return optax.hinge_loss(scores, jnp.where(y == 0, -1, y)) * jnp.where(is_valid, 1, jnp.nan)
+
+
+def _are_two_classes(y: AnyArray) -> AnyArray | np.bool_:
+    return (abs(y) == 1).all() | ((y == 0) | (y == 1)).all()
 
 
 def _logarithm_for(prediction: ArrayInput, headroom: int = 1) -> Callable[[Array], Array]:
@@ -539,9 +540,10 @@ def _require_within(loss: str, name: str, value: ArrayInput, low: float, high: f
         raise ValueError(f"{loss}: {name} must lie between {low} and {high}, got {value}.")
 
 
-def _warn_unless_probabilities(loss: str, target: ArrayInput, repair: str, stacklevel: int = 3) -> None:
+def _probabilities(loss: str, target: ArrayInput, y: Array, repair: str) -> Array:
+    """`y`, which is `target` in floats, if it lies from 0 to 1. Masks that were resized may overshoot a little."""
     known = _known_values(target)
-    # Masks that were resized or blurred overshoot a little.
-    outside = known[(known <= -0.5) | (known >= 1.5)]
+    outside = known[abs(known - 0.5) >= 1]
     if outside.size:
-        warnings.warn(f"{loss} needs targets from 0 to 1, but got {outside[0]}. {repair}", stacklevel=stacklevel)
+        raise ValueError(f"{loss} needs targets from 0 to 1, but got {outside[0]}. {repair}")
+    return y if known.size else jnp.where(abs(y - 0.5) >= 1, jnp.nan, y)

@@ -124,3 +124,56 @@ def test_where_narrows_the_parameters_of_a_plain_tree():
     trainer = sn.Trainer(lambda m: sum(jax.tree.leaves(m)).sum(), tree, optax.sgd(1.0), where="params")
     trainer.step()
     assert (trainer.model["params"]["w"], trainer.model["batch_stats"]["mean"]) == (0, 2)
+
+
+def nnx_scalar():
+    nnx = import_nnx()
+    return nnx, nnx.Dict(w=nnx.Param(jnp.ones(())))
+
+
+def stepped(tree):
+    """After one step of SGD on 3a + 13b, from a = b = 1."""
+
+    def loss(m):
+        a, b = (part.tree if isinstance(part, sn.Adopt) else part for part in (m["a"], m["b"]))
+        return 3 * a.w[...] + 13 * b.w[...]
+
+    result = sn.train(loss, tree, [()], optax.sgd(0.1)).model
+    return [round(float(value), 5) for value in sn.params(result).values()], result
+
+
+@pytest.mark.parametrize("hold", [dict, lambda **parts: sn.Group(**{k: sn.Adopt(v) for k, v in parts.items()})])
+def test_nnx_shares_by_the_variable_and_not_by_the_array(hold):
+    nnx, a = nnx_scalar()
+    assert stepped(hold(a=a, b=nnx.clone(a)))[0] == [0.7, -0.3]
+    assert stepped(hold(a=a, b=nnx.Dict(w=a.w)))[0] == [-0.6]
+
+
+def test_a_shared_nnx_variable_comes_back_as_one_variable():
+    nnx, a = nnx_scalar()
+    result = stepped({"a": a, "b": nnx.Dict(w=a.w)})[1]
+    assert result["a"].w is result["b"].w
+
+
+def test_surgery_on_nnx_goes_by_the_variable():
+    nnx, a = nnx_scalar()
+    apart, tied = {"a": a, "b": nnx.clone(a)}, {"a": a, "b": a}
+    for tree in (sn.tie(apart, "a", "b"), sn.replace(apart, "b", a), sn.replace(tied, "a.w.value", jnp.ones(()))):
+        assert tree["a"].w is tree["b"].w
+        assert stepped(tree)[0] == [-0.6]
+    for tree in (sn.untie(tied), sn.replace(tied, "b", nnx.clone(a)), sn.replace(apart, "a.w.value", jnp.ones(()))):
+        assert stepped(tree)[0] == [0.7, -0.3]
+
+
+def test_only_nnx_params_are_trained():
+    nnx = import_nnx()
+    model = nnx.Dict(w=nnx.Param(ONE), mask=nnx.Variable(ONE), mean=nnx.BatchStat(ONE))
+    result = sn.train(lambda m: (m.w * m.mask + m.mean).sum(), model, [()], optax.sgd(1.0)).model
+    assert (result.w[...], result.mask[...], result.mean[...]) == (0, 1, 1)
+
+
+def test_a_layer_that_equinox_shares_is_trained_once():
+    pair = ({"w": ONE}, {"w": 2 * ONE})
+    shared = eqx.nn.Shared(pair, lambda parts: parts[1]["w"], lambda parts: parts[0]["w"])
+    result = sn.train(lambda m: (3 * m()[0]["w"] + 13 * m()[1]["w"]).sum(), shared, [()], optax.sgd(0.1)).model
+    np.testing.assert_allclose([part["w"][0] for part in result()], [-0.6, -0.6], rtol=1e-6)

@@ -1,4 +1,4 @@
-"""Nothing is shared by accident: not between threads, and not with the caller's NumPy arrays."""
+"""Nothing is shared by accident: between threads, an ensemble's members, or with the caller's NumPy arrays."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +33,25 @@ def test_threads_see_one_set_of_parameters_in_a_model_from_jax(threads):
         model = jax.tree.map(lambda array: array, template)
         firsts = list(threads.map(lambda _: model[0], range(4)))  # noqa: B023
         assert len(jax.tree.leaves(sn.Group(firsts=firsts, whole=model))) == 60
+
+
+@pytest.mark.parametrize("build", [lambda: sn.Dense(2, 2), lambda: sn.Dropout(0.5), lambda: sn.GRUCell(2, 2)])
+def test_members_that_are_built_under_vmap_without_a_key_differ(build):
+    ensemble = jax.vmap(jax.vmap(lambda _: build()))(jnp.zeros((2, 3)))
+    values = np.hstack([leaf.reshape(6, -1) for leaf in jax.tree.leaves(ensemble)])
+    assert len(np.unique(values, axis=0)) == 6
+
+
+@pytest.mark.parametrize("repeat", [jax.jit, lambda f: jax.jit(jax.vmap(f)), lambda f: lambda xs: jax.lax.map(f, xs)])
+def test_a_layer_that_is_built_in_compiled_code_needs_a_key(repeat):
+    with pytest.raises(RuntimeError, match="built without key="):
+        repeat(lambda _: sn.Dense(2, 2))(jnp.arange(2))
+    assert repeat(lambda n: sn.Dense(2, 2, key=jax.random.key(n.sum())))(jnp.arange(2)).weight.any()
+
+
+def test_a_layer_whose_draw_is_never_used_needs_no_key():
+    assert jax.eval_shape(lambda: sn.Dense(2, 3)).weight.shape == (2, 3)
+    assert jax.jit(lambda x: sn.Dropout(0.5)(x))(1.0) == 1
 
 
 def aligned_ones(*shape):

@@ -115,3 +115,20 @@ def test_a_trace_made_while_a_variable_differed_is_not_reused_when_it_is_back():
         "s = 2; first = build(); s = 5; found.append(call(first)); s = 2; found.append(call(build()))"
     )
     assert run_script(text) == [-5, -2]
+
+
+def test_a_global_with_the_name_of_an_attribute_is_not_taken_to_be_read():
+    text = (
+        "norm, mean = sn.Dense(1, 1), jnp.ones(1)\n"
+        "found.append(call(sn.Chain(lambda v: jnp.linalg.norm(jnp.array([v])).mean())))"
+    )
+    assert run_script(text) == [1]
+
+
+def test_a_function_that_imports_what_it_reads_is_traced_for_each_build():
+    text = (
+        "def build():\n def f(v):\n  from random import random\n  return 1e6 * random()\n return sn.Chain(f)\n"
+        "found += [call(build()), call(build())]"
+    )
+    first, second = run_script(text)
+    assert first != second

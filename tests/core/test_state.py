@@ -1,4 +1,4 @@
-"""Writes to `State` reach the running model, whatever copies and transformations lie in between, or it is said."""
+"""Writes to `State` reach the running model, whatever copies and transformations lie in between, or raise."""
 
 import copy
 
@@ -164,12 +164,12 @@ def test_a_plain_loop_keeps_the_writes_of_a_scan(compile):
         lambda norm, xs: jax.vmap(lambda x: jax.lax.map(lambda x: sn.apply(norm, x)[0], x[None]))(xs),
     ],
 )
-def test_a_write_that_cannot_be_carried_out_is_reported(run):
-    with pytest.warns(UserWarning, match=r"write to the State running_(mean|var) was lost"):
+def test_a_write_that_cannot_be_carried_out_is_refused(run):
+    with pytest.raises(RuntimeError, match=r"write to the State running_(mean|var) was lost"):
         trained(lambda m: run(m, X.reshape(2, 4, 3)).sum(), sn.BatchNorm(3), steps=1)
 
 
-def test_a_write_that_the_user_carries_out_is_not_reported():
+def test_a_write_that_the_user_carries_out_is_not_refused():
     def loss(m):
         last, y = jax.lax.scan(lambda layer, x: carry_through(layer, x), m, jnp.ones((3, 1)))
         m.calls.value = last.calls
@@ -178,9 +178,9 @@ def test_a_write_that_the_user_carries_out_is_not_reported():
     assert float(trained(loss, Counter()).model.calls) == 6
 
 
-def test_a_loop_in_a_model_on_two_devices_is_right_or_reported(device):
+def test_a_loop_in_a_model_on_two_devices_is_right_or_refused(device):
     model = sn.Group(far=sn.to(Counter(), device), near=sn.cpu(sn.Dense(1, 1)))
-    with pytest.warns(UserWarning, match="far.calls was lost"):
+    with pytest.raises(RuntimeError, match="far.calls was lost"):
         trained(lambda m: m.near(jax.lax.map(lambda x: sn.apply(m.far, x)[0], jnp.ones((2, 1)))).sum(), model)
 
 
@@ -220,9 +220,9 @@ def test_a_clone_that_a_loss_makes_draws_new_masks_at_each_step():
     assert len(set(masks_of(lambda drop, rows: sn.apply(sn.clone(drop), rows)[0]))) == 6
 
 
-def test_dropout_outside_the_trained_model_is_reported():
+def test_dropout_outside_the_trained_model_is_refused():
     outside = sn.trainmode(sn.Dropout(0.5))
-    with pytest.warns(UserWarning, match="every step would draw the same mask"):
+    with pytest.raises(RuntimeError, match="every step would draw the same mask"):
         masks_of(lambda _, rows: sn.apply(outside, rows)[0])
 
 
@@ -241,6 +241,86 @@ def test_a_users_statistics_keep_their_precision_under_a_cast(call):
     assert float(model.mean) == pytest.approx(2 - 0.999**2)
 
 
-def test_statistics_that_plain_jax_has_rounded_are_reported():
-    with pytest.warns(UserWarning, match="mean was written through a copy of lower precision"):
+def test_statistics_that_plain_jax_has_rounded_are_refused():
+    with pytest.raises(RuntimeError, match="mean was written through a copy of lower precision"):
         trained(lambda m: jax.tree.map(lambda a: a.astype(jnp.bfloat16), m)(2.0), RunningMean())
+
+
+@pytest.mark.parametrize("compile", [jax.jit, jax.checkpoint, lambda f: jax.jit(jax.jit(f))])
+@pytest.mark.parametrize("run", [lambda use, model: trained(use, model), lambda use, m: sn.apply(Calling(use, m))])
+def test_a_write_that_a_cached_trace_loses_is_refused_every_time(compile, run):
+    helper = compile(lambda layer: sn.apply(layer, jnp.ones(1)))
+
+    def carried_out(m):
+        y, last = helper(m)
+        m.calls.value = last.calls
+        return y.sum()
+
+    model = sn.trainmode(Counter())
+    helper(model)  # Traced where nothing is lost.
+    run(carried_out, model)
+    for use in (lambda m: helper(m)[0].sum(), lambda m: carried_out(m) + helper(m)[0].sum()) * 2:
+        with pytest.raises(RuntimeError, match="calls was lost"):
+            run(use, model)
+
+
+class Calling(sn.Module):
+    def __init__(self, use, part):
+        self.use, self.part = use, part
+
+    def __call__(self):
+        return self.use(self.part)
+
+
+def test_a_helper_that_writes_nothing_is_traced_once():
+    traces = []
+    helper = jax.jit(lambda layer: traces.append(1) or layer(jnp.ones((2, 3))))
+    model = Calling(lambda norm: helper(norm) + helper(norm), sn.Chain(sn.BatchNorm(3), sn.Dropout(0.5)))
+    for _ in range(2):
+        sn.apply(model)
+    assert traces == [1]
+
+
+def test_a_loop_in_a_helper_draws_new_masks_from_the_helpers_argument():
+    helper = jax.jit(lambda layer, rows: jax.lax.map(lambda row: sn.apply(layer, row)[0], rows))
+    assert len(set(masks_of(helper))) == 6
+
+
+def test_masks_that_a_loop_in_a_vmap_would_repeat_are_refused():
+    def run(drop, rows):
+        return jax.vmap(lambda row: jax.lax.map(lambda x: sn.apply(drop, x)[0], jnp.stack([row, row]))[0])(rows)
+
+    with pytest.raises(RuntimeError, match="same mask at each turn"):
+        masks_of(run)
+
+
+def test_a_copy_that_was_made_between_two_loops_counts_every_turn():
+    def loss(m):
+        def loop(layer):
+            return jax.lax.map(lambda x: sn.apply(layer, x)[0], jnp.ones(3)).sum()
+
+        return loop(m) + loop(sn.bf16(m))
+
+    assert float(trained(loss, Counter(), steps=1).model.calls) == 6
+
+
+class Penalised(sn.Module):
+    def __init__(self):
+        self.gain, self.penalty = sn.Param(1.0), sn.State(0.0)
+
+    def __call__(self, x):
+        self.penalty.value += self.gain**2
+        return x
+
+
+@pytest.mark.parametrize("name", ["scan", "checkpoint", "jit", "cond", "vmap"])
+def test_a_gradient_through_state_is_right_in_a_python_loop_and_refused_where_it_would_be_lost(name):
+    def step(loop):
+        def loss(m):
+            return loop(lambda row: sn.apply(m, row)[0], ROWS).sum() + m.penalty
+
+        return sn.train(loss, Penalised(), [()], optax.sgd(1.0)).model
+
+    assert float(step(lambda f, rows: jnp.stack([f(row) for row in rows])).gain) == 1 - 3 * 2
+    with pytest.raises(RuntimeError, match="penalty is given a value that has a gradient"):
+        step(TRANSFORMATIONS[name])

@@ -225,9 +225,9 @@ def test_a_part_that_is_edited_and_put_back_keeps_its_tie_to_the_rest(change, pa
     assert sn.ties(sn.replace(model, "layers[0]", change(model[0]))) == [[f"layers[0].{path}", "layers[1].weight"]]
 
 
-def test_a_part_whose_tied_values_were_changed_is_reported_and_a_new_part_is_not():
+def test_a_part_whose_tied_values_were_changed_is_refused_and_a_new_part_is_not():
     model = nested_tie()
-    with pytest.warns(UserWarning, match=r"layers\[0\].layers\[0\].weight was tied to layers\[1\].weight"):
+    with pytest.raises(sn.TieError, match=r"layers\[0\].layers\[0\].weight was tied to layers\[1\].weight"):
         sn.replace(model, "layers[0]", sn.fmap(jnp.negative, model[0]))
     for new in (sn.Dense(2, 4), sn.clone(model[1]), sn.Dense.from_weights(sn.Param(model[1].weight.value))):
         assert sn.ties(sn.replace(model, "layers[1]", new)) == []

@@ -71,3 +71,48 @@ def test_mistakes():
         sn.Dropout(50)
     with pytest.raises(ValueError, match="Dropout has shared_axes"):
         sn.Dropout(0.5, shared_axes=(3,))(ONES)
+
+
+def kept(layer, x):
+    return sn.apply(layer, x)[0]
+
+
+def in_a_scan(layer, x):
+    return jax.lax.map(lambda x: kept(layer, x), x[None])[0]
+
+
+def slope(call):
+    return lambda layer, x: jax.grad(lambda x: call(layer, x).sum())(x)
+
+
+CALLS = {"plain": kept, "jit": jax.jit(kept), "scan": in_a_scan, "checkpoint": jax.checkpoint(kept)}
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("wrap", [lambda call: call, slope, lambda call: jax.jit(slope(call))])
+def test_each_element_of_a_vmap_has_its_own_mask_even_if_the_input_is_not_mapped(name, wrap):
+    layer, x, call = sn.trainmode(sn.Dropout(0.5)), jnp.ones(64), wrap(CALLS[name])
+    call(layer, x)  # Cached outside any vmap.
+    masks = jax.vmap(jax.vmap(lambda _: call(layer, x)))(jnp.zeros((2, 3)))
+    assert len(np.unique(masks.reshape(6, 64), axis=0)) == 6
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+def test_a_jacobian_is_that_of_one_mask(name, jacobian):
+    layer, x = sn.trainmode(sn.Dropout(0.5)), jnp.ones(16)
+    np.testing.assert_array_equal(jacobian(lambda x: CALLS[name](layer, x))(x), np.diag(kept(layer, x)))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_hessian_is_that_of_one_mask(name):
+    layer, x = sn.trainmode(sn.Dropout(0.5)), jnp.ones(16)
+    hessian = jax.hessian(lambda x: (CALLS[name](layer, x) ** 2).sum())(x)
+    np.testing.assert_array_equal(hessian, np.diag(2 * kept(layer, x) ** 2))
+
+
+def test_a_jacobian_with_respect_to_what_follows_the_mask_is_right_or_refused():
+    layer, x = sn.trainmode(sn.Dropout(0.5)), jnp.ones(16)
+    np.testing.assert_array_equal(jax.jacfwd(lambda w: w * kept(layer, x))(x), np.diag(kept(layer, x)))
+    with pytest.raises(ValueError, match="output was batched"):  # To a compiled call, this vmap is like any other.
+        jax.jacfwd(lambda w: w * CALLS["jit"](layer, x))(x)

@@ -1,7 +1,8 @@
 """The storage that all uses of one parameter share."""
 
+import weakref
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -23,6 +24,22 @@ class Slot(NamedTuple):
     @property
     def trainable(self) -> bool:
         return not (self.is_state or self.frozen)
+
+
+class NnxIdentity:
+    """The identity of an array in a Flax NNX variable. NNX shares by the variable: a clone holds the same arrays."""
+
+    _known: ClassVar[weakref.WeakValueDictionary[tuple[int, int], "NnxIdentity"]] = weakref.WeakValueDictionary()
+    _parts: tuple[object, object]
+
+    @classmethod
+    def of(cls, variable: object, array: object) -> "NnxIdentity":
+        identity = cls._known.setdefault((id(variable), id(array)), cls())
+        identity._parts = variable, array  # Keeps those ids from being reused.
+        return identity
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return object, ()
 
 
 @dataclass(slots=True, eq=False)

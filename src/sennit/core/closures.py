@@ -1,13 +1,15 @@
 """What a Python function depends on besides its arguments."""
 
 import dataclasses
-import dis
 import functools
+import pickle
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
+import cloudpickle
+import jax.numpy as jnp
 import numpy as np
 
 from sennit.core.names import name_of
@@ -17,7 +19,6 @@ _BUILT_INS = "abs all any bool dict enumerate float int isinstance len list map 
 _UNCHANGING_BUILT_INS = frozenset(_BUILT_INS.split())
 # What NumPy offers that gives another result each time.
 _NUMPYS_INPUTS = frozenset({"fromfile", "genfromtxt", "load", "loadtxt", "memmap", "random"})
-_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _PLAIN = (type(None), int, float, complex, str, bytes, np.generic, np.dtype, range)
 
 
@@ -78,31 +79,34 @@ def _is_unchanging(module: str) -> bool:
 
 
 def _has_known_inputs(function: types.FunctionType) -> bool:
+    """Whether it reads nothing but its variables: no file, no random numbers, and no module that it imports."""
     code = function.__code__
-    if _imports(code):
+    global_names = _global_names(code)
+    other_names = _names(code).difference(global_names)
+    reads_numpy = any(value is np for value in [*global_values(function), *captured_values(function)])
+    if reads_numpy and other_names & _NUMPYS_INPUTS:
         return False
-    if any(value is np for value in [*global_values(function), *captured_values(function)]) and _reads_inputs(code):
+    if code.co_name != "<lambda>" and any(_may_be_an_import(name, function) for name in other_names):
         return False
-    return all(name in function.__globals__ or name in _UNCHANGING_BUILT_INS for name in _global_names(code))
+    return all(name in function.__globals__ or name in _UNCHANGING_BUILT_INS for name in global_names)
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
+def _may_be_an_import(name: str, function: types.FunctionType) -> bool:
+    """A module that is not loaded yet has not been used; once it is, the function no longer equals any other."""
+    is_loaded = not name or name in sys.modules or f"{function.__globals__.get('__package__')}.{name}" in sys.modules
+    return is_loaded and (name == "numpy" or not hasattr(jnp, name))
+
+
+def _names(code: types.CodeType) -> set[str]:
+    """The globals, attributes and imports that it mentions."""
+    inner = [_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return set(code.co_names).union(*inner)
 
 
 @functools.lru_cache(maxsize=1024)
 def _global_names(code: types.CodeType) -> list[str]:
-    return sorted({step.argval for step in _instructions(code) if step.opname == "LOAD_GLOBAL"})
-
-
-@functools.lru_cache(maxsize=1024)
-def _reads_inputs(code: types.CodeType) -> bool:
-    return any(step.argval in _NUMPYS_INPUTS for step in _instructions(code) if step.opname.startswith(_ATTRIBUTES))
-
-
-@functools.lru_cache(maxsize=1024)
-def _imports(code: types.CodeType) -> bool:
-    return any(step.opname == "IMPORT_NAME" for step in _instructions(code))
+    """Python does not say which names are globals, but cloudpickle copies a function with only those."""
+    names = _names(code)
+    closure = tuple(types.CellType(None) for _ in code.co_freevars)
+    bare = types.FunctionType(code, {**dict.fromkeys(names), "__name__": "__main__"}, closure=closure)
+    return sorted(names.intersection(pickle.loads(cloudpickle.dumps(bare)).__globals__))

@@ -1,5 +1,6 @@
 """How each kind of container opens into labelled children and closes again."""
 
+import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
@@ -79,6 +80,15 @@ class Kind(NamedTuple):
     tag: str
     detail: Any = None
     keys: tuple[Any, ...] = ()
+
+    @property
+    def is_nnx_variable(self) -> bool:
+        return self.tag == "pytree" and is_nnx(self.detail.node_data()[0], "Variable")
+
+
+def is_nnx(cls: type, base: str) -> bool:
+    """Whether `cls` derives from the class of Flax NNX with that name. Without an import of NNX, nothing does."""
+    return issubclass(cls, getattr(sys.modules.get("flax.nnx"), base, ()))
 
 
 def open_container(value: Any, in_module: bool) -> tuple[Kind, tuple[str, ...], Sequence[Any]] | None:

@@ -38,7 +38,8 @@ class Layout:
     """A tree of nodes whose sites point into a list of slots, one per distinct array.
 
     Attributes:
-        loan: Links the `State` of a tree that is built from this layout to a running model. Equality ignores it.
+        loan: Links the `State` of a tree that is built from this layout to a running model. Equality ignores it
+            until it is spent.
     """
 
     loan: Loan | None = None
@@ -53,6 +54,8 @@ class Layout:
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout) or self._hash != other._hash:
+            return False
+        if (self.loan and not self.loan.matches(other.loan)) or (other.loan and not other.loan.matches(self.loan)):
             return False
         if self._equals is not other._equals:
             if (self.root, self.slots) != (other.root, other.slots):
@@ -123,13 +126,13 @@ class Layout:
     @cached_property
     def random_slots(self) -> list[int]:
         """The slots that hold the random state of a layer such as `Dropout`."""
-        fields = [
-            child
-            for module in self.modules
-            for key, child in zip(module.kind.keys, module.children)
-            if key == module.kind.detail._random_field
-        ]
-        return sorted({field.slot for field in fields if isinstance(field, Site)})
+        return _random_slots(self.modules)
+
+    @cached_property
+    def training_random_slots(self) -> list[int]:
+        """Those of the layers that are in training mode."""
+        on = ("training", Constant(True))
+        return _random_slots([module for module in self.modules if on in zip(module.kind.keys, module.children)])
 
     @cached_property
     def shown_through_views(self) -> frozenset[int]:
@@ -191,6 +194,16 @@ class Layout:
 
 def is_module(node: Node) -> bool:
     return isinstance(node, Branch) and node.kind.tag == "module"
+
+
+def _random_slots(modules: list[Branch]) -> list[int]:
+    fields = [
+        child
+        for module in modules
+        for key, child in zip(module.kind.keys, module.children)
+        if key == module.kind.detail._random_field
+    ]
+    return sorted({field.slot for field in fields if isinstance(field, Site)})
 
 
 def _leaves(node: Node) -> list[Node]:

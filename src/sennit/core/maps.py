@@ -14,6 +14,7 @@ from sennit.core.errors import TieError
 from sennit.core.layout import Layout, Node, Site
 from sennit.core.paths import Where, is_under
 from sennit.core.random import branched_for_a_clone
+from sennit.core.running import stream_for_a_copy
 from sennit.core.traversal import Flat, flatten
 from sennit.core.types import Model, PyTree
 from sennit.core.views import apply_view, compose, invert
@@ -66,7 +67,7 @@ def clone(tree: Model) -> Model:
     arrays = [array.copy() for array in flat.arrays]
     flat.lent_layout()  # A running model's streams then move on, and with them those of the next step's clone.
     for index in flat.layout.random_slots:
-        arrays[index] = branched_for_a_clone(arrays[index])
+        arrays[index] = branched_for_a_clone(stream_for_a_copy(flat.cells[index], arrays[index]))
     return Flat(flat.layout, list(map(Cell, arrays, flat.layout.slots))).build()
 
 

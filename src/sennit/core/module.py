@@ -18,7 +18,6 @@ from sennit.core.hidden_params import hidden_params
 from sennit.core.layout import Branch, Layout
 from sennit.core.names import built_in
 from sennit.core.param import Variable
-from sennit.core.running import stream_for_a_copy
 from sennit.core.summary import summary
 from sennit.core.traversal import Builder, Flat, walk
 
@@ -146,10 +145,7 @@ class Module(Record, metaclass=_ModuleType):
         if self.__cells is None and self.__layout is not None:
             return self.__leaves, self.__layout
         flat = self._flat()
-        arrays = flat.arrays
-        for index in flat.layout.random_slots if flat.layout.state_slots else ():
-            arrays[index] = stream_for_a_copy(flat.cells[index])
-        return arrays, flat.lent_layout()
+        return flat.arrays, flat.lent_layout()
 
     def __keyed_leaves(self) -> tuple[list[tuple[jax.tree_util.GetAttrKey, Any]], Layout]:
         leaves, layout = self.__plain_leaves()

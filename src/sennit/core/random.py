@@ -1,14 +1,21 @@
 """Randomness: the stream from which layers draw their first weights, and the random state that a layer keeps."""
 
 import threading
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from sennit.core.arrays import concrete
+from sennit.core.tracing import is_reverse_mode, vmaps_of_tangents
 
 RANDOM_STATE_SIZE = 4
+_FIRST_BRANCH_OF_CLONES = 1 << 24
+_FIRST_BRANCH_OF_ELEMENTS = 1 << 25
 
 _lock = threading.Lock()
 _seed = 0
@@ -19,7 +26,8 @@ _clones = 0
 def seed(n: int) -> None:
     """Restart the stream that layers and trainers draw from when they are given no `key=`.
 
-    A program starts as after `seed(0)`. Threads share the stream, and never get the same draw.
+    A program starts as after `seed(0)`. Threads share the stream, and never get the same draw. Under `vmap`
+    each element gets its own draw. Compiled code cannot draw, so a layer that is built under `jit` needs `key=`.
 
     Args:
         n: Any integer.
@@ -47,13 +55,69 @@ def resume_stream(seed: int, draws: int) -> None:
 
 def next_key(key: jax.Array | None = None) -> jax.Array:
     """`key` if there is one, or else the next of the stream."""
-    global _draws
     if key is not None:
         return key
+    key = draw_key()
+    # `jax.eval_shape` is traced as `jit` is, so the error has to wait until the key is really needed.
+    return for_each_element(key if concrete(key) is not None else _unusable_key.bind(key))
+
+
+def draw_key() -> jax.Array:
+    """The next key of the stream, which is the same for every element of a `vmap`."""
+    global _draws
     with _lock:
         seed, draw = _seed, _draws
         _draws += 1
     return jax.random.fold_in(jax.random.key(seed), draw)
+
+
+def _refuse_fixed_key(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "A layer was built without key= under jit, scan or cond, so every call would give it the same random "
+        "numbers. Pass it key=, or build it outside."
+    )
+
+
+_unusable_key = Primitive("sennit_unusable_key")
+_unusable_key.def_abstract_eval(lambda key: key)
+_unusable_key.def_impl(_refuse_fixed_key)
+mlir.register_lowering(_unusable_key, _refuse_fixed_key)
+
+
+def for_each_element(key: jax.Array, *inputs: jax.Array) -> jax.Array:
+    """`key`; but under a `vmap` that does not map it, another key for each element.
+
+    The `vmap` by which `jacfwd` tries each tangent is left out, unless it also maps one of the `inputs`.
+    """
+    return _element_key.bind(key, *inputs, shared=vmaps_of_tangents())
+
+
+def _element_key_under_vmap(
+    axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], *, shared: tuple[bool, ...]
+) -> tuple[jax.Array, int | None]:
+    key = _element_key.bind(*operands, shared=shared[1:])  # For any `vmap` further out.
+    if dims[0] is not None or (shared[:1] == (True,) and all(dim is None for dim in dims)):
+        return key, dims[0]
+    fold_in = jnp.vectorize(jax.random.fold_in)
+    numbers = _FIRST_BRANCH_OF_ELEMENTS + jnp.arange(axis.size)
+    return jax.vmap(fold_in, (None, 0))(key, numbers), 0
+
+
+def _element_key_under_jvp(
+    operands: Sequence[jax.Array], _: Sequence[Any], *, shared: tuple[bool, ...]
+) -> tuple[jax.Array, ad.Zero]:
+    # Nothing is known yet of a `vmap` that is applied to a finished trace.
+    key = _element_key.bind(*operands, shared=shared if shared or is_reverse_mode() else (True,))
+    return key, ad.Zero(jax.typeof(key).to_tangent_aval())
+
+
+# Unlike `jax.custom_batching`, a primitive also hears of a `vmap` that maps none of its operands.
+_element_key = Primitive("sennit_element_key")
+_element_key.def_abstract_eval(lambda key, *_, shared: key)
+_element_key.def_impl(lambda key, *_, shared: key)
+mlir.register_lowering(_element_key, lambda _, key, *inputs, shared: [key])
+batching.fancy_primitive_batchers[_element_key] = _element_key_under_vmap
+ad.primitive_jvps[_element_key] = _element_key_under_jvp
 
 
 def random_state(key: jax.Array) -> jax.Array:
@@ -85,7 +149,7 @@ def branched_for_a_clone(states: jax.Array) -> jax.Array:
     with _lock:
         _clones += 1
         number = _clones
-    return branched(states, (1 << 24) + number)
+    return branched(states, _FIRST_BRANCH_OF_CLONES + number)
 
 
 def made_distinct(states: list[jax.Array]) -> list[jax.Array]:

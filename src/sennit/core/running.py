@@ -1,20 +1,22 @@
 """The cells of a model while `apply` or a `Trainer` runs it, and the copies that the running code makes of them.
 
 Code that casts a model, maps over it or hands it to `scan` works on a copy. A copy of `State` therefore keeps a
-`Claim` on the cell that it came from, so that a write to it either gets back there or is reported.
+`Claim` on the cell that it came from, so that a write to it either gets back there or raises.
 """
 
+import dataclasses
+import itertools
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import get_opaque_trace_state, set_current_trace
 
-from sennit.core.arrays import committed_device
+from sennit.core.arrays import committed_device, is_inexact
 from sennit.core.cell import Cell, Slot
 from sennit.core.random import branched
-from sennit.core.tracing import CallCounter, Mailbox, can_reach, current_trace, outside_vmaps
+from sennit.core.tracing import Mailbox, can_reach, current_trace, loops_and_calls_since, on_derivative, outside_vmaps
 
 _FIRST_BRANCH_OF_COPIES = 1 << 26
 
@@ -26,7 +28,7 @@ class Run:
         self.trace = current_trace()
         self.is_over = False
         self._trace_state = get_opaque_trace_state()
-        self._loans: list[Loan] = []
+        self._loans: dict[Hashable, list[Loan]] = {}
 
     @property
     def is_here(self) -> bool:
@@ -34,14 +36,19 @@ class Run:
         return self._trace_state == get_opaque_trace_state()
 
     def lend(self, claims: dict[int, "Claim"]) -> "Loan":
-        self._loans.append(Loan(claims, get_opaque_trace_state()))
-        return self._loans[-1]
+        """One call of `jit` takes its arguments apart more than once, so equal loans are one object until spent."""
+        trace = current_trace()
+        loans = self._loans.setdefault((trace, *claims.items()), [])
+        if not loans or loans[-1].is_spent:
+            loans.append(Loan(claims, trace))
+        return loans[-1]
 
     def end(self) -> None:
         self.is_over = True
         # JAX's caches keep layouts, which must not keep this run's tracers alive.
-        for loan in self._loans:
+        for loan in itertools.chain.from_iterable(self._loans.values()):
             loan.claims.clear()
+            loan.trace = None
 
 
 class Claim(NamedTuple):
@@ -50,38 +57,62 @@ class Claim(NamedTuple):
     Attributes:
         origin: The running model's cell.
         writes: How often that had been written when the copy was made.
-        is_argument: Whether the copy went into a transformation as an argument. JAX may reuse that trace for another
-            layer, so nothing in it may refer to the origin.
+        loans: Those by which the copy went into a transformation as an argument, outermost first.
+        received_in: The trace of the last such transformation.
     """
 
     origin: "RunningCell"
     writes: int
-    is_argument: bool = False
+    loans: tuple["Loan", ...] = ()
+    received_in: jax.core.Trace | None = None
+
+    @property
+    def is_argument(self) -> bool:
+        return bool(self.loans)
+
+    def forbid_reuse(self) -> None:
+        """Have JAX trace those transformations anew next time, since a cached trace would hide a write or a draw."""
+        for loan in self.loans:
+            loan.is_spent = True
 
 
-class Loan(NamedTuple):
-    """The claims, by slot, that go with a layout when a running model is taken apart."""
+@dataclasses.dataclass(eq=False)
+class Loan:
+    """The claims, by slot, that go with a layout when a running model is taken apart in `trace`.
+
+    JAX's caches compare layouts. Once `is_spent`, this layout matches no later call, so that call is traced anew.
+    """
 
     claims: dict[int, Claim]
-    trace_state: Hashable
+    trace: jax.core.Trace | None
+    is_spent: bool = False
 
     def cell(self, index: int, array: jax.Array, slot: Slot) -> Cell:
         claim = self.claims.get(index)
         if claim is None:
             return Cell(array, slot, is_derived=True)
-        if self.trace_state != get_opaque_trace_state():
-            claim = claim._replace(is_argument=True)
+        if (here := current_trace()) is not self.trace:
+            claim = claim._replace(loans=(*claim.loans, self), received_in=here)
         return CopiedCell(array, slot, claim)
+
+    def matches(self, other: "Loan | None") -> bool:
+        """A spent loan still matches what the transformation returns, such as the next carry of a `scan`."""
+        if not self.is_spent or other is self:
+            return True
+        is_inner = other is not None and other.trace is not self.trace
+        return is_inner and any(self in claim.loans for claim in other.claims.values())  # type: ignore[union-attr]
 
 
 class RunningCell(Cell):
     """A cell that can be written during a run.
 
     Attributes:
+        path: Names it in errors.
         writes: How often it has been written.
-        handovers: Counts the calls of JAX that have taken it as an argument.
+        branches: How many random streams have been started from it, for copies that were arguments.
         was_lent: Whether a copy may have been made of it.
         has_lost_a_write: Whether a copy was written where that could not be passed on.
+        may_repeat_draws: Whether a copy of this random state was used in a loop that cannot advance it.
         was_rounded: Whether it was written through a copy of lower precision.
         keeps_precision: Whether a cast to half precision passes it over.
     """
@@ -89,23 +120,27 @@ class RunningCell(Cell):
     __slots__ = (
         "_array",
         "_mailbox",
-        "handovers",
+        "branches",
         "has_lost_a_write",
         "keeps_precision",
+        "may_repeat_draws",
+        "path",
         "run",
         "was_lent",
         "was_rounded",
         "writes",
     )
 
-    def __init__(self, array: jax.Array, slot: Slot, run: Run) -> None:
+    def __init__(self, array: jax.Array, slot: Slot, run: Run, path: str) -> None:
         self._mailbox: Mailbox | None = None
         super().__init__(array, slot, is_derived=True)
         self.run = run
+        self.path = path
         self.writes = 0
-        self.handovers = CallCounter()
+        self.branches = 0
         self.was_lent = False
         self.has_lost_a_write = False
+        self.may_repeat_draws = False
         self.was_rounded = False
         self.keeps_precision = False
 
@@ -118,7 +153,7 @@ class RunningCell(Cell):
         if self._mailbox is None:
             self._array = array
         else:
-            self._mailbox.put(array)
+            self._mailbox.put(self.refusing_gradients(array))
 
     @property
     def written(self) -> bool:
@@ -148,8 +183,22 @@ class RunningCell(Cell):
     def open_mailbox(self) -> None:
         """Let code that is being traced for a loop or a call read and write this cell."""
         if self._mailbox is None:
-            self._mailbox = Mailbox(self._array, self.run.trace)
-            self.writes += 1
+            with set_current_trace(self.run.trace):
+                first = self.refusing_gradients(self._array) if self.written else self._array
+            self._mailbox = Mailbox(first, self.run.trace)
+        self.writes += 1  # Every earlier copy is out of date from the loop's second turn on.
+
+    def refusing_gradients(self, array: jax.Array) -> jax.Array:
+        """`array`, about to cross the edge of a transformation, which its gradient cannot do."""
+
+        def refuse() -> NoReturn:
+            raise RuntimeError(
+                f"The State {self.path} is given a value that has a gradient, and is used inside an inner jit, grad, "
+                "vmap, scan or cond, where that gradient would be lost. Write jax.lax.stop_gradient(value) to it, "
+                "or return the value from there as an output."
+            )
+
+        return on_derivative(array, refuse) if is_inexact(array) else array
 
     def close_mailbox(self) -> None:
         self._array, self._mailbox = self.array, None
@@ -158,12 +207,11 @@ class RunningCell(Cell):
 class CopiedCell(Cell):
     """A copy of a running model's `State`, which passes writes on."""
 
-    __slots__ = ("_claim", "handovers")
+    __slots__ = ("_claim",)
 
     def __init__(self, array: jax.Array, slot: Slot, claim: Claim) -> None:
         super().__init__(array, slot, is_derived=True)
         self._claim = claim
-        self.handovers = CallCounter()
 
     def claim(self) -> Claim | None:
         return None if self._claim.origin.run.is_over else self._claim
@@ -172,10 +220,10 @@ class CopiedCell(Cell):
         return _keeping_claim(self, array, precisions)
 
     def write(self, array: jax.Array) -> None:
-        origin, writes, is_argument = self._claim
-        if is_argument and not origin.run.is_over:
+        origin = self._claim.origin
+        if self._claim.is_argument and not origin.run.is_over:
             raise _inner_write_error()
-        is_out_of_date = writes != origin.writes
+        is_out_of_date = self._claim.writes != origin.writes
         if origin.run.is_over or is_out_of_date or array.shape != origin.array.shape:
             super().write(array)
         origin.write(array)
@@ -191,24 +239,25 @@ def can_pass_on(cell: Cell) -> bool:
     return claim.origin.run.is_here or can_reach(claim.origin.run.trace)
 
 
-def stream_for_a_copy(cell: Cell) -> jax.Array:
-    """The random state to hand to JAX: while a model runs, a new stream each time.
-
-    JAX may reuse a trace for the copy, and then none of our code sees it draw.
-    """
+def stream_for_a_copy(cell: Cell, state: jax.Array) -> jax.Array:
+    """The random state to draw from. A copy that cannot advance the running model's stream starts a new one."""
     claim = cell.claim()
-    if claim is None:
-        return cell.array
+    if claim is None or can_pass_on(cell):
+        return state
+    claim.forbid_reuse()
     origin = claim.origin
-    counter = cell.handovers if isinstance(cell, CopiedCell) and claim.is_argument else origin.handovers
-    is_new_call = counter.count_this_call()
-    state = cell.array
-    if not origin.run.is_here and can_pass_on(cell):  # In the body of a loop, each turn needs its own.
+    origin.branches += 1
+    state = branched(state, _FIRST_BRANCH_OF_COPIES + origin.branches)
+    if all(trace is claim.received_in for trace in loops_and_calls_since(origin.run.trace)):
+        return state
+    # This code may be run many times with the same copy, so each turn takes a number from the running model.
+    if can_reach(origin.run.trace):
         origin.open_mailbox()
-        state = origin.array
-        if is_new_call:
-            outside_vmaps(origin.accept, branched(state, 0), origin.run.trace)
-    return branched(state, _FIRST_BRANCH_OF_COPIES + counter.calls)
+        outside_vmaps(origin.accept, branched(origin.array, 0), origin.run.trace)
+        high, low = origin.array.ravel()[:2].astype(np.uint32)
+        return branched(state, high << 16 | low)
+    origin.may_repeat_draws = True
+    return state
 
 
 def like(array: jax.Array, other: jax.Array) -> jax.Array:

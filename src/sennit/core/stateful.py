@@ -2,12 +2,10 @@
 
 import contextlib
 import contextvars
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import set_current_trace
 
 from sennit.core.arrays import is_traced
 from sennit.core.cell import Cell
@@ -15,7 +13,7 @@ from sennit.core.constants import Constant
 from sennit.core.layout import Branch, Layout, Node, is_module
 from sennit.core.module import Module
 from sennit.core.random import branched, made_distinct
-from sennit.core.running import Run, RunningCell, can_pass_on, like
+from sennit.core.running import Run, RunningCell, can_pass_on, like, stream_for_a_copy
 from sennit.core.tracing import outside_vmaps
 from sennit.core.traversal import Builder, Flat, flatten, unflatten
 from sennit.core.types import Model, PyTree
@@ -26,6 +24,8 @@ Writes = dict[int, jax.Array]
 Result = TypeVar("Result")
 
 _is_in_a_step = contextvars.ContextVar("is_in_a_step", default=False)
+# JAX keeps the traces that it makes during a run apart from the rest, which no run has seen write.
+_traced_in_a_run = jax.make_user_context(default_value=False)
 
 
 def apply(model: Model, /, *args: Any, **kwargs: Any) -> tuple[Any, Model]:
@@ -58,11 +58,13 @@ def apply(model: Model, /, *args: Any, **kwargs: Any) -> tuple[Any, Model]:
     if _is_running_here(flat):
         return model(*args, **kwargs), model  # type: ignore[operator]
     arrays = [_latest(cell) for cell in flat.cells]
+    for index in flat.layout.training_random_slots:
+        arrays[index] = stream_for_a_copy(flat.cells[index], arrays[index])
     with private_copy(flat.layout, with_distinct_streams(flat.layout, arrays)) as copy:
         output = copy.build()(*args, **kwargs)
     writes = written(copy)
     if _is_in_a_step.get():
-        _warn_of_fixed_streams(flat, writes)
+        _refuse_fixed_streams(flat, writes)
     for index, array in writes.items():
         _pass_on(flat.cells[index], array, is_random=index in flat.layout.random_slots)
     return output, unflatten(flat.lent_layout(writes), copy.arrays)
@@ -124,12 +126,13 @@ def private_copy(layout: Layout, arrays: Sequence[jax.Array], *, parameters: boo
     """New cells whose `State`, and on request whose parameters, can be written until the block ends."""
     run = Run()
     cells = [
-        RunningCell(array, slot, run) if slot.is_state or parameters else Cell(array, slot, is_derived=True)
-        for array, slot in zip(arrays, layout.slots, strict=True)
+        RunningCell(array, slot, run, path) if slot.is_state or parameters else Cell(array, slot, is_derived=True)
+        for array, slot, path in zip(arrays, layout.slots, layout.paths, strict=True)
     ]
     flat = Flat(layout, cells)
     try:
-        yield flat
+        with _traced_in_a_run(True) if layout.state_slots else contextlib.nullcontext():
+            yield flat
         _settle(flat)
     finally:
         run.end()
@@ -197,14 +200,13 @@ def _running_cells(flat: Flat) -> list[tuple[int, RunningCell]]:
     return [(index, cell) for index, cell in enumerate(flat.cells) if isinstance(cell, RunningCell)]
 
 
-def _warn_of_fixed_streams(flat: Flat, writes: Writes) -> None:
+def _refuse_fixed_streams(flat: Flat, writes: Writes) -> None:
     for index in flat.layout.random_slots:
         if index in writes and not is_traced(flat.cells[index].array):
-            warnings.warn(
+            raise RuntimeError(
                 f"{flat.layout.paths[index]} belongs to a model that is not the one being trained, so every step would "
                 "draw the same mask. Put both in one sn.Group and choose with where=, give the layer key=, or use "
-                "sn.testmode.",
-                stacklevel=3,
+                "sn.testmode."
             )
 
 
@@ -224,41 +226,41 @@ def _pass_on(cell: Cell, array: jax.Array, *, is_random: bool) -> None:
     if claim is None:
         return
     origin = claim.origin
-    if can_pass_on(cell) and outside_vmaps(origin.accept, array, origin.run.trace):
-        return
-    if is_random and claim.is_argument:  # The copy was given a stream of its own.
-        return
-    if is_random:
-        # A stream need not go on from where the copy left it. It must only not repeat.
-        with set_current_trace(origin.run.trace):
-            origin.accept(branched(origin.array, 0))
-    origin.has_lost_a_write = True
+    if can_pass_on(cell):
+        checked = array if origin.run.is_here else origin.refusing_gradients(array)
+        if outside_vmaps(origin.accept, checked, origin.run.trace):
+            return
+    claim.forbid_reuse()
+    if is_random and not can_pass_on(cell):  # The copy was given a stream of its own.
+        origin.was_lent = True
+    else:
+        origin.has_lost_a_write = True
 
 
 def _settle(flat: Flat) -> None:
-    """At the end of a run, make up for the writes that copies could not pass on, or report them."""
+    """At the end of a run, refuse whatever writes did not arrive whole."""
     layout = flat.layout
-    for index in layout.state_slots:
-        cell = flat.cells[index]
-        assert isinstance(cell, RunningCell)
+    for index, cell in _running_cells(flat):
         cell.close_mailbox()
-        if index in layout.random_slots and cell.was_lent:
-            # A trace that JAX took from its cache may have drawn from the copy unseen.
-            cell.accept(branched(cell.array, 0))
         if cell.was_rounded:
-            warnings.warn(
-                f"The State {layout.paths[index]} was written through a copy of lower precision, which rounds small "
-                "changes away. Make it sn.State(..., full_precision=True), and cast with sn.bf16 or sn.f16.",
-                stacklevel=5,
+            raise RuntimeError(
+                f"The State {cell.path} was written through a copy of lower precision, which rounds small changes "
+                "away. Make it sn.State(..., full_precision=True), and cast with sn.bf16 or sn.f16."
+            )
+        if cell.may_repeat_draws:
+            raise RuntimeError(
+                f"{cell.path} would give the same mask at each turn of a loop that lies within a vmap, or in a model "
+                "on two devices. Put the layer in the loop's carry, or call it with key=."
             )
         if cell.has_lost_a_write:
-            warnings.warn(
-                f"A write to the State {layout.paths[index]} was lost inside a jit, grad, vmap, scan or cond. It is "
-                "carried out only if that function refers to the layer, as in `y, _ = sn.apply(self.layer, x)`, and "
-                "does not take it as an argument; never out of a loop within a vmap, nor if it differs along a vmap. "
-                "Otherwise return the layer from there and assign its new values to .value, or use sn.testmode.",
-                stacklevel=5,
+            raise RuntimeError(
+                f"A write to the State {cell.path} was lost inside a jit, grad, vmap, scan or cond. It is carried "
+                "out only if that function refers to the layer, as in `y, _ = sn.apply(self.layer, x)`, and does not "
+                "take it as an argument; never out of a loop within a vmap, nor if it differs along a vmap. "
+                "Otherwise return the layer from there and assign its new values to .value, or use sn.testmode."
             )
+        if cell.was_lent and index in layout.random_slots:  # So that the next run's copies start other streams.
+            cell.accept(branched(cell.array, 0))
 
 
 def constrained_modules(layout: Layout) -> list[Branch]:

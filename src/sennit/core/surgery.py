@@ -1,7 +1,6 @@
 """Changing a model's structure: freezing, tying, untying and replacing parts."""
 
 import operator
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 
 from sennit.core.arrays import snapshot
-from sennit.core.cell import Cell
+from sennit.core.cell import Cell, NnxIdentity
 from sennit.core.errors import TieError
 from sennit.core.layout import Layout, Node, Site, descend
 from sennit.core.param import Variable, is_bare, variable
@@ -176,7 +175,10 @@ class _Edit:
     """Changes to a model, which are collected so that it is built again only once."""
 
     def __init__(self, flat: Flat) -> None:
-        self._flat = flat
+        # A plain array in a new NNX variable would be a new parameter, so for the edit those are held in Params.
+        in_nnx = [index for index, cell in enumerate(flat.cells) if isinstance(cell.identity, NnxIdentity)]
+        self._to_unwrap = {path for index in in_nnx for path, site in flat.layout.uses[index] if site.bare}
+        self._flat = Flat(wrapped(flat.layout, in_nnx), flat.cells) if in_nnx else flat
         self._changes: dict[str, Any] = {}
         self._paths_by_identity: dict[int, set[str]] = defaultdict(set)
         for cell, uses in zip(flat.cells, flat.layout.uses):
@@ -216,10 +218,29 @@ class _Edit:
     def result(self) -> PyTree:
         # Traversing the edited tree checks it and numbers its parameters afresh.
         flat = flatten(self._flat.build(lambda path, *_: self._changes.get(path, KEEP)))
+        if self._to_unwrap:
+            flat = self._unwrapped(flat)
         result = flat.with_arrays(flat.arrays)
         for new, old in zip(flatten(result).cells, flat.cells):
             new.ancestors = (*old.ancestors, old.identity)
         return result
+
+    def _unwrapped(self, flat: Flat) -> Flat:
+        """Plain arrays again in the NNX variables, wherever the variables alone can show the tie."""
+        plain = {
+            index
+            for index, (cell, uses) in enumerate(zip(flat.cells, flat.layout.uses))
+            if isinstance(cell.identity, NnxIdentity)
+            and not cell.slot.frozen
+            and all(site.bare or (path in self._to_unwrap and not site.view) for path, site in uses)
+        }
+
+        def unwrap(node: Node) -> Node:
+            if isinstance(node, Site) and isinstance(flat.cells[node.slot].identity, NnxIdentity):
+                return node._replace(bare=node.slot in plain)
+            return node
+
+        return Flat(flat.layout.mapped(unwrap), flat.cells)
 
 
 def _identity(parameter: Parameter) -> object:
@@ -266,10 +287,9 @@ def _with_outside_ties(flat: Flat, path: str, value: PyTree) -> PyTree:
     for label, (old, other) in tied.items():
         node = part.layout.nodes.get(label.removeprefix("."))
         if isinstance(node, Site) and cells[node.slot].is_derived and id(old.identity) not in kept:
-            warnings.warn(
-                f"{path}{label} was tied to {other}, but its replacement is a changed copy, which is not. To keep "
-                "the tie, change the whole model, or sn.tie the two again. To end it, sn.untie the model first.",
-                stacklevel=3,
+            raise TieError(
+                f"{path}{label} was tied to {other}, but its replacement is a changed copy, which would not be. To "
+                "keep the tie, change the whole model or replace that parameter. To end it, sn.untie the model first."
             )
     return Flat(part.layout, cells).build()
 

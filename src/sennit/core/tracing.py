@@ -3,8 +3,8 @@
 import contextlib
 import contextvars
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 import jax
@@ -13,6 +13,8 @@ from jax.extend.core import set_current_trace, take_current_trace
 # JAX does not export these classes. If it renames one, the tests of `apply` under each transformation fail.
 _VMAP = "BatchTrace"
 _LOOP_OR_CALL = "DynamicJaxprTrace"
+_FORWARD_MODE = "JVPTrace"
+_REVERSE_MODE = ("LinearizeTrace", "JaxprTrace")
 
 _may_open_mailboxes = contextvars.ContextVar("may_open_mailboxes", default=True)
 
@@ -33,30 +35,6 @@ class Mailbox:
 
     def put(self, array: jax.Array) -> None:
         self._reference[...] = jax.lax.stop_gradient(array)
-
-
-class CallCounter:
-    """Counts the calls of JAX's functions from which it is reached.
-
-    One call may take its arguments apart several times, and how often depends on what JAX has cached.
-    """
-
-    def __init__(self) -> None:
-        self.calls = 0
-        self._latest: FrameType | None = None
-
-    def count_this_call(self) -> bool:
-        """Count the current call, unless it has been counted. Returns whether it was new."""
-        frame, entry = inspect.currentframe(), None
-        while frame is not None and _is_in(frame, "sennit.core."):
-            frame = frame.f_back
-        while frame is not None and _is_in(frame, "jax."):
-            frame, entry = frame.f_back, frame
-        if entry is not None and entry is self._latest:
-            return False
-        self._latest = entry
-        self.calls += 1
-        return True
 
 
 @contextlib.contextmanager
@@ -86,6 +64,23 @@ def can_reach(outer: jax.core.Trace) -> bool:
     return _LOOP_OR_CALL not in kinds or _VMAP not in kinds[kinds.index(_LOOP_OR_CALL) :]
 
 
+def loops_and_calls_since(outer: jax.core.Trace) -> list[jax.core.Trace]:
+    """The traces of each `scan`, `cond`, `jit` and the like between here and `outer`, innermost first."""
+    return [trace for trace in itertools.takewhile(lambda t: t is not outer, _traces()) if _is_staged(trace)]
+
+
+def vmaps_of_tangents() -> tuple[bool, ...]:
+    """For each `vmap` that this code runs directly in, innermost first: whether it maps a `jvp`, as `jacfwd` does."""
+    kinds = ["", *map(_kind, itertools.takewhile(lambda trace: not _is_staged(trace), _traces()))]
+    return tuple(inner == _FORWARD_MODE for inner, outer in itertools.pairwise(kinds) if outer == _VMAP)
+
+
+def is_reverse_mode() -> bool:
+    """In a derivative rule: whether it is being run for `grad`, and not for `jvp`."""
+    kinds = itertools.takewhile(lambda kind: kind != _VMAP, map(_kind, _traces()))
+    return any(kind in _REVERSE_MODE for kind in kinds)
+
+
 def outside_vmaps(use: Callable[[jax.Array], None], array: jax.Array, outer: jax.core.Trace) -> bool:
     """Call `use(array)` from outside the `vmap`s that began after the `outer` trace.
 
@@ -105,9 +100,8 @@ def outside_vmaps(use: Callable[[jax.Array], None], array: jax.Array, outer: jax
     return True
 
 
-def is_differentiated(value: jax.Array) -> bool:
-    """Whether `value` depends on what an enclosing `grad` differentiates. JAX asks for no other derivative."""
-    was_asked = False
+def on_derivative(value: jax.Array, report: Callable[[], None]) -> jax.Array:
+    """`value`. JAX calls `report` if and when it differentiates that, which in a loop is after the body is traced."""
 
     @jax.custom_jvp
     def probe(value: jax.Array) -> jax.Array:
@@ -115,29 +109,36 @@ def is_differentiated(value: jax.Array) -> bool:
 
     @probe.defjvp
     def derivative(values: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        nonlocal was_asked
-        was_asked = True
+        report()
         return values[0], tangents[0]
 
-    probe(value)
-    return was_asked
+    return probe(value)
 
 
-def _is_in(frame: FrameType, package: str) -> bool:
-    return frame.f_globals.get("__name__", "").startswith(package)
+def is_differentiated(value: jax.Array) -> bool:
+    """Whether `value` depends on what an enclosing `grad` differentiates."""
+    reports = []
+    on_derivative(value, lambda: reports.append(True))
+    return bool(reports)
 
 
 def _kind(trace: jax.core.Trace) -> str:
     return type(trace).__name__
 
 
+def _is_staged(trace: jax.core.Trace) -> bool:
+    return _kind(trace) == _LOOP_OR_CALL
+
+
+def _traces() -> Iterator[jax.core.Trace]:
+    """The enclosing traces, innermost first."""
+    trace: jax.core.Trace | None = current_trace()
+    while trace is not None:
+        yield trace
+        trace = getattr(trace, "parent_trace", None)
+
+
 def _traces_since(outer: jax.core.Trace) -> list[jax.core.Trace] | None:
     """The traces between here and `outer`, innermost first; None if they do not lead there."""
-    traces = []
-    trace: jax.core.Trace | None = current_trace()
-    while trace is not outer:
-        if trace is None:
-            return None
-        traces.append(trace)
-        trace = getattr(trace, "parent_trace", None)
-    return traces
+    traces = list(_traces())
+    return next((traces[:depth] for depth, trace in enumerate(traces) if trace is outer), None)

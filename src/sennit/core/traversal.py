@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from sennit.core.arrays import as_jax_array, is_array, is_inexact, location
-from sennit.core.cell import Cell, Slot
+from sennit.core.cell import Cell, NnxIdentity, Slot
 from sennit.core.constants import Constant, is_hashable
-from sennit.core.containers import Record, close_container, open_container
+from sennit.core.containers import Record, close_container, is_nnx, open_container
 from sennit.core.errors import TieError
 from sennit.core.hidden_params import hidden_params
 from sennit.core.layout import Branch, Layout, Node, Site, is_module
@@ -106,13 +106,13 @@ class _Walker:
         self._first_use: dict[int, tuple[int, str]] = {}
         self._ancestors: dict[int, str] = {}
 
-    def visit(self, value: Any, path: str, in_module: bool) -> Node:
+    def visit(self, value: Any, path: str, in_module: bool, nnx_variable: object = None) -> Node:
         if isinstance(value, Variable):
             return Site(self._slot_of(value._cell, path), value._view)
         if is_bare(value) and not (in_module and isinstance(value, np.generic)):
             if in_module:
                 raise bare_array_error(path, value)
-            return Site(self._slot_of(_bare_cell(value), path), bare=True)
+            return Site(self._slot_of(_bare_cell(value, nnx_variable), path), bare=True)
         if id(value) in self._ancestors:
             raise ValueError(
                 f"{path} refers back to {self._ancestors[id(value)] or 'the root'}, which holds it. "
@@ -124,7 +124,11 @@ class _Walker:
         kind, labels, children = opened
         in_module = in_module or kind.tag == "module"
         self._ancestors[id(value)] = path
-        nodes = [self.visit(child, join(path, label), in_module) for label, child in zip(labels, children)]
+        if kind.is_nnx_variable:
+            nnx_variable = value
+        nodes = [
+            self.visit(child, join(path, label), in_module, nnx_variable) for label, child in zip(labels, children)
+        ]
         del self._ancestors[id(value)]
         return Branch(kind, labels, tuple(nodes))
 
@@ -153,13 +157,16 @@ def _form(cell: Cell) -> tuple[str | None, ...]:
     )
 
 
-def _bare_cell(value: Any) -> Cell:
+def _bare_cell(value: Any, nnx_variable: object) -> Cell:
     if isinstance(value, np.generic):  # A scalar has no identity to tie by.
         value = np.asarray(value)
     array, pattern = value, None
     if is_sparse(value):
         array, pattern = split_sparse(value)
-    return Cell(array, Slot(is_state=not is_inexact(array), pattern=pattern), identity=value)
+    if nnx_variable is None:
+        return Cell(array, Slot(is_state=not is_inexact(array), pattern=pattern), identity=value)
+    is_trained = is_inexact(array) and is_nnx(type(nnx_variable), "Param")
+    return Cell(array, Slot(is_state=not is_trained, pattern=pattern), NnxIdentity.of(nnx_variable, value))
 
 
 def _constant(value: Any, path: str, in_module: bool) -> Constant:
@@ -191,6 +198,7 @@ class Builder:
         self._cells, self._edit = cells, edit
         self._made: dict[Node, Any] = {}
         self._bare_ids: set[int] = set()
+        self._nnx_variables: dict[tuple[int, ...], Any] = {}
 
     def build(self, node: Node, path: str, in_module: bool) -> Any:
         if self._edit and (edited := self._edit(path, node, in_module)) is not KEEP:
@@ -202,7 +210,12 @@ class Builder:
                 cell = self._cells[node.slot]
                 self._made[node] = self._bare(cell) if node.bare else variable(cell, node.view)
             return self._made[node]
-        made = close_container(node.kind, self.children(node, path, in_module), in_module)
+        children = self.children(node, path, in_module)
+        made = close_container(node.kind, children, in_module)
+        if node.kind.is_nnx_variable:
+            arrays = jax.tree.leaves(children, lambda child: isinstance(child, Variable | Record))
+            if arrays and all(isinstance(array, jax.Array | np.ndarray) for array in arrays):
+                return self._nnx_variables.setdefault(tuple(map(id, arrays)), made)
         if is_module(node) and not self._edit:
             return self._made.setdefault(node, made)
         return made

@@ -11,7 +11,7 @@ from jax import Array
 
 from sennit.core.errors import require_sizes
 from sennit.core.param import Param
-from sennit.core.random import next_key
+from sennit.core.random import draw_key
 
 Table: TypeAlias = Iterable[tuple[int, int]]
 """The `(input, output)` pairs of channels that are connected."""
@@ -65,7 +65,7 @@ def random_table(n_in: int, n_out: int, fan_in: int, *, key: Array | None = None
     require_sizes("random_table", n_in=n_in, n_out=n_out, fan_in=fan_in)
     if fan_in > n_in:
         raise ValueError(f"random_table: fan_in is {fan_in}, but there are only {n_in} inputs.")
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(next_key(key))))
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(draw_key() if key is None else key)))
     in_whole_groups = n_in - n_in % fan_in
     groups: list[list[int]] = []
     while len(groups) < n_out:

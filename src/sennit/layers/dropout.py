@@ -5,12 +5,10 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import custom_vmap
 
-from sennit.core.arrays import is_traced
 from sennit.core.module import Module
 from sennit.core.param import State
-from sennit.core.random import branched, key_of, next_key, random_state
+from sennit.core.random import for_each_element, key_of, next_key, random_state
 from sennit.core.types import ArrayInput
 from sennit.devices.placement import on_device_of
 from sennit.layers.weights import require_unstacked
@@ -20,7 +18,7 @@ class Dropout(Module):
     """In training mode, zero each value with probability p and scale the rest: y = x · kept / (1 − p).
 
     Each call advances the layer's random state, so it needs `sn.apply` or a `Trainer`, unless it is given a `key=` of
-    its own. Under `vmap`, each element gets its own mask.
+    its own. Under `vmap`, each element gets its own mask, whether or not the input is mapped.
 
     Args:
         p: The probability of dropping a value.
@@ -72,21 +70,4 @@ class Dropout(Module):
         state = self.random_state.value
         require_unstacked("Dropout", state, 1, "random state")
         self.random_state.value = random_state(jax.random.split(key_of(state))[1])
-        if is_traced(x):
-            state = _for_each_element(*jax.lax.stop_gradient((state, x)))
-        return jax.random.split(key_of(state))[0]
-
-
-@custom_vmap
-def _for_each_element(state: jax.Array, x: jax.Array) -> jax.Array:
-    """`state`, except under a `vmap` over `x` that shares it: there, a state for each element."""
-    return state
-
-
-@_for_each_element.def_vmap
-def _branch_along_axis(size: int, is_mapped: Sequence[bool], state: jax.Array, x: jax.Array) -> tuple[jax.Array, bool]:
-    has_state_each, has_x_each = is_mapped
-    state = _for_each_element(state, x)  # For any `vmap` further out.
-    if has_state_each or not has_x_each:
-        return state, has_state_each
-    return jax.vmap(branched, (None, 0))(state, (1 << 25) + jnp.arange(size)), True
+        return for_each_element(jax.random.split(key_of(state))[0], x)

@@ -164,3 +164,16 @@ def test_a_layer_without_a_bias_is_computed_where_it_is_and_not_where_the_batch_
     assert sn.jit(call)(model, x).devices() == {device}
     sn.Trainer(lambda m, x: m.near * jnp.sum(call(m, x) ** 2), model, optax.sgd(0.1)).step(x)
     assert used == {device}
+
+
+@pytest.mark.parametrize("batch", [3, 4])
+def test_a_gradient_from_sennits_jit_lies_where_its_parameter_does(device, batch):
+    far, near = sn.to(sn.Chain(sn.Dense(4, 4, jnp.tanh), sn.BatchNorm(4)), device), sn.cpu(sn.Dense(4, 4))
+    model = sn.Chain(far, sn.cpu, near, sn.MoveTo(device), sn.to(sn.Scale(4), device), sn.cpu)
+    _, gradient = sn.jit(jax.value_and_grad(lambda m, x: (m(x) ** 2).sum()))(model, jnp.ones((batch, 4)))
+    assert [leaf.device for leaf in jax.tree.leaves(gradient)] == [leaf.device for leaf in jax.tree.leaves(model)]
+
+
+def test_a_model_that_the_function_moves_stays_moved(device):
+    moved = sn.jit(lambda m: sn.fmap(jnp.negative, sn.to(m, device)))(sn.cpu(sn.Dense(2, 2)))
+    assert {leaf.device for leaf in jax.tree.leaves(moved)} == {device}

@@ -38,6 +38,16 @@ def destination(operation: JaxprEqn) -> jax.Device | None:
     return device if isinstance(device, jax.Device) else None
 
 
+def moved_values(operations: Sequence[JaxprEqn]) -> set[Var]:
+    """What the trace moves to a named device, and whatever it computes from that in the same shape."""
+    moved: set[Var] = set()
+    for operation in (part for whole in operations for part in _one_move_each(whole)):
+        shapes = [getattr(var.aval, "shape", None) for var in operands(operation) if var in moved]
+        is_move = destination(operation) is not None
+        moved.update(var for var in operation.outvars if is_move or getattr(var.aval, "shape", ()) in shapes)
+    return moved
+
+
 def operands(operation: JaxprEqn) -> list[Var]:
     return [var for var in operation.invars if not isinstance(var, Literal)]
 

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from sennit.core.arrays import committed_device, concrete, is_traced
-from sennit.core.layout import Layout
+from sennit.core.layout import Branch, Layout, Node, Site, descend, is_module
 from sennit.core.tracing import without_mailboxes
 from sennit.core.traversal import flatten, unflatten
-from sennit.devices.scheduling import Group, operands, schedule
+from sennit.devices.scheduling import Group, moved_values, operands, schedule
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -26,8 +26,9 @@ Result = TypeVar("Result")
 def jit(f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Like `jax.jit`, for a function whose arguments lie on several devices or that moves arrays between them.
 
-    Each operation runs where its parameters are. Inside a `jax.jit`, `scan` or `vmap` the result is an ordinary
-    function on that transformation's one device.
+    Each operation runs where its parameters are. A result in the shape of a model among the arguments, such as its
+    gradient, is placed as that model is, unless `f` moves it. Inside a `jax.jit`, `scan` or `vmap` the result is an
+    ordinary function on that transformation's one device.
 
     Args:
         f: A function of any models and arrays. Ties hold within and between the arguments, and all that is not an
@@ -42,7 +43,7 @@ def jit(f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         {CpuDevice(id=0)}
     """
 
-    @staged
+    @functools.partial(staged, default_homes=_homes_like_arguments)
     def on_arrays(parameters: dict[int, jax.Array], rest: _Parts) -> _Parts:
         arrays = [parameters.get(index, array) for index, array in enumerate(rest.arrays)]
         args, kwargs = unflatten(rest.layout, arrays)
@@ -68,12 +69,37 @@ class _Parts:
     arrays: list[Any]
 
 
-def staged(f: Callable[..., Result], homes: Sequence[jax.Device | None] = ()) -> Callable[..., Result]:
+def _homes_like_arguments(result: _Parts, parameters: dict[int, jax.Array], rest: _Parts) -> dict[int, jax.Device]:
+    """For each array of `result` that lies in a tree with the shape of a model argument, that model's device."""
+    arrays = [parameters.get(index, array) for index, array in enumerate(rest.arrays)]
+
+    def outline(node: Node, values: list[Any]) -> tuple[Hashable, list[int]]:
+        slots = {path: site.slot for path, site in descend(node) if isinstance(site, Site)}
+        return tuple((path, values[slot].shape) for path, slot in slots.items()), list(slots.values())
+
+    arguments = [node for part in rest.layout.root.children for node in part.children]  # type: ignore[union-attr]
+    models = [node for node in arguments if is_module(node) or (node is arguments[0] and isinstance(node, Branch))]
+    slots_by_outline = dict(outline(model, arrays) for model in reversed(models))
+    homes = {}
+    for node in result.layout.nodes.values():
+        shapes, slots = outline(node, result.arrays)
+        for slot, source in zip(slots, slots_by_outline.get(shapes, ())):
+            if (device := committed_device(arrays[source])) is not None:
+                homes[slot] = device
+    return homes
+
+
+def staged(
+    f: Callable[..., Result],
+    homes: Sequence[jax.Device | None] = (),
+    default_homes: Callable[..., dict[int, jax.Device]] = lambda *_: {},
+) -> Callable[..., Result]:
     """`jit` for plain pytrees of arrays.
 
     Args:
         f: A function whose first argument holds the parameters, to which the other arrays are brought.
         homes: The devices to deliver the first leaves of the result to.
+        default_homes: From the result's shapes and the arguments, devices for leaves that `f` does not move itself.
     """
     programs: dict[Hashable, tuple[_Program, Any]] = {}
 
@@ -87,7 +113,13 @@ def staged(f: Callable[..., Result], homes: Sequence[jax.Device | None] = ()) ->
             with without_mailboxes():
                 traced, result = jax.make_jaxpr(f, return_shape=True)(*args)
             parameter_count = len(jax.tree.leaves(args[:1]))
-            programs[key] = _Program(traced, devices, parameter_count, homes), jax.tree.structure(result)
+            moved, outputs = moved_values(traced.eqns), traced.jaxpr.outvars
+            wanted = default_homes(result, *args).items()
+            all_homes: dict[int, jax.Device | None] = {
+                i: home for i, home in wanted if isinstance(outputs[i], Literal) or outputs[i] not in moved
+            }
+            all_homes |= dict(enumerate(homes))
+            programs[key] = _Program(traced, devices, parameter_count, all_homes), jax.tree.structure(result)
         program, result_structure = programs[key]
         return result_structure.unflatten(program(leaves))
 
@@ -125,7 +157,7 @@ class _Program:
         traced: ClosedJaxpr,
         devices: Sequence[jax.Device | None],
         parameter_count: int,
-        homes: Sequence[jax.Device | None],
+        homes: dict[int, jax.Device | None],
     ) -> None:
         jaxpr = traced.jaxpr
         self._constants = list(traced.consts)
@@ -145,7 +177,8 @@ class _Program:
             for var in stage.expired:
                 del values[var]
         results = [_array_of(var) if isinstance(var, Literal) else values[var] for var in self._outputs]
-        results[: len(self._homes)] = map(_moved, results, self._homes)
+        for index, home in self._homes.items():
+            results[index] = _moved(results[index], home)
         return results
 
 

@@ -54,6 +54,7 @@ def test_failure_is_not_reported_as_success(loss, options):
     assert not sn.minimize(loss, start(), **options).success
 
 
+@pytest.mark.slow
 def test_minimize_handles_complex_parameters_bounds_and_two_devices(device):
     result = sn.minimize(
         lambda m: jnp.abs(m["z"] - (1 + 2j)) ** 2 + (m["r"] - 3) ** 2, {"z": jnp.array(0j), "r": jnp.array(0.0)}
@@ -168,6 +169,7 @@ def test_a_method_that_would_ignore_a_restriction_is_refused():
         sn.minimize(rosenbrock, start(), method="BFGS", bounds=[(0, 1)] * 2)
 
 
+@pytest.mark.slow
 def test_a_gpus_default_products_cost_no_accuracy(tf32, device):
     x, y = normal(64, 16), normal(64, 1, seed=1)
     exact_x, model = np.asarray(x, np.float64), sn.to(sn.Dense(16, 1, bias=False), device)

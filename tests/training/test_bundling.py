@@ -35,7 +35,10 @@ def loss(model):
     return sum(jnp.sum(jnp.cos((1 + number) * array)) for number, array in enumerate(jax.tree.leaves(model)))
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+QUICK = ("adam", "global clip", "coupled")
+
+
+@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in OPTIMIZERS])
 def test_steps_equal_those_of_plain_optax(name):
     model = {key: normal(*shape, seed=seed) for seed, (key, shape) in enumerate(SHAPES.items())}
     optimizer = OPTIMIZERS[name]()

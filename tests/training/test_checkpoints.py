@@ -42,10 +42,10 @@ def run(data, *callbacks, optimizer=None, **options):
 @pytest.mark.parametrize(
     ("source", "number", "error"),
     [
-        (lambda: loader(np.int64(4)), signal.SIGINT, KeyboardInterrupt),
+        pytest.param(lambda: loader(np.int64(4)), signal.SIGINT, KeyboardInterrupt, marks=pytest.mark.slow),
         (Batches, signal.SIGTERM, SystemExit),
-        (OwnLoader, signal.SIGTERM, SystemExit),
-        (lambda: loader(kind=Doubled), signal.SIGTERM, SystemExit),
+        pytest.param(OwnLoader, signal.SIGTERM, SystemExit, marks=pytest.mark.slow),
+        pytest.param(lambda: loader(kind=Doubled), signal.SIGTERM, SystemExit, marks=pytest.mark.slow),
     ],
 )
 def test_a_signal_saves_and_the_resumed_run_equals_an_unbroken_one(tmp_path, source, number, error):
@@ -61,6 +61,7 @@ def test_a_signal_saves_and_the_resumed_run_equals_an_unbroken_one(tmp_path, sou
     assert_same(sn.load(path), unbroken.model)
 
 
+@pytest.mark.slow
 def test_a_periodic_checkpoint_from_a_mesh_resumes_on_one_device(tmp_path):
     path, optimizer = tmp_path / "run.safetensors", optax.sgd(0.05, 0.9)
     crash = sn.Callback(lambda _: 1 / 0, every=11)

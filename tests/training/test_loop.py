@@ -35,7 +35,9 @@ def test_shuffling_follows_the_seed_and_changes_with_the_epoch():
         sn.DataLoader(DATA, DATA[:3])
 
 
-@pytest.mark.parametrize("source", [loader, lambda: loader(drop_last=True), lambda: list(loader())])
+@pytest.mark.parametrize(
+    "source", [loader, pytest.param(lambda: loader(drop_last=True), marks=pytest.mark.slow), lambda: list(loader())]
+)
 def test_train_equals_single_steps_in_fewer_calls(source, monkeypatch):
     model, data, calls, run = tied_autoencoder(), source(), [], sn.Trainer.step_many
     trainer = sn.Trainer(reconstruction, model, optax.adam(0.01))

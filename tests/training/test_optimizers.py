@@ -63,11 +63,11 @@ OPTIMIZERS = dict(exported()) | {
     "lookahead in a chain": lambda: optax.chain(optax.clip(0.1), optax.trace(0.5), lookahead(), optax.scale(0.5)),
     "lookahead accumulated": lambda: optax.MultiSteps(lookahead(), 2),
 }
-QUICK = {"adamw", "sophia", "dpsgd", "opaque sam in a chain", "accumulated plateau", "lookahead in a chain"}
+QUICK = {"sophia", "opaque sam in a chain", "lookahead in a chain"}
 
 
-def cases(names):
-    return [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in names]
+def cases(names, quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def plain_loop(name, optimizer, steps=4):
@@ -106,14 +106,16 @@ def test_the_search_finds_the_optimisers():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", cases(OPTIMIZERS))
+@pytest.mark.parametrize("name", cases(OPTIMIZERS, QUICK))
 def test_train_takes_the_steps_of_plain_optax(name):
     found = sn.train(loss, start(), [X] * 4, OPTIMIZERS[name]()).model
     assert_same(found, plain_loop(name, OPTIMIZERS[name]()), rtol=1e-4, atol=1e-5)
     assert (found["w"] != start()["w"]).any()
 
 
-@pytest.mark.parametrize("name", cases(["sophia", "dpsgd", "opaque sam in a chain", "accumulated plateau", "lbfgs"]))
+@pytest.mark.parametrize(
+    "name", cases(["sophia", "dpsgd", "opaque sam in a chain", "accumulated plateau", "lbfgs"], {"accumulated plateau"})
+)
 def test_trainable_only_hands_on_what_an_optimiser_needs(name):
     expected, optimizer = plain_loop(name, OPTIMIZERS[name]()), sn.trainable_only(OPTIMIZERS[name]())
     assert_same(plain_loop(name, optimizer), expected, rtol=1e-4, atol=1e-5)
@@ -131,12 +133,28 @@ def test_dpsgd_clips_each_example_and_resumes(tmp_path):
         assert result.model["w"] == pytest.approx(-steps)
 
 
+@pytest.mark.slow
 def test_dpsgd_without_noise_or_clipping_is_sgd_on_a_tied_model():
     model, x = sn.freeze(tied_autoencoder(), "layers[0].bias"), normal(5, 10)
     private, plain = contrib.dpsgd(0.1, 1e9, 0.0, key=0), optax.sgd(0.1)
     assert_same(*(sn.train(reconstruction, model, [x], each).model for each in (private, plain)), atol=1e-6)
 
 
+@pytest.mark.slow
+def test_trainable_only_takes_each_examples_gradient_of_a_weight_that_is_first_used_transposed():
+    weight = sn.Param(normal(3, 3))
+    model = sn.Group(first=weight.T, second=weight, frozen=sn.freeze(sn.Param(1.0)))
+
+    def loss(model, x):
+        return jnp.mean(jnp.tanh(x @ model.first) @ model.second * model.frozen)
+
+    optimizer = sn.trainable_only(contrib.dpsgd(1.0, 1e9, 0.0, key=0))
+    gradients = jax.vmap(jax.grad(loss), (None, 0))(model, X[:, None])
+    updates, _ = optimizer.update(gradients, optimizer.init(model), model)
+    assert_same(updates, sn.fmap(jnp.negative, sn.gradient(loss, model, X)), atol=1e-6)
+
+
+@pytest.mark.slow
 def test_dpsgd_draws_noise_and_a_dropout_mask_for_each_example():
     def loss(model, x, *, key):
         return (model.dropout(x) * model.masked).mean() + model.noisy * jax.random.bernoulli(key)

@@ -25,7 +25,7 @@ def deep():
 
 
 # One packed buffer; separate buffers; and so many that the step does not wait for its result.
-SIZES = pytest.mark.parametrize("build", [small, wide, deep])
+SIZES = pytest.mark.parametrize("build", [small, pytest.param(wide, marks=pytest.mark.slow), deep])
 
 
 @SIZES

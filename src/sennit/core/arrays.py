@@ -117,16 +117,19 @@ def narrowed(array: np.ndarray) -> np.ndarray:
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     if dtype == array.dtype:
         return array
-    with np.errstate(over="ignore", under="ignore"):
-        result = array.astype(dtype)
-    is_integer = dtype.kind in "iu"
-    lost = result != array if is_integer else np.isinf(result)
-    if lost.any() and (is_integer or (lost := lost & np.isfinite(array)).any()):
-        raise ValueError(
-            f"The data holds the {array.dtype} value {array[lost].flat[0]}, which is beyond the range of {dtype}, the "
-            f"type that JAX would give it. {'Convert it to floats' if is_integer else 'Rescale it'}, or {X64_SWITCH}."
-        )
-    return result
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            result = array.astype(dtype)
+        if dtype.kind not in "iu" or (result == array).all():
+            return result
+    except FloatingPointError:
+        pass
+    finite = array[np.isfinite(array)]
+    raise ValueError(
+        f"The data holds the {array.dtype} value {finite[np.abs(finite / 2).argmax()]}, which is beyond the range of "
+        f"{dtype}, the type that JAX would give it. {'Use floats' if dtype.kind in 'iu' else 'Rescale it'}, "
+        f"or {X64_SWITCH}."
+    )
 
 
 def as_jax_array(value: Any, path: str) -> jax.Array:

@@ -53,16 +53,19 @@ def minimize(
 ) -> Minimum[Model]:
     """Minimise a loss with `scipy.optimize.minimize` and exact, compiled derivatives, on the model's devices.
 
-    `success` is checked here as well: a run that ends on a slope is restarted, and fails if it keeps doing so. One
-    that ends because float32 can resolve no lower loss is a success.
+    Unless there are constraints, SciPy's verdict is checked by searches down the gradient and along a Newton step. A
+    run that ends on a slope is restarted up to five times, and then fails. One that ends because float32 can resolve no
+    lower loss is a success.
 
     Args:
         loss: `loss(model, *args)`, which returns one real number.
         model: Any model, to start from.
         *args: Passed to the loss.
-        method: One of SciPy's. By default `"L-BFGS-B"`, or `"SLSQP"` if there are constraints.
+        method: One of SciPy's. By default `"L-BFGS-B"`, or `"SLSQP"` if there are constraints. It is given the Hessian
+            or its products if it uses them. One that would ignore the bounds or the constraints is an error.
         where: Vary only these paths.
-        **scipy: Such as `tol`, `bounds`, `constraints`, `options` and `callback`. They refer to the flat vector.
+        **scipy: Such as `tol`, `bounds`, `constraints`, `options` and `callback`. They refer to the flat vector. A
+            constraint that computes in JAX gets its exact Jacobian.
 
     Returns:
         The model that was found, and the verdict on it.

@@ -24,8 +24,10 @@ class Checkpoint(Callback):
     """A callback that saves the run to one file, from which it resumes as if it had never stopped.
 
     It saves at the start, at intervals, at the end, and on Ctrl-C or SIGTERM before it lets them through. The file
-    also holds the `state()` of each callback, and of the data, that has one and a `restore(state)`. `sn.load` reads
-    the model out of it. With several processes, only the first touches the file.
+    holds the model, which `sn.load` reads; the optimiser's state; the losses, metrics and validation results; the
+    random state; the position in the data; and the `state()` of each callback, and of the data, that has one and a
+    `restore(state)`. With several checkpoints, a run resumes from the latest. With several processes, only the first
+    touches the file.
 
     Args:
         path: The file.

@@ -43,14 +43,16 @@ def train(
         loss: `loss(model, *batch)`, which may return metrics and take a `key` and a `step`; see `Trainer`.
         model: Any model. It stays valid.
         data: Batches, each an array or a tuple: a `DataLoader`, a list, a generator or PyTorch's loader. The first
-            two run many steps in each call to the device.
+            two run many steps in each call to the device, unless a callback needs every step, the model is on two
+            devices, or it calls `lax.conv` on a CPU, where a loop is far slower.
         optimizer: Any Optax optimiser.
         epochs: Passes over the data: one by default, or as many as `steps` needs.
         steps: Stop after this many steps.
         callbacks: Functions of the run's `Progress`; see `Callback`, `throttle`, `EarlyStopping` and `Checkpoint`.
         progress_bar: By default there is one if standard error is a terminal.
         validation: Other batches, on which the loss is taken as by `evaluate`.
-        validate_every: Validate after this many steps, or after each `"epoch"`; and at the end.
+        validate_every: Validate after this many steps, or after each `"epoch"`; and at the end, and whenever an
+            `EarlyStopping` checks.
         **options: `where`, `devices`, `shard`, `curvature` and `key`, as for `Trainer`.
 
     Returns:

@@ -133,7 +133,7 @@ class Progress(Generic[Model]):
 
     @property
     def model(self) -> Model:
-        """The current model, which stays valid as training goes on; after `restore_best`, the best one."""
+        """A copy of the current model, in the mode it was given; after `restore_best`, the best one."""
         return self.trainer.model if self.chosen_model is None else self.chosen_model
 
     @property
@@ -143,7 +143,7 @@ class Progress(Generic[Model]):
 
     @property
     def loss(self) -> float:
-        """The loss of the latest step."""
+        """The loss of the latest step, from before its update."""
         return float(self.history.latest.loss)
 
     @property

@@ -17,6 +17,9 @@ from sennit.training.progress import Interval, Progress
 class EarlyStopping(Callback):
     """A callback that stops the run when a value has not improved for several checks in a row.
 
+    A run that it has ended stays ended when resumed, unless `patience` is raised. Resuming with another metric or mode
+    is an error.
+
     Args:
         metric: What to watch. By default the loss; or the name of a metric that the loss returns; or a function of
             the model. The first two are taken on `train`'s `validation` data if there is any, and are otherwise the

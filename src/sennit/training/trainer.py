@@ -50,12 +50,14 @@ class Trainer(Generic[Model]):
     """Trains a model one step at a time.
 
     It trains in training mode, and the model that you pass in stays valid. Updates to half-precision parameters are
-    computed and accumulated in float32.
+    computed and accumulated in float32, and complex gradients are conjugated. The step is compiled once for each shape
+    of batch, and donates only its own buffers. On a CPU, it keeps up to 4 GiB for a large step's intermediate results
+    from one step to the next, until `finish`.
 
     Args:
         loss: `loss(model, *batch)`, which returns one number, or that and a dict of scalar metrics. If it has a
             required keyword-only argument `key`, it gets a new random key at each step; if `step`, the number of the
-            step, from 0.
+            step, from 0. A loss with no gradient is an error, unless it writes `State` other than a random stream.
         model: Any model, on one device or several.
         optimizer: Any Optax optimiser.
         where: Train only these paths.
@@ -105,9 +107,10 @@ class Trainer(Generic[Model]):
             The loss from before the step. Its metrics are in `metrics`.
 
         Raises:
-            NonFiniteError: If the loss or the update is not finite, unless the optimiser skips such steps, as
-                `optax.apply_if_finite` does. On a GPU, and for a model that is large or has many arrays, the step does
-                not wait for its result, so the error comes from the next use of the trainer.
+            NonFiniteError: If the loss, update or new weights are not finite, unless the optimiser skips the step, as
+                `optax.apply_if_finite` does. On a GPU, or if the model and the optimiser's state have over about 60
+                arrays or 200,000 values, the step may not wait for its result, so the error comes from the next use of
+                the trainer.
         """
         if self._fault or not self._is_engine_chosen:
             self._prepare(batch)
@@ -209,7 +212,7 @@ class Trainer(Generic[Model]):
 
     @property
     def key(self) -> jax.Array | None:
-        """The key that is folded with each step's number to give the loss its key; None if the loss takes none."""
+        """Each step's loss gets `jax.random.fold_in(key, step)`. None if the loss takes no key."""
         data = self._engine.read(lambda state: state.key)
         return None if data is None else self._step.key_from(jnp.asarray(np.asarray(data)))
 

@@ -22,7 +22,10 @@ def start():
     return {"x": jnp.array(-1.2), "y": jnp.array(1.0)}
 
 
-@pytest.mark.parametrize("method", METHODS.split())
+@pytest.mark.parametrize(
+    "method",
+    [m if m in ("L-BFGS-B", "trust-ncg") else pytest.param(m, marks=pytest.mark.slow) for m in METHODS.split()],
+)
 def test_a_float32_fit_converges_with_every_method(method):
     x, y = normal(30, 2), normal(30, 1, seed=1)
     result = sn.minimize(lambda m, x, y: sn.losses.mse(m(x), y), sn.Dense(2, 1), x, y, method=method)

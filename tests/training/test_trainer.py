@@ -67,10 +67,23 @@ def test_a_finite_loss_with_an_infinite_gradient_does_not_reach_the_model():
     assert trainer.model["w"].tolist() == [0, 1]
 
 
-@pytest.mark.parametrize("optimizer", [optax.adamw(0.01), optax.polyak_sgd()])
-def test_an_optimiser_leaves_frozen_parts_alone(optimizer):
+OPTIMIZERS = {
+    "adamw": lambda: optax.adamw(0.01, mask=lambda m: jax.tree.map(lambda a: a.ndim > 1, m)),
+    "adafactor": lambda: optax.adafactor(0.01),
+    "lbfgs": optax.lbfgs,
+    "sophia": lambda: optax.contrib.sophia(0.01),
+    "polyak": optax.polyak_sgd,
+    "accumulated": lambda: optax.MultiSteps(optax.adam(0.01), 2),
+    "scheduled": lambda: optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(0.1, 0.0, 10)),
+    "schedule-free": lambda: optax.contrib.schedule_free_adamw(0.01, warmup_steps=1),
+    "plateau": lambda: optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau()),
+}
+
+
+@pytest.mark.parametrize("name", [n if n == "adamw" else pytest.param(n, marks=pytest.mark.slow) for n in OPTIMIZERS])
+def test_any_optax_optimiser_trains_and_leaves_frozen_parts_alone(name):
     model = sn.freeze(sn.fmap(lambda a: a + 0.1, tied_autoencoder()), "layers[0].bias")
-    result = sn.train(reconstruction, model, [X] * 6, optimizer)
+    result = sn.train(reconstruction, model, [X] * 6, OPTIMIZERS[name]())
     assert result.losses[-1] < result.losses[0]
     np.testing.assert_array_equal(result.model[0].bias, model[0].bias)
 

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import imagecodecs
 import numpy as np
 import pytest
+import skimage.data
 import tifffile
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -96,6 +97,8 @@ TIFFS = {
     ),
     "RGB in planes": (STACK[0, :, :3], {"photometric": "rgb", "planarconfig": "separate"}),
     "two channels": (COLORS[0, 0, ..., :2], {"planarconfig": "contig"}),
+    "two channels, with rows as pages": (COLORS[0, 0, ..., :2], {}),
+    "a stack, with rows as pages": (COLORS[0, ..., :2], {"metadata": {"axes": "ZYXC"}, "compression": "zlib"}),
     "four channels": (np.moveaxis(STACK[0, 0], 0, -1), {"planarconfig": "contig"}),
     "seven bands": (STACK.reshape(-1, 16, 24)[:7], {"planarconfig": "separate"}),
     "RGB and infrared": (np.dstack([RGB, GREY]), {"photometric": "rgb", "extrasamples": ["unspecified"]}),
@@ -133,6 +136,20 @@ def test_a_plane_has_all_the_channels_of_one_place(halving, letters, sizes, out)
     assert halving[-1].shape == (tuple(size for size in planes.shape[:2] if size > 1) or (1,))
     np.testing.assert_array_equal(list(halving[-1].planes), planes.reshape(-1, *planes.shape[2:]))
     np.testing.assert_array_equal(np.load(out) if out == "out.npy" else tifffile.imread(out), values.squeeze() // 2)
+
+
+def test_rows_that_are_stored_as_pages_are_one_plane(halving):
+    tifffile.imwrite("in.tif", COLORS[0, ..., :2], metadata={"axes": "ZYXC"})
+    denoise_files("in.tif", "out.tif")
+    np.testing.assert_array_equal(list(halving[0].planes), COLORS[0, ..., :2])
+
+
+@pytest.mark.parametrize(("colors", "contrast"), [(256, 1), (200, 10), (4, 1)])
+def test_the_palette_of_a_photo_is_no_look_up_table(halving, colors, contrast):
+    picture = Image.fromarray(skimage.data.chelsea()[::4, ::4] // contrast + 100 * (contrast > 1)).quantize(colors)
+    picture.save("in.tif")
+    denoise_files("in.tif", "out.tif")
+    np.testing.assert_array_equal(tifffile.imread("out.tif"), np.asarray(picture.convert("RGB")) // 2)
 
 
 def test_each_image_of_an_ome_file_is_done_by_itself_and_its_pyramid_is_not_left_stale(halving):
@@ -252,7 +269,7 @@ def test_a_tiff_that_cannot_hold_new_values_gives_one_that_can(halving, options)
 
 def camera_exif(orientation=1):
     exif = Image.Exif()
-    exif.update({ExifTags.Base.Make: "Lumen", ExifTags.Base.Orientation: orientation})
+    exif.update({ExifTags.Base.Make: "Lümen".encode(), ExifTags.Base.Orientation: orientation})
     exif[ExifTags.IFD.Exif] = {ExifTags.Base.DateTimeOriginal: DATE, ExifTags.Base.ExposureTime: 0.125}
     exif[ExifTags.IFD.GPSInfo] = {ExifTags.GPS.GPSLatitude: (51.0, 30.0, 7.5)}
     return exif.tobytes()
@@ -267,7 +284,7 @@ def test_a_photo_keeps_its_metadata_from_any_format_to_any(halving, first, secon
     denoise_files(f"between.{first}", f"out.{second}")
     with Image.open(f"out.{second}") as result:
         exif = result.getexif()
-        assert exif[ExifTags.Base.Make] == "Lumen"
+        assert exif[ExifTags.Base.Make].encode("latin-1").decode() == "Lümen"
         assert exif.get_ifd(ExifTags.IFD.Exif) == {
             ExifTags.Base.DateTimeOriginal: DATE,
             ExifTags.Base.ExposureTime: 0.125,

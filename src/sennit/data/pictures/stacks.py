@@ -28,6 +28,7 @@ class Stack:
     encoding: Encoding
     numbers: np.ndarray = dataclasses.field(default_factory=lambda: np.array(0))  # The grid, of the pages' numbers.
     axes: str = ""  # A letter for each axis of the grid. Along C and S lie channels.
+    rows: "Stack | None" = None  # The file's own pages, if each is only a row of one of these.
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,27 +1,26 @@
 """Reading TIFF files, with the axes that ImageJ, OME and others describe, through tifffile."""
 
 import contextlib
+import io
 import itertools
 import logging
 import math
 import re
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL.TiffImagePlugin import ImageFileDirectory_v2
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffFile, TiffPage, TiffPageSeries
 
 from sennit.data.errors import DataError, reading
-from sennit.data.pictures.metadata import Metadata
+from sennit.data.pictures.metadata import CAPTION_TAGS, EXIF_DIRECTORIES, EXIF_START, Metadata, copy_directories
 from sennit.data.pictures.stacks import PictureFile, Stack
 from sennit.data.pixels import Encoding, require_size, upright
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-# The tags that TIFF shares with EXIF: the description, make, model, software, date, artist and copyright.
-CAPTION_TAGS = (270, 271, 272, 305, 306, 315, 33432)
-EXIF_DIRECTORIES = {ExifTags.IFD.Exif: "ExifTag", ExifTags.IFD.GPSInfo: "GPSTag"}
 
 _ENCODINGS: dict[int, Encoding] = {
     PHOTOMETRIC.MINISBLACK: Encoding("grey"),
@@ -68,6 +67,8 @@ def read_tiff(path: Path) -> PictureFile:
             grids.append((numbers, "I" * numbers.ndim))
         grids.sort(key=lambda grid: grid[0].flat[0])
         stacks = [_stack(path, places, pages[numbers.flat[0]], numbers, axes) for numbers, axes in grids]
+        if file.is_shaped:
+            stacks = [_from_rows(stack) if _has_rows_as_pages(stack) else stack for stack in stacks]
         return PictureFile(path, "TIFF", stacks, _metadata(file, pages[shown[0]]))
 
 
@@ -101,29 +102,9 @@ def decoder_logs() -> Iterator[None]:
         yield
 
 
-def exif_of(file: TiffFile, page: TiffPage) -> Image.Exif:
-    """A page's tags as an EXIF block. What is damaged is left out."""
-    exif = Image.Exif()
-    for code in CAPTION_TAGS:
-        if isinstance(text := page.tags.valueof(code), str) and not (code == 270 and describes_stack(file)):
-            exif[code] = text
-    if any(code in page.tags for code in EXIF_DIRECTORIES):
-        with contextlib.suppress(Exception), Path(file.filehandle.path).open("rb") as stream:
-            stored = Image.Exif()
-            stored.endian, stored.bigtiff = file.byteorder, file.is_bigtiff
-            stored.load_from_fp(stream, page.offset)
-            stored.load(stored.tobytes())
-            for code in filter(stored.get_ifd, EXIF_DIRECTORIES):
-                exif[code] = directory(stored, code)
-    return exif
-
-
-def directory(exif: Image.Exif, code: int) -> dict[int, object]:
-    """One of the `EXIF_DIRECTORIES`, with no offset into the block that it came from."""
-    tags = dict(exif.get_ifd(code))
-    if ExifTags.IFD.Interop in tags and not isinstance(tags[ExifTags.IFD.Interop], dict):
-        tags[ExifTags.IFD.Interop] = exif.get_ifd(ExifTags.IFD.Interop)
-    return tags
+def directory_places(page: TiffPage) -> dict[int, int]:
+    """Where a page's EXIF and GPS directories lie."""
+    return {code: page.tags[code].valueoffset for code in EXIF_DIRECTORIES if code in page.tags}
 
 
 def describes_stack(file: TiffFile) -> bool:
@@ -195,6 +176,8 @@ def _require_readable(name: object, page: TiffPage) -> None:
     if model not in _ENCODINGS:
         planes = " in planes" if page.planarconfig == PLANARCONFIG.SEPARATE else ""
         raise DataError(f"{name} has the colour model {model_name}{planes}. Convert it to grey or RGB.")
+    if model == PHOTOMETRIC.RGB and page.compression == COMPRESSION.JPEG and page.shaped[0] > 1:
+        raise DataError(f"{name} has RGB as JPEG in planes, for which there is no decoder. Save it with LZW.")
     if page.samplesperpixel - len(page.extrasamples) < len(_ENCODINGS[model].views(1)[0]):
         raise DataError(f"{name} has too few samples for its colour model, {model_name}. Convert it to grey or RGB.")
     if page.compression not in TIFF.DECOMPRESSORS:
@@ -249,6 +232,23 @@ def _stack(path: Path, places: list[_Place], first: TiffPage, numbers: np.ndarra
     return Stack(read, (*shape, samples), dtype, encoding, numbers, axes)
 
 
+def _has_rows_as_pages(stack: Stack) -> bool:
+    """Unless it is told otherwise, tifffile stores an array `(h, w, 2)` as `h` pages `(w, 2)`."""
+    _, width, samples = stack.page_shape
+    is_named = stack.axes.endswith("Y") or (stack.axes.endswith("Q") and width <= 4)
+    return is_named and samples == 1 and stack.numbers.shape[-1] > width
+
+
+def _from_rows(rows: Stack) -> Stack:
+    height = rows.numbers.shape[-1]
+
+    def read(first: int) -> np.ndarray:
+        return np.stack([rows.read(first + row)[..., 0] for row in range(height)])
+
+    shape = (height, *rows.page_shape[:2])
+    return Stack(read, shape, rows.dtype, rows.encoding, rows.numbers[..., 0], rows.axes[:-1], rows)
+
+
 def _no_data(page: TiffPage) -> float | None:
     with contextlib.suppress(ValueError):
         return float(str(page.tags.valueof(_GDAL_NODATA)).replace(",", "."))
@@ -267,18 +267,35 @@ def _is_lookup_table(page: TiffPage, palette: np.ndarray) -> bool:
     """Whether the stored values are measurements that the palette only shows, and not the numbers of colours."""
     if page.bitspersample < 8 or len(palette) < 2**page.bitspersample:
         return False
-    steps = np.abs(np.diff(palette / np.iinfo(palette.dtype).max, axis=0)).max(axis=1)
-    return page.parent.is_imagej or page.parent.is_ome or steps.sum() < _SMOOTH_STEP * np.count_nonzero(steps)
+    if page.parent.is_imagej or page.parent.is_ome:
+        return True
+    # A ramp takes many small steps, and four of them lead about four times as far as one.
+    colors = palette / np.iinfo(palette.dtype).max
+    near, far = (np.abs(colors[apart:] - colors[:-apart]).mean(axis=1) / apart for apart in (1, 4))
+    return bool(near.sum() < _SMOOTH_STEP * np.count_nonzero(near) and far.mean() > 0.9 * near.mean())
 
 
 def _metadata(file: TiffFile, page: TiffPage) -> Metadata:
     """For other formats, into which the pixels go upright."""
     with contextlib.suppress(Exception):
-        exif = exif_of(file, page)
         info = {"icc_profile": page.iccprofile, "xmp": page.tags.valueof("XMP")}
         info = {field: value for field, value in info.items() if isinstance(value, bytes)}
         if "XResolution" in page.tags and page.resolutionunit in (2, 3):
             info["dpi"] = page.get_resolution("inch")
-        metadata = Metadata.of({**info, "exif": exif.tobytes() if exif else None})
+        metadata = Metadata.of({**info, "exif": _exif(file, page)})
         return metadata.upright(page.tags.valueof("Orientation"))
     return Metadata()
+
+
+def _exif(file: TiffFile, page: TiffPage) -> bytes | None:
+    """A page's captions and directories as an EXIF block."""
+    header = (b"II*\0" if file.byteorder == "<" else b"MM\0*") + bytes(4)
+    block, first = io.BytesIO(header), ImageFileDirectory_v2(header)
+    with Path(file.filehandle.path).open("rb") as stream:
+        first.update(copy_directories(stream, directory_places(page), block, header))
+    for code in CAPTION_TAGS[describes_stack(file) :]:
+        if isinstance(text := page.tags.valueof(code), str):
+            first[code] = text.encode()
+    body = block.getvalue()[8:] + bytes(len(block.getvalue()) % 2)
+    start = header[:4] + struct.pack(f"{file.byteorder}I", 8 + len(body))
+    return EXIF_START + start + body + first.tobytes(8 + len(body)) if first else None

@@ -1,29 +1,33 @@
 """Writing TIFF files. From a TIFF, each page keeps its place, its layout and its tags."""
 
 import contextlib
+import io
 import itertools
 import math
 import re
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 from xml.sax.saxutils import quoteattr
 
 import numpy as np
-from PIL import Image, TiffImagePlugin
-from tifffile import COMPRESSION, DATATYPE, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffFile, TiffPage, TiffTag, TiffWriter
-
-from sennit.data.pictures.stacks import Pages, PictureFile, Stack, in_order
-from sennit.data.pictures.tiff import (
-    CAPTION_TAGS,
-    EXIF_DIRECTORIES,
-    decoder_logs,
-    describes_stack,
-    directory,
-    exif_of,
-    open_alone,
-    opened,
+from tifffile import (
+    COMPRESSION,
+    DATATYPE,
+    PHOTOMETRIC,
+    PLANARCONFIG,
+    RESUNIT,
+    TIFF,
+    TiffFile,
+    TiffPage,
+    TiffTag,
+    TiffWriter,
 )
+
+from sennit.data.pictures.metadata import CAPTION_TAGS, EXIF_DIRECTORIES, EXIF_START, as_stored, copy_directories
+from sennit.data.pictures.stacks import Pages, PictureFile, Stack, in_order
+from sennit.data.pictures.tiff import decoder_logs, describes_stack, directory_places, open_alone, opened
 from sennit.data.pixels import upright
 
 _PHOTOMETRICS = {"grey": "minisblack", "white-is-zero": "miniswhite", "rgb": "rgb", "inks": "separated"}
@@ -41,9 +45,13 @@ def write_tiff(path: Path, name: str, source: PictureFile, pages: Pages) -> None
     """Write to `path`, which will be called `name`."""
     is_big = sum(math.prod(s.page_shape) * s.numbers.size * s.dtype.itemsize for s in source.stacks) > _CLASSIC_BYTES
     if source.format != "TIFF":
-        with TiffWriter(path, bigtiff=is_big, ome=False) as writer:
+        order = source.metadata.exif_tags().endian  # Some of EXIF's bytes are text in that order.
+        with TiffWriter(path, bigtiff=is_big, byteorder=">" if order == ">" else "<", ome=False) as writer:
             _write_new(writer, source, in_order(pages, source.stacks[0].numbers.flat, path.parent))
         return
+    firsts = {number for stack in source.stacks if stack.rows for number in stack.numbers.flat}
+    pages = (piece for n, page in pages for piece in enumerate(page[..., None] if n in firsts else [page], n))
+    source = source._replace(stacks=[stack.rows or stack for stack in source.stacks])
     stack_of = {number: stack for stack in source.stacks for number in stack.numbers.ravel().tolist()}
     ordered = in_order(pages, sorted(stack_of), path.parent)
     with decoder_logs(), open_alone(source.path) as old:
@@ -108,9 +116,8 @@ def _layout(stack: Stack) -> dict[str, Any]:
 def _write_new(writer: TiffWriter, source: PictureFile, pages: Iterator[np.ndarray]) -> None:
     [stack], metadata = source.stacks, source.metadata
     exif = metadata.exif_tags()
-    texts = [(code, exif.get(code)) for code in CAPTION_TAGS]
-    # Pillow reads text as Latin-1, whatever it is.
-    tags = [(code, "s", 0, text.encode("latin-1"), True) for code, text in texts if isinstance(text, str)]
+    tags = _copied_directories(writer, io.BytesIO((metadata.exif or b"").removeprefix(EXIF_START)), exif)
+    tags += [(code, "s", 0, as_stored(exif[code]), True) for code in CAPTION_TAGS if isinstance(exif.get(code), str)]
     tags += [(700, "B", 0, metadata.xmp, True)] if metadata.xmp else []
     has_samples = stack.page_shape[2] > 1
     page_shape = stack.page_shape[: 2 + has_samples]
@@ -120,7 +127,7 @@ def _write_new(writer: TiffWriter, source: PictureFile, pages: Iterator[np.ndarr
         dtype=stack.dtype,
         iccprofile=metadata.icc_profile,
         resolution=metadata.dpi,
-        extratags=tags + _written_directories(writer, exif),
+        extratags=tags,
         **_layout(stack) | ({"metadata": {"axes": stack.axes + "YX" + "S" * has_samples}} if stack.axes else {}),
     )
 
@@ -146,9 +153,9 @@ def _like(writer: TiffWriter, old: TiffPage, stack: Stack, name: str) -> dict[st
             left_out.add(270)
     with contextlib.suppress(Exception):
         if all(itertools.chain(*(resolution := [old.tags[code].value for code in (282, 283)]))):
-            options.update(resolution=resolution, resolutionunit=old.resolutionunit)
+            options.update(resolution=resolution, resolutionunit=RESUNIT(old.resolutionunit))
     tags = [_copy(tag, name) for tag in old.tags.values() if tag.code not in left_out and _is_plain(tag)]
-    tags += _written_directories(writer, exif_of(old.parent, old))
+    tags += _copied_directories(writer, cast(IO[bytes], old.parent.filehandle), directory_places(old))
     return options | {"extratags": tags, "subfiletype": old.subfiletype & 2 if 254 in old.tags else None}
 
 
@@ -177,16 +184,10 @@ def _renamed(xml: bytes, old: str, new: str) -> bytes:
     return re.sub(pattern, lambda found: found[1] + quoted if found[2][1:-1] in own else found[0], xml)
 
 
-def _written_directories(writer: TiffWriter, exif: Image.Exif) -> list[tuple[str, str, int, int, bool]]:
+def _copied_directories(writer: TiffWriter, old: IO[bytes], places: Mapping[int, int]) -> list[tuple[Any, ...]]:
     """Write the EXIF and GPS directories, which tifffile cannot, and return the tags that point to them."""
-    file, tags = writer.filehandle, []
-    order = b"II" if writer.tiff.byteorder == "<" else b"MM"
-    header = order + writer.tiff.version.to_bytes(2, "little" if order == b"II" else "big") + bytes(12)
-    for code, tag_name in EXIF_DIRECTORIES.items():
-        if code in exif:
-            written = TiffImagePlugin.ImageFileDirectory_v2(header[: 16 if writer.tiff.is_bigtiff else 8], group=code)
-            written.update(exif[code] if isinstance(exif[code], dict) else directory(exif, code))
-            file.write(bytes(file.seek(0, 2) % 2))
-            tags.append((tag_name, writer.tiff.offsetformat[-1], 1, file.tell(), True))
-            file.write(written.tobytes(file.tell()))
-    return tags
+    form = writer.tiff
+    header = (b"II" if form.byteorder == "<" else b"MM") + struct.pack(f"{form.byteorder}H", form.version)
+    header += bytes(12 if form.is_bigtiff else 4)
+    places = copy_directories(old, places, cast(IO[bytes], writer.filehandle), header)
+    return [(EXIF_DIRECTORIES[code], form.offsetformat[-1], 1, place, True) for code, place in places.items()]

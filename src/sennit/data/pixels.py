@@ -99,11 +99,13 @@ def white_level(dtype: np.dtype, largest: Callable[[], int]) -> int:
 
 
 def over_background(pixels: np.ndarray) -> np.ndarray:
-    """Composite the result of `Encoding.light`, if it has alpha."""
+    """Composite the result of `Encoding.light` in place, if it has alpha."""
     if pixels.shape[-1] not in (2, 4):
         return pixels
     colors, alpha = pixels[..., :-1], pixels[..., -1:]
-    return colors * alpha + BACKGROUND * (1 - alpha)
+    colors *= alpha
+    colors += BACKGROUND * (1 - alpha)
+    return colors
 
 
 def upright(pixels: np.ndarray, orientation: object) -> np.ndarray:

@@ -29,7 +29,7 @@ def read_photo(path: Path) -> PictureFile:
             samples, encoding = np.asarray(image), Encoding("inks")
         else:
             mode = _plain_mode(image)
-            samples = np.atleast_3d(image if image.mode == mode else image.convert(mode))
+            samples = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
             encoding = plain_encoding(samples.shape[2])
         texts = tuple(
             _JPEG_TEXTS[kind] + (len(body) + 2).to_bytes(2) + body

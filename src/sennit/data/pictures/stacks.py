@@ -86,7 +86,8 @@ def photo(
 
 def in_order(pages: Pages, numbers: Iterable[int], folder: Path) -> Iterator[np.ndarray]:
     """The pages with these `numbers`. Early ones wait on the disk, since a file may keep its channels far apart."""
-    coming, waiting = iter(pages), {}
+    coming = iter(pages)
+    waiting: dict[int, int] = {}
     with tempfile.TemporaryFile(dir=folder) as file:
         for wanted in numbers:
             if wanted in waiting:

@@ -49,29 +49,17 @@ def write_tiff(path: Path, name: str, source: PictureFile, pages: Pages) -> None
         with TiffWriter(path, bigtiff=is_big, byteorder=">" if order == ">" else "<", ome=False) as writer:
             _write_new(writer, source, in_order(pages, source.stacks[0].numbers.flat, path.parent))
         return
-    firsts = {number for stack in source.stacks if stack.rows for number in stack.numbers.flat}
-    pages = (piece for n, page in pages for piece in enumerate(page[..., None] if n in firsts else [page], n))
-    source = source._replace(stacks=[stack.rows or stack for stack in source.stacks])
-    stack_of = {number: stack for stack in source.stacks for number in stack.numbers.ravel().tolist()}
-    ordered = in_order(pages, sorted(stack_of), path.parent)
+    stacks = [stack.rows or stack for stack in source.stacks]
+    stack_of = {number: stack for stack in stacks for number in stack.numbers.ravel().tolist()}
+    ordered = in_order(_cut_into_rows(pages, source), sorted(stack_of), path.parent)
     with decoder_logs(), open_alone(source.path) as old:
-        is_one_header = len(old.pages) < len(stack_of)
+        # Uncompressed pages take no more room than they did, and ImageJ itself reads no BigTIFF.
         is_big = old.is_bigtiff or (is_big and not old.pages.first.is_final)
         with TiffWriter(path, bigtiff=is_big, byteorder=old.byteorder, ome=False) as writer:
-            if _is_one_block(old, source):
-                first, stack = old.pages.first, stack_of[0]
-                arrays = (_as_stored(page, first) for page in ordered)
-                shape = (len(stack_of), *_as_stored(np.empty(stack.page_shape, "V0"), first).shape)
-                options = _like(writer, first, stack, name)
-                writer.write(arrays, shape=shape, dtype=stack.dtype, truncate=is_one_header, **options)
-                return
-            for number in range(len(old.pages)):
-                page = old.pages[number].aspage()
-                if number in stack_of:
-                    writer.write(_as_stored(next(ordered), page), **_like(writer, page, stack_of[number], name))
-                elif not page.is_reduced or old.is_ome:  # A thumbnail would be stale, but OME-XML counts pages.
-                    layout = {"photometric": "mask" if page.is_mask else page.photometric, "compression": "zlib"}
-                    writer.write(page.asarray(), subfiletype=page.subfiletype, metadata=None, **layout)
+            if _is_one_block(old, stacks):
+                _write_block(writer, old, stacks[0], ordered, name)
+            else:
+                _write_each(writer, old, stack_of, ordered, name)
 
 
 def immovable_tags(path: Path) -> str | None:
@@ -80,9 +68,39 @@ def immovable_tags(path: Path) -> str | None:
         return next((maker for code, maker in _IMMOVABLE.items() if code in file.pages.first.tags), None)
 
 
-def _is_one_block(old: TiffFile, source: PictureFile) -> bool:
+def _cut_into_rows(pages: Pages, source: PictureFile) -> Pages:
+    """Where the file's own pages are rows."""
+    firsts = {number for stack in source.stacks if stack.rows for number in stack.numbers.flat}
+    for number, page in pages:
+        yield from enumerate(page[..., None] if number in firsts else [page], number)
+
+
+def _write_block(writer: TiffWriter, old: TiffFile, stack: Stack, pages: Iterator[np.ndarray], name: str) -> None:
+    first = old.pages.first
+    writer.write(
+        (_turned_back(page, first) for page in pages),
+        shape=(stack.numbers.size, *_turned_back(np.empty(stack.page_shape, "V0"), first).shape),
+        dtype=stack.dtype,
+        truncate=len(old.pages) == 1,
+        **_like(writer, first, stack, name),
+    )
+
+
+def _write_each(
+    writer: TiffWriter, old: TiffFile, stack_of: Mapping[int, Stack], pages: Iterator[np.ndarray], name: str
+) -> None:
+    for number in range(len(old.pages)):
+        page = old.pages[number].aspage()
+        if number in stack_of:
+            writer.write(_turned_back(next(pages), page), **_like(writer, page, stack_of[number], name))
+        elif not page.is_reduced or old.is_ome:  # A thumbnail would be stale, but OME-XML counts the pages.
+            kind = "mask" if page.is_mask else page.photometric
+            writer.write(page.asarray(), photometric=kind, subfiletype=page.subfiletype, metadata=None)
+
+
+def _is_one_block(old: TiffFile, stacks: list[Stack]) -> bool:
     """Whether the pages lie end to end under the first one's description. ImageJ relies on that."""
-    [stack, *others] = source.stacks
+    [stack, *others] = stacks
     if others or stack.numbers.size == 1 or not old.pages.first.is_final or stack.numbers.size < len(old.pages):
         return False
     if len(old.pages) == 1:
@@ -91,7 +109,8 @@ def _is_one_block(old: TiffFile, source: PictureFile) -> bool:
     return describes_stack(old) and last.dataoffsets[0] == first.dataoffsets[0] + (len(old.pages) - 1) * first.nbytes
 
 
-def _as_stored(samples: np.ndarray, old: TiffPage) -> np.ndarray:
+def _turned_back(samples: np.ndarray, old: TiffPage) -> np.ndarray:
+    """An upright page with the axes that `old` has."""
     orientation = old.tags.valueof("Orientation")
     samples = upright(samples, {6: 8, 8: 6}.get(orientation, orientation))
     if samples.shape[2] == 1:
@@ -121,6 +140,9 @@ def _write_new(writer: TiffWriter, source: PictureFile, pages: Iterator[np.ndarr
     tags += [(700, "B", 0, metadata.xmp, True)] if metadata.xmp else []
     has_samples = stack.page_shape[2] > 1
     page_shape = stack.page_shape[: 2 + has_samples]
+    options = _layout(stack)
+    if stack.axes:
+        options["metadata"] = {"axes": stack.axes + "YX" + "S" * has_samples}
     writer.write(
         (page.reshape(page_shape) for page in pages),
         shape=(*stack.numbers.shape, *page_shape),
@@ -128,7 +150,7 @@ def _write_new(writer: TiffWriter, source: PictureFile, pages: Iterator[np.ndarr
         iccprofile=metadata.icc_profile,
         resolution=metadata.dpi,
         extratags=tags,
-        **_layout(stack) | ({"metadata": {"axes": stack.axes + "YX" + "S" * has_samples}} if stack.axes else {}),
+        **options,
     )
 
 
@@ -169,7 +191,7 @@ def _copy(tag: TiffTag, name: str) -> tuple[int, int, int, Any, bool]:
     file.filehandle.seek(tag.valueoffset)
     value: Any = file.filehandle.read(tag.valuebytecount)
     if tag.dtype in (DATATYPE.RATIONAL, DATATYPE.SRATIONAL):
-        value = np.frombuffer(value, file.byteorder + TIFF.DATA_FORMATS[tag.dtype][-1]).tolist()
+        value = np.frombuffer(value, file.tiff.byteorder + TIFF.DATA_FORMATS[tag.dtype][-1]).tolist()
     elif tag.code == 270 and b"OME" in value:
         value = _renamed(value, file.filehandle.name, name)
     return tag.code, tag.dtype, tag.count, value, True

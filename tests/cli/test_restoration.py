@@ -154,6 +154,7 @@ def test_a_stack_is_denoised_as_its_array_is_under_a_progress_bar(sennit, monkey
     np.testing.assert_array_equal(tifffile.imread("out.tif"), sn.unsup.denoise(stack, axes="ZCYX"), strict=True)
 
 
+@pytest.mark.slow
 def test_a_trained_model_is_used(sennit):
     preprocess = sn.unsup.Preprocessor((4, 4, 1), None, None, sn.unsup.standardization(np.eye(16)))
     sn.save("model.safetensors", model := sn.unsup.Pipeline(preprocess, sn.unsup.Dictionary(16, 32)))

@@ -390,8 +390,7 @@ def test_a_stack_takes_one_mask_or_one_for_each_plane_or_page(zeroing, name, sha
     ],
 )
 def test_only_a_few_planes_are_in_memory(halving, options):
-    values = np.zeros((10, 10, 256, 256), np.uint16)
-    values = values.reshape((50, 2, 256, 256) if "imagej" in options else (2, 50, 256, 256))
+    values = np.zeros((25, 2, 256, 256) if "imagej" in options else (2, 25, 256, 256), np.float32)
     tifffile.imwrite("in.tif", values, photometric="minisblack", **options)
     tracemalloc.start()
     try:

@@ -17,7 +17,7 @@ from sennit.files import old_pickles, pickles
 from sennit.files.container import FormatError
 from sennit.files.models import load, save
 from sennit.files.pickles import _unpickle  # noqa: F401
-from sennit.files.pytorch.exchange import from_torch, to_torch
+from sennit.files.pytorch.conversion import from_torch, to_torch
 from sennit.labels import onecold, onehot
 from sennit.layers.activations import soft_shrink, tanh_shrink
 from sennit.layers.attention import MultiHeadAttention

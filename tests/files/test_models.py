@@ -12,6 +12,7 @@ import zlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 from hypothesis import example, given
@@ -106,6 +107,16 @@ def test_a_template_must_have_room_for_every_value(path):
         sn.load(path, like=sn.Dense(2, 1))
 
 
+def test_equal_models_and_equal_runs_give_equal_bytes(tmp_path):
+    for number in range(6):
+        sn.seed(0)
+        checkpoint = sn.Checkpoint(tmp_path / f"run{number}")
+        result = sn.train(lambda m: m.weight.sum(), sn.Dense(2, 2), [()], optax.adam(0.1), callbacks=[checkpoint])
+        sn.save(tmp_path / f"model{number}", {"é": result.model})
+    for kind in ("run", "model"):
+        assert len({path.read_bytes() for path in tmp_path.glob(f"{kind}*")}) == 1
+
+
 def test_float64_is_not_narrowed(path):
     with jax.enable_x64():
         sn.save(path, sn.f64(sn.Dense(1, 1)))
@@ -139,7 +150,7 @@ def test_no_damage_to_one_byte_and_no_truncation_loads_as_other_numbers(path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda m: m.update(format_version="2"), "newer"),
+        (lambda m: m.update(format_version="3"), "newer"),
         (lambda m: m.update(sennit="[" * 100_000), "nested too deeply"),
         (lambda m: m.update(sennit=m["sennit"].replace("jax.nn.relu", "this.s")), "'this.s', which this Sennit"),
         (lambda m: m.update(sennit=m["sennit"].replace('"slot": 1', '"slot": 99')), "not valid"),
@@ -196,13 +207,11 @@ def test_numbers_beside_a_model_come_from_the_file(path):
 def test_a_weight_that_fits_in_pytorchs_order_too_is_not_taken_on_trust(path, layer):
     model = layer()
     tensors = {name: np.asarray(array) for name, array in sn.params(model).items()}
-    safetensors.numpy.save_file(tensors, path)
-    with pytest.warns(UserWarning, match="weight does not show.*from_torch"):
-        assert_same(sn.load(path, like=layer()), model)
-    safetensors.numpy.save_file(tensors, path, {"format": "pt"})
-    with pytest.raises(sn.FormatError, match="written by PyTorch.*from_torch"):
-        sn.load(path, like=model)
-    assert_same(sn.load(path, like=layer(), check_axes=False), model)
+    for metadata in (None, {"format": "pt"}):
+        safetensors.numpy.save_file(tensors, path, metadata)
+        with pytest.raises(sn.FormatError, match="weight does not show.*from_torch"):
+            sn.load(path, like=model)
+        assert_same(sn.load(path, like=layer(), check_axes=False), model)
 
 
 def test_a_square_table_has_one_order_everywhere(path):

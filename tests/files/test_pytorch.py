@@ -146,12 +146,19 @@ def test_a_flattened_image_is_reordered_in_a_chain():
         lambda: sn.Group(conv=sn.Conv(1, 1, 2), fc=dense(6, 1)),
         lambda: sn.Chain(conv=sn.Conv(1, 1, 2), flat=lambda x: x.reshape(len(x), -1), fc=dense(6, 1)),
         lambda: sn.Chain(conv=sn.SkipConnection(sn.Conv(1, 1, 1), jnp.concatenate), flat=sn.flatten, fc=dense(6, 1)),
+        lambda: sn.Chain(flat=sn.flatten, fc=dense(6, 1)),
+        lambda: sn.Chain(pool=sn.MaxPool(2), flat=sn.flatten, drop=sn.Dropout(0.5), fc=dense(6, 1)),
     ],
 )
 def test_where_the_image_cannot_be_followed_its_channels_are_asked_for(build):
-    with pytest.warns(UserWarning, match="'fc' may read a flattened image"):
+    with pytest.raises(ValueError, match="'fc' may read a flattened image"):
         sn.to_torch(build())
     assert reader_weight(build(), "fc", channels={"fc": 2}) == [0, 3, 1, 4, 2, 5]
+
+
+@pytest.mark.parametrize("first", [sn.GlobalMeanPool, lambda: sn.Embedding(5, 2), dense])
+def test_what_is_flattened_but_is_no_image_keeps_its_order(first):
+    assert reader_weight(sn.Chain(first(), sn.flatten, dense(6, 1)), "2") == [0, 1, 2, 3, 4, 5]
 
 
 @pytest.fixture
@@ -166,6 +173,13 @@ def sharded(tmp_path):
 def test_a_sharded_folder(sharded):
     model = sn.from_torch(sharded, sn.Chain(dense(), dense()))
     assert [layer.weight.tolist() for layer in model] == [[[1, 3], [2, 4]], [[2, 6], [4, 8]]]
+
+
+@pytest.mark.parametrize("name", ["model", "diffusion_pytorch_model"])
+def test_a_whole_file_is_preferred_to_a_stale_index(sharded, name):
+    (sharded / "model.safetensors.index.json").rename(sharded / f"{name}.safetensors.index.json")
+    safetensors.numpy.save_file({"0.weight": -SQUARE, "1.weight": SQUARE}, sharded / f"{name}.safetensors")
+    assert sn.from_torch(sharded, sn.Chain(dense(), dense()))[0].weight.tolist() == [[-1, -3], [-2, -4]]
 
 
 @pytest.mark.parametrize(

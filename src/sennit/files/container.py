@@ -60,12 +60,16 @@ def write_file(path: PathLike, tensors: Tensors, document: JsonObject) -> None:
 
 
 def write_tensors(path: PathLike, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
-    """Write a plain safetensors file, all at once."""
-    data = safetensors.numpy.save(_as_stored(tensors), metadata)
-    if int.from_bytes(data[:_LENGTH_BYTES], "little") > MAX_HEADER_BYTES:
+    """Write a plain safetensors file, all at once. Equal arguments give equal bytes."""
+    data = memoryview(safetensors.numpy.save(_as_stored(tensors), metadata))
+    end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
+    # safetensors writes the metadata in a random order.
+    header = json.dumps(json.loads(bytes(data[_LENGTH_BYTES:end])), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)  # It keeps the tensors aligned.
+    if len(header) > MAX_HEADER_BYTES:
         raise ValueError(f"The model's structure takes more than the {MAX_HEADER_BYTES >> 20} MiB that a file allows.")
-    with replacing(path) as temporary:
-        temporary.write_bytes(data)
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.writelines([len(header).to_bytes(_LENGTH_BYTES, "little"), header, data[end:]])
 
 
 def _as_stored(tensors: Tensors) -> Tensors:
@@ -86,12 +90,6 @@ def read_file(path: PathLike) -> Contents:
     if document is not None:
         _verify(path, tensors, document["checksums"])
     return Contents(tensors, document)
-
-
-def is_from_pytorch(path: PathLike) -> bool:
-    """Whether a sound file says that PyTorch wrote it. Not all such files do."""
-    with safetensors.safe_open(path, framework="numpy") as opened:
-        return (opened.metadata() or {}).get("format") == "pt"
 
 
 def _header_length(path: PathLike, file: BinaryIO) -> int:
@@ -141,8 +139,8 @@ def _document(path: PathLike, metadata: dict[str, str]) -> JsonObject | None:
 def require_known_version(path: PathLike, version: int) -> None:
     if version > FORMAT_VERSION:
         raise FormatError(
-            f"{path} has format version {version}, which is newer than the {FORMAT_VERSION} that this Sennit reads. "
-            "Upgrade Sennit."
+            f"{path} is from a newer Sennit: it has format version {version}, and this one reads up to "
+            f"{FORMAT_VERSION}. Upgrade Sennit."
         )
 
 

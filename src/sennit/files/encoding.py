@@ -1,6 +1,7 @@
 """A model as tensors and a JSON document, and back. `docs/format.md` describes the result."""
 
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +10,15 @@ from jax import Array
 
 from sennit.core.arrays import is_array, is_key, refuse_mask
 from sennit.core.cell import Slot
-from sennit.core.layout import Layout
+from sennit.core.layout import Branch, Layout, Node, Site
+from sennit.core.paths import join
 from sennit.core.sparse import Pattern
 from sennit.core.traversal import Flat
 from sennit.core.views import apply_view, invert, view_shape
 from sennit.files.container import JsonObject, Tensors
 from sennit.files.structure import decode_node, encode_node, with_classes_of, with_field_names, with_stored_names
-from sennit.files.tensor_names import INDICES_SUFFIX, tensor_names
 
+_INDICES_SUFFIX = ":indices"
 _STORED_AS_IS = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex64"
 
 
@@ -25,15 +27,15 @@ def encode(flat: Flat) -> tuple[Tensors, JsonObject]:
     tensors: Tensors = {}
     entries = []
     layout = with_stored_names(flat.layout)
-    for index, (cell, name) in enumerate(zip(flat.cells, tensor_names(layout))):
+    for index, (cell, name) in enumerate(zip(flat.cells, _tensor_names(layout))):
         if not is_array(cell.array) or isinstance(cell.array, jax.ShapeDtypeStruct):
             raise TypeError(f"{name} holds {cell.array!r}, not an array, so there is nothing to save.")
         slot = cell.slot
         entry: JsonObject = {"state": slot.is_state, "frozen": slot.frozen, "full_precision": slot.full_precision}
         entry |= encode_array(flat.shown(index), name, tensors)
         if slot.pattern:
-            tensors[name + INDICES_SUFFIX] = slot.pattern.indices
-            entry["sparse"] = {"indices": name + INDICES_SUFFIX, "shape": slot.pattern.shape}
+            tensors[name + _INDICES_SUFFIX] = slot.pattern.indices
+            entry["sparse"] = {"indices": name + _INDICES_SUFFIX, "shape": slot.pattern.shape}
         entries.append(entry)
     return tensors, {"slots": entries, "tree": encode_node(layout.root)}
 
@@ -93,3 +95,42 @@ def _decode_slot(entry: JsonObject, values: Array | np.ndarray, tensors: Tensors
         if pattern.indices.shape != (values.shape[-1], len(pattern.shape)):
             raise ValueError("a sparse pattern does not fit its values")
     return Slot(bool(entry["state"]), bool(entry["frozen"]), pattern, bool(entry["full_precision"]))
+
+
+def _tensor_names(layout: Layout) -> list[str]:
+    """A distinct name for each slot: its dotted name if that is free, and otherwise its path."""
+    dotted = dotted_names(layout)
+    paths = [path or "array" for path in layout.paths]
+    taken = set(paths)
+    names = []
+    for path in paths:
+        name = dotted.get(path, path)
+        if name in taken or _is_reserved(name):
+            name = path
+        while _is_reserved(name) or (name != path and name in taken):
+            name = f"[{name!r}]"
+        taken.add(name)
+        names.append(name)
+    return names
+
+
+def dotted_names(layout: Layout) -> dict[str, str]:
+    """For the path of each site, the same with every text key as it stands: `a.b` for `['a.b']`."""
+    return dict(_dotted(layout.root, "", ""))
+
+
+def _dotted(node: Node, path: str, name: str) -> Iterator[tuple[str, str]]:
+    if isinstance(node, Site):
+        yield path, name
+    if not isinstance(node, Branch):
+        return
+    for key, label, child in zip(node.kind.keys, node.labels, node.children):
+        is_quoted = isinstance(key, str) and label.startswith("[")
+        yield from _dotted(child, join(path, label), join(name, f".{key}" if is_quoted else label))
+
+
+def _is_reserved(name: str) -> bool:
+    """The container, checkpoints and sparse parameters have names of their own, and a name must be UTF-8."""
+    if name in ("", "__metadata__") or not name.isprintable():
+        return True
+    return name.startswith("training:") or name.endswith(_INDICES_SUFFIX)

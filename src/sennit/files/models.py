@@ -1,6 +1,5 @@
 """Saving and loading models."""
 
-import warnings
 from typing import overload
 
 from sennit.core.cell import Slot
@@ -14,16 +13,14 @@ from sennit.files.container import (
     JsonObject,
     Tensors,
     interpreting,
-    is_from_pytorch,
     read_file,
     write_file,
 )
-from sennit.files.encoding import decode, encode
+from sennit.files.encoding import decode, dotted_names, encode
 from sennit.files.migrate import migrate
 from sennit.files.pytorch.axes import ambiguous_weights
 from sennit.files.structure import foreign_part
 from sennit.files.templates import fill, placed_like
-from sennit.files.tensor_names import dotted_names
 from sennit.files.writing import PathLike
 
 
@@ -62,21 +59,21 @@ def load(path: PathLike, like: PyTree = None, *, check_axes: bool = True) -> PyT
         like: A template: a model with the same paths, shapes and ties. It supplies classes, constants and devices,
             and the file supplies values, dtypes, sparsity patterns and what is frozen. Built-in layers, tuples, lists
             and dicts need none, and then arrive on the default device.
-        check_axes: Whether to report a weight in another program's file, such as a square one, whose shape does not
+        check_axes: Whether to refuse a weight in another program's file, such as a square one, whose shape does not
             show the order of its axes. Pass False if you know that they are in Sennit's order.
 
     Returns:
         The model, with the type of `like` if there is one.
 
     Raises:
-        FormatError: The file is damaged or too new, or needs a template.
+        FormatError: The file is damaged or too new, needs a template, or does not show the order of its axes.
         TieError: The file's ties and the template's cannot both hold.
         ValueError: A path or a shape differs between the file and the template.
     """
     contents = read_file(path)
     model = model_from(path, contents, like)
     if contents.document is None and check_axes:
-        _report_ambiguous_axes(path, contents.tensors, flatten(like))
+        _require_plain_axes(path, contents.tensors, flatten(like))
     return model
 
 
@@ -124,16 +121,11 @@ def _as_tree(tensors: Tensors) -> Flat:
     return Flat.of(Layout(root, (Slot(),) * len(tensors)), tensors.values())
 
 
-def _report_ambiguous_axes(path: PathLike, tensors: Tensors, template: Flat) -> None:
+def _require_plain_axes(path: PathLike, tensors: Tensors, template: Flat) -> None:
     found = _by_path(tensors, template.layout)
-    ambiguous = [at for at in ambiguous_weights(template) if at in found]
-    if not ambiguous:
-        return
-    problem = (
-        f"the shape {found[ambiguous[0]].shape} of {ambiguous[0]} does not show whether it is in Sennit's order of "
-        "axes or in PyTorch's, which is transposed. For PyTorch's, call sn.from_torch(path, like). For Sennit's, "
-        "pass check_axes=False."
-    )
-    if is_from_pytorch(path):
-        raise FormatError(f"{path} was written by PyTorch, and {problem}")
-    warnings.warn(f"{path} was not written by Sennit, and {problem}", stacklevel=3)
+    if at := next((at for at in ambiguous_weights(template) if at in found), None):
+        raise FormatError(
+            f"{path} was not written by Sennit, and the shape {found[at].shape} of {at} does not show whether it is in "
+            "Sennit's order of axes or in PyTorch's, which is transposed. For PyTorch's, call "
+            "sn.from_torch(path, like). For Sennit's, pass `check_axes=False`."
+        )

@@ -17,16 +17,16 @@ from sennit.core.containers import Kind
 from sennit.core.flat import Rebuild
 from sennit.core.layout import Branch, Layout, Site
 from sennit.core.module import Module
-from sennit.core.names import name_of, named
+from sennit.core.names import name_of
 from sennit.core.param import Variable, variable
 from sennit.core.running import CopiedCell, RunningCell
 from sennit.core.sparse import Pattern
 from sennit.core.traversal import Flat
 from sennit.core.views import Step
 from sennit.files import version1
-from sennit.files.container import FORMAT_VERSION, require_known_version
+from sennit.files.container import FORMAT_VERSION, interpreting, require_known_version
 from sennit.files.migrate import migrate_model
-from sennit.files.structure import with_field_names, with_stored_names
+from sennit.files.structure import built_in_named, with_field_names, with_stored_names
 
 Class = TypeVar("Class", bound=type)
 Recipe = tuple[Any, ...]
@@ -69,8 +69,13 @@ def _restored_object(version: int, name: str, is_called: bool, *arguments: Any) 
     return cls(*arguments) if is_called else cls.__new__(cls, *arguments)
 
 
+def _built_in(name: str) -> Any:
+    with interpreting("This pickle"):
+        return built_in_named(name)
+
+
 def named_constant(name: str) -> Constant:
-    return Constant(named(name))
+    return Constant(_built_in(name))
 
 
 def partial_constant(function: Constant, args: tuple[Any, ...], keywords: dict[str, Any]) -> Constant:
@@ -80,7 +85,7 @@ def partial_constant(function: Constant, args: tuple[Any, ...], keywords: dict[s
 _TUPLES = {"slot": Slot, "kind": Kind, "branch": Branch, "site": Site, "step": Step}
 _MAKERS: dict[str, Callable[..., Any]] = {
     **_TUPLES,
-    "built-in": version1.named_then,
+    "built-in": _built_in,
     "cell": Cell,
     "constant": Constant,
     "layout": Layout,

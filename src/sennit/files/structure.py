@@ -162,7 +162,7 @@ def _decode_kind(entry: JsonObject) -> Kind:
             keys = tuple(map(_decode_constant, entry["keys"]))
             return Kind("dict", tuple(keys[index] for index in entry["order"]), keys)
         case "module":
-            cls = _built_in(entry["class"])
+            cls = built_in_named(entry["class"])
             if not issubclass(cls, Module | Retired):
                 raise ValueError("a function stands where a layer should")
             return Kind("module", cls, tuple(entry["keys"]))
@@ -203,7 +203,7 @@ def _decode_constant(entry: Json) -> Any:
         case {"scalar": dtype, "value": value} if jnp.dtype(dtype).kind in "biufc":
             return jnp.dtype(dtype).type(_decode_constant(value))
         case {"function": name}:
-            return _built_in(name)
+            return built_in_named(name)
         case {"tuple": items}:
             return _decode_tuple(items)
         case {"partial": items}:
@@ -221,7 +221,7 @@ def _decode_tuple(items: list[Json]) -> tuple[Any, ...] | Foreign:
     return next((part for part in parts if isinstance(part, Foreign)), parts)
 
 
-def _built_in(name: str) -> Any:
+def built_in_named(name: str) -> Any:
     try:
         return named_then(name)
     except KeyError:

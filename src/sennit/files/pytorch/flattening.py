@@ -4,7 +4,6 @@ The weights of such a layer have the same shape in both libraries, so a mistake 
 """
 
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -36,7 +35,7 @@ _KEEPS_CHANNELS = (
 
 
 class _Image(NamedTuple):
-    """What is known of the latest convolution's output, on its way through the model."""
+    """What is known of the latest convolution's output, on its way through the model. 0 channels: unknown."""
 
     channels: int
     is_flat: bool = False
@@ -48,14 +47,13 @@ def feature_orders(flat: Flat, given: Mapping[str, int]) -> dict[str, Reordering
     root = Part(flat.layout.root)
     readers = _Readers(flat)
     readers.follow(root, None)
-    for name, guess in readers.doubtful.items():
-        if name not in given:
-            warnings.warn(
-                f"The layer {name!r} may read a flattened image, whose features PyTorch orders by channel first and "
-                f"Sennit by channel last. If so, pass the image's channels, as in channels={{{name!r}: {guess}}}. "
-                f"If not, pass channels={{{name!r}: 1}}.",
-                stacklevel=4,
-            )
+    if doubtful := {name: guess for name, guess in readers.doubtful.items() if name not in given}:
+        guesses = ", ".join(f"{name!r}: {guess or 3}" for name, guess in doubtful.items())
+        raise ValueError(
+            f"{' and '.join(map(repr, doubtful))} may read a flattened image, whose features PyTorch orders by channel "
+            f"first and Sennit by channel last. Give the image's channels, as in `channels={{{guesses}}}`, or 1 if "
+            "the image is grey or the input is no image."
+        )
 
     layers = {part.name: part for part in root.descend() if part.is_a(_READS_FEATURES)}
     orders = {}
@@ -75,12 +73,17 @@ class _Readers:
 
     def __init__(self, flat: Flat) -> None:
         self._flat = flat
+        self._is_at_input = True
         self.certain: dict[str, int] = {}
         self.doubtful: dict[str, int] = {}
 
     def follow(self, part: Part, image: _Image | None) -> _Image | None:
         """What is known of the output of `part`, given what is known of its input."""
         children = part.children()
+        if part.is_array or part.is_a(Dense | Conv | ConvTranspose | GlobalMaxPool | GlobalMeanPool):
+            self._is_at_input = False
+        if self._is_at_input and part.constant is flatten:
+            return _Image(0, is_flat=True, is_certain=False)
         if part.is_a(Conv | ConvTranspose):
             convolved = _Image(parameter_at(self._flat, children["weight"].path).shape[-1])
             return self.follow(children["activation"], convolved)
@@ -109,7 +112,7 @@ class _Readers:
         features = parameter_at(self._flat, arrays[0].path).shape[0]
         if features == image.channels:
             return
-        fits = features % image.channels == 0
+        fits = image.channels > 0 and features % image.channels == 0
         if image.is_flat and image.is_certain and fits:
             self.certain[layer.name] = image.channels
         elif image.is_flat or (fits and image.channels > 1 and not image.is_certain):

@@ -57,11 +57,12 @@ def _as_numpy(name: str, tensor: Any) -> np.ndarray:
 
 
 def _weights_in(folder: Path) -> Path:
-    """The one index or file of a folder that holds its model."""
+    """The one index or file of a folder that holds its model. As in `transformers`, a whole file beats its index."""
     for pattern in (f"model{_INDEX_SUFFIX}", "model.safetensors", f"*{_INDEX_SUFFIX}", "*.safetensors"):
         found = sorted(folder.glob(pattern))
         if len(found) == 1:
-            return found[0]
+            whole = folder / found[0].name.removesuffix(".index.json")
+            return whole if whole.exists() else found[0]
         if found:
             raise FormatError(f"{folder} holds {', '.join(path.name for path in found)}. Pass the one that you mean.")
     pickles = sorted(path for path in folder.iterdir() if path.suffix in _PICKLE_SUFFIXES)

@@ -11,7 +11,7 @@ from sennit.files.pytorch.counterparts import Correspondence
 from sennit.files.pytorch.filling import filled
 from sennit.files.pytorch.parts import parameter_at
 from sennit.files.pytorch.rules import Patterns, Rules, listed, matching
-from sennit.files.pytorch.sources import Source, read_state_dict
+from sennit.files.pytorch.state_dicts import Source, read_state_dict
 from sennit.files.writing import PathLike
 from sennit.layers.weights import dense_value
 
@@ -46,7 +46,8 @@ def from_torch(
         rename: For a pattern, its replacement. The first that matches a name applies.
         keep: Names that the model expects, but whose arrays are to stay as they are in `like`.
         channels: For a layer that reads a flattened image, by its name, the image's channels. PyTorch flattens by
-            channel first, so the layer's inputs are reordered; 1 leaves them. Within a `Chain` this is worked out.
+            channel first, so the layer's inputs are reordered; 1 leaves them. After a convolution in a
+            `Chain` this is worked out. Where it cannot be, leaving it out is an error.
 
     Returns:
         A model of the type of `like`.

@@ -257,7 +257,8 @@ class Trainer(Generic[Model]):
         arrays = [_like(spec, array, path) for spec, array, path in zip(specs.arrays, flat.arrays, self._layout.paths)]
         given = {name: _like(getattr(specs, name), tree, f"The state {name!r}") for name, tree in state.items()}
         given |= {"arrays": with_distinct_streams(self._layout, arrays), "fault": jnp.int32(Fault.NONE)}
-        kept = self._engine.read(lambda current: current._replace(**dict.fromkeys(given)))
+        unread: dict[str, Any] = dict.fromkeys(given)
+        kept = self._engine.read(lambda current: current._replace(**unread))
         restored = kept._replace(**given)
         self._engine.write(restored)
         self._steps = int(restored.step)

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental import checkify, jet
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import sennit as sn
@@ -161,3 +163,46 @@ def test_images_split_between_devices_stay_split(kind):
         y = jax.jit(respond)(jax.device_put(x, NamedSharding(mesh, PartitionSpec("rows"))))
     assert y.addressable_shards[0].data.shape == (2, 5, 5, 3)
     np.testing.assert_allclose(y, correlated(x, kernel, PLAIN.pads), atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"dilation": 1000, "padding": "same"}, {"stride": 1000, "padding": 1000}])
+def test_padding_that_is_never_read_takes_no_memory(options):
+    layer, x = sn.Conv((3, 3), 16, 16, bias=False, **options), normal(2, 8, 8, 16)
+    step = jax.jit(jax.value_and_grad(lambda layer, x: jnp.sum(layer(x) ** 2), (0, 1))).lower(layer, x).compile()
+    assert step.memory_analysis().temp_size_in_bytes < 8 * x.nbytes
+    kernel = np.asarray(layer.weight)
+    y = x @ kernel[1, 1] if "dilation" in options else np.tensordot(x[:, :3, :3], kernel, 3)
+    np.testing.assert_allclose(step(layer, x)[0], np.sum(y**2), rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [sn.Conv, sn.ConvTranspose])
+def test_checkify_blames_the_convolution_for_its_nan(kind):
+    layer = kind.from_weights(sn.Param(np.float32([[[1], [-1]]])))
+    checked = jax.jit(checkify.checkify(lambda x: jnp.sin(layer(x)), checkify.float_checks))
+    assert checked(jnp.ones((2, 3, 2)))[0].get() is None
+    assert "primitive: conv_general_dilated" in checked(jnp.full((2, 3, 2), jnp.inf))[0].get()
+
+
+@pytest.mark.parametrize(("policy", "count"), [("dots_saveable", 2), ("dots_with_no_batch_dims_saveable", 3)])
+def test_a_checkpoint_policy_saves_it_as_it_does_xlas_convolution(policy, count):
+    x, kernel = normal(2, 5, 5, 2), normal(3, 3, 2, 3)
+
+    def step(method):
+        def loss(x):
+            return jnp.sin(method(x, kernel, PLAIN)).sum()
+
+        return jax.value_and_grad(jax.checkpoint(loss, policy=getattr(jax.checkpoint_policies, policy)))
+
+    for method in (correlate, by_convolution):
+        assert len(re.findall(r"= conv(?:olution|_general_dilated)\[", str(jax.make_jaxpr(step(method))(x)))) == count
+    np.testing.assert_allclose(jax.jit(step(correlate))(x)[1], jax.jit(step(by_convolution))(x)[1], atol=1e-4)
+
+
+def test_jet_gives_the_taylor_series_of_xlas_convolution():
+    x, kernel = normal(2, 5, 5, 2), normal(3, 3, 2, 3)
+    series = [x, 2 * x], [-kernel, kernel**2]
+    found, expected = (
+        jax.jit(lambda method=method: jet.jet(functools.partial(method, geometry=PLAIN), (x, kernel), series))()
+        for method in (correlate, by_convolution)
+    )
+    np.testing.assert_allclose(found[1], expected[1], atol=1e-4)

@@ -6,7 +6,6 @@ import os
 import re
 import threading
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +39,7 @@ _STRUCTURES = {
     "Error_Destroy_Args": f"{_HEAD}, *error$",
 }
 
+_HANDLER = Path(__file__).with_name("handler.ll")
 _lock = threading.Lock()
 
 
@@ -112,7 +112,7 @@ class _Library:
         self._llvm: Any = binding
         self._machine = target.create_target_machine(*processor, jit=True)
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self._machine)
-        self.add("sennit_nothing", (resources.files("sennit.cpu") / "handler.ll").read_text("utf-8"))
+        self.add("sennit_nothing", _HANDLER.read_text("utf-8"))
 
     def add(self, name: str, text: str) -> None:
         """The text is already as it should run, so it needs none of LLVM's optimising passes."""

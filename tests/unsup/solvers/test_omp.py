@@ -34,6 +34,18 @@ def assert_same_codes(found, expected):
 
 @pytest.mark.usefixtures("each_form")
 class TestEachForm:
+    @pytest.mark.parametrize("transform", [lambda function: function, jax.jit])
+    def test_the_info_counts_atoms_and_gives_the_error(self, transform):
+        x, mask = np.float32([[[3, 4, 1], [5, 0, 1]]]), np.float32([1, 1, 2])
+        codes, info = transform(lambda x: omp(x, np.eye(2, 3), k=2, mask=mask, return_info=True))(x)
+        np.testing.assert_allclose(codes, [[[3, 4], [5, 0]]], atol=1e-5)
+        np.testing.assert_allclose(info.error, [[4, 4]], atol=1e-4)
+        assert (info.iterations.tolist(), info.converged.tolist()) == ([[2, 1]], [[True, True]])
+
+    def test_under_jit_the_info_and_no_warning_tells_of_an_error_out_of_reach(self):
+        _, info = jax.jit(lambda x: omp(x, np.eye(1, 2), error=0.5, return_info=True))(np.float32([[3, 0], [3, 1]]))
+        assert info.converged.tolist() == [True, False]
+
     def test_to_a_count_or_an_error_or_the_first_of_both(self):
         assert_same_codes(omp(X, ATOMS, k=4), reference(X, ATOMS, k=4))
         to_error = reference(X, ATOMS, error=1.0)

@@ -148,6 +148,26 @@ def test_a_compiled_solver_warns_at_every_call():
             jax.effects_barrier()
 
 
+SOLVERS = {
+    "lasso": lambda x, **options: unsup.lasso(x, ATOMS, LAM, **options),
+    "groups": lambda x, **options: unsup.lasso(x, ATOMS, LAM, groups=np.arange(12) // 2, **options),
+    "conv_lasso": lambda x, **options: unsup.conv_lasso(x[None], ATOMS.T[None], LAM, **options),
+    "omp": lambda x, **options: unsup.omp(x, ATOMS, error=0.1, **options),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["lasso", "omp", *(pytest.param(n, marks=pytest.mark.slow) for n in ("groups", "conv_lasso"))]
+)
+def test_a_solver_that_returns_its_info_never_calls_the_host_from_a_gpu(name):
+    def program(function):
+        return jax.jit(jax.value_and_grad(function)).trace(X).lower(lowering_platforms=("cuda",)).as_text()
+
+    assert "callback" not in program(lambda x: SOLVERS[name](x, return_info=True)[0].sum())
+    assert "ffi_python_cpu_callback" in jax.jit(SOLVERS[name]).lower(X).as_text()
+    assert "ffi_python_cpu_callback" not in jax.jit(lambda x: SOLVERS[name](x, return_info=True)).lower(X).as_text()
+
+
 def test_two_solvers_that_overlap_give_blas_its_threads_back(monkeypatch):
     has_begun, may_end = ([threading.Event(), threading.Event()] for _ in range(2))
     on_gram = lasso_cpu._on_gram

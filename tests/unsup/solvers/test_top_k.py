@@ -1,0 +1,57 @@
+"""Every path to the largest scores chooses what a stable sort does."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sennit import unsup
+from sennit.unsup.solvers.top_k import largest, largest_scores
+
+
+def by_sorting(scores, k):
+    return np.sort(np.argsort(-np.where(np.isnan(scores), 2.0**30, scores), -1, kind="stable")[..., :k])
+
+
+def under_vmap(function, rows):
+    return jax.vmap(lambda row: function(row[None])[0])(rows)
+
+
+@settings(max_examples=8)
+@given(st.integers(1, 70), st.integers(1, 900), st.integers(1, 40), st.integers(-4, 1), st.booleans())
+def test_the_lowest_index_wins_a_tie(rows, width, k, least, has_offsets):
+    rng, k = np.random.default_rng(width), min(k, width)
+    scores, offsets = (np.float32(rng.integers(least, least + 3, shape)) for shape in [(rows, width), width])
+    scores[0, -1], scores[-1, width // 2] = np.nan, -np.nan
+    identity = np.eye(width, dtype=np.float32)
+
+    @jax.jit
+    def every_path(scores):
+        def choose(scores):
+            return largest(scores, offsets if has_offsets else None, k)
+
+        def fused(x):
+            return largest_scores(x, identity, offsets if has_offsets else None, k)[0]
+
+        finite = jnp.nan_to_num(scores)
+        halves = choose(scores.astype(jnp.bfloat16))
+        return (choose(scores), under_vmap(choose, scores), halves), (fused(finite), under_vmap(fused, finite))
+
+    shifted = offsets * has_offsets
+    for paths, values in zip(every_path(scores), (scores, np.nan_to_num(scores))):
+        for places in paths:
+            np.testing.assert_array_equal(np.sort(places), by_sorting(values + shifted, k))
+
+
+@pytest.mark.parametrize("call", [lambda layer, x: layer(x), lambda layer, x: jax.jit(layer)(x), under_vmap])
+def test_top_k_keeps_the_first_of_equal_units(call):
+    scores = np.float32(np.random.default_rng(0).integers(1, 4, (200, 64)))
+    codes = call(lambda x: unsup.TopK(2)(x), jnp.asarray(scores))
+    np.testing.assert_array_equal(np.nonzero(codes)[1].reshape(200, 2), by_sorting(scores, 2))
+
+
+def test_batch_top_k_keeps_the_first_of_equal_scores():
+    scores = np.float32(np.random.default_rng(0).integers(1, 4, (20, 64)))
+    np.testing.assert_array_equal(np.flatnonzero(unsup.BatchTopK(2)(scores)), by_sorting(scores.ravel(), 40))

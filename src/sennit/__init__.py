@@ -24,7 +24,7 @@ from sennit.layers.attention import MultiHeadAttention
 from sennit.layers.bilinear import Bilinear
 from sennit.layers.branches import Maxout, Parallel, SkipConnection, Split
 from sennit.layers.cells import GRUCell, LSTMCell, RNNCell
-from sennit.layers.chain import Chain, MoveTo
+from sennit.layers.chain import Chain, MoveTo, Remat
 from sennit.layers.connection_tables import full_table, one_to_one_table, random_table
 from sennit.layers.conv import Conv, ConvTranspose
 from sennit.layers.dense import Dense
@@ -34,7 +34,6 @@ from sennit.layers.normalisation import BatchNorm, GroupNorm, InstanceNorm, Laye
 from sennit.layers.ode import ODE
 from sennit.layers.pooling import AdaptiveMaxPool, AdaptiveMeanPool, GlobalMaxPool, GlobalMeanPool, MaxPool, MeanPool
 from sennit.layers.recurrent import GRU, LSTM, RNN
-from sennit.layers.remat import Remat
 from sennit.layers.reshaping import PixelShuffle, Upsample, flatten
 from sennit.layers.scale import Scale
 from sennit.solve.diagonal import diag_hessian

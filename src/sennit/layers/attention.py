@@ -14,8 +14,16 @@ from sennit.core.random import next_key
 from sennit.core.types import ArrayInput
 from sennit.layers.dense import Dense
 from sennit.layers.dropout import Dropout
-from sennit.layers.inputs import as_input
-from sennit.layers.weights import Bias, Initializer, building, checked_bias, checked_weight, glorot_uniform, new_weight
+from sennit.layers.weights import (
+    Bias,
+    Initializer,
+    as_input,
+    building,
+    checked_bias,
+    checked_weight,
+    glorot_uniform,
+    new_weight,
+)
 
 _NAME = "MultiHeadAttention"
 _PROJECTIONS = ("query", "key", "value", "output")

@@ -10,8 +10,7 @@ from sennit.core.module import Module
 from sennit.core.param import Variable
 from sennit.core.types import ArrayInput
 from sennit.layers import weights
-from sennit.layers.inputs import as_input
-from sennit.layers.weights import Activation, Bias, Initializer, glorot_uniform
+from sennit.layers.weights import Activation, Bias, Initializer, as_input, glorot_uniform
 
 
 class Bilinear(Module):

@@ -16,8 +16,17 @@ from sennit.core.random import next_key
 from sennit.core.types import ArrayInput
 from sennit.devices.placement import on_device_of
 from sennit.layers import weights
-from sennit.layers.inputs import as_input, require_features
-from sennit.layers.weights import Activation, Bias, Initializer, add_bias, building, glorot_uniform, matmul
+from sennit.layers.weights import (
+    Activation,
+    Bias,
+    Initializer,
+    add_bias,
+    as_input,
+    building,
+    glorot_uniform,
+    matmul,
+    require_features,
+)
 
 Pair: TypeAlias = tuple[Array, Array]
 Hidden = TypeVar("Hidden", Array, Pair)

@@ -1,4 +1,4 @@
-"""Layers in sequence, on one device or on several."""
+"""Layers that call others in turn: on one device, on several, or again in the backward pass."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from sennit.core.names import name_of
 from sennit.core.stateful import call_pure, call_through
 from sennit.core.traversal import flatten
 from sennit.core.types import Model, PyTree
-from sennit.devices.placement import cpu, find_device, gpu, to
+from sennit.devices.placement import cpu, find_device, gpu, on_device_of, to
 
 Layer = Callable[..., Any]
 
@@ -160,3 +160,32 @@ def require_layers(container: str, layers: dict[Any, Any]) -> None:
         if not callable(layer) or isinstance(layer, type):
             hint = " Unpack a list of layers with *." if isinstance(layer, list | tuple) else ""
             raise TypeError(f"{container}: layer {label!r} must be a layer or a function, not {layer!r}.{hint}")
+
+
+class Remat(Module):
+    """`jax.checkpoint` for a layer: the backward pass recomputes its inner values and does not store them.
+
+    Outputs, gradients, dropout masks and writes to `State` are those of the layer itself.
+
+    Args:
+        layer: Any layer. A call's arguments are passed on to it.
+
+    Example:
+        >>> sn.Remat(sn.Chain(sn.Dense(4, 64, jnp.tanh), sn.Dense(64, 4)))(jnp.ones((2, 4))).shape
+        (2, 4)
+    """
+
+    def __init__(self, layer: Layer) -> None:
+        require_layers("Remat", {"layer": layer})
+        self.layer = layer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if cells := flatten(self).cells:
+            # Inside the trace, layers can no longer see where their input lies.
+            args, kwargs = jax.tree.map(
+                lambda x: x if committed_device(x) is None else on_device_of(x, cells[0].array),
+                (args, kwargs),
+                is_leaf=lambda x: isinstance(x, Module),
+            )
+        # Arguments are closed over, so that flags such as `causal=True` are not traced.
+        return call_through(lambda layer: jax.checkpoint(lambda: call_pure(layer, *args, **kwargs))(), self.layer)

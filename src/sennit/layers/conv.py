@@ -14,8 +14,16 @@ from sennit.layers import weights, windows
 from sennit.layers.connection_tables import Table, connected
 from sennit.layers.conv_primitive import correlate, correlate_adjoint
 from sennit.layers.conv_xla import Geometry
-from sennit.layers.inputs import as_input
-from sennit.layers.weights import Activation, Bias, Initializer, activate, add_bias, dense_value, glorot_uniform
+from sennit.layers.weights import (
+    Activation,
+    Bias,
+    Initializer,
+    activate,
+    add_bias,
+    as_input,
+    dense_value,
+    glorot_uniform,
+)
 from sennit.layers.windows import Margins, Padding, PerAxis, Sizes, per_axis
 
 Kernel = TypeVar("Kernel", Array, np.ndarray, Variable)

@@ -8,13 +8,13 @@ from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Variable
 from sennit.core.types import ArrayInput
-from sennit.layers.inputs import as_input, require_features
 from sennit.layers.weights import (
     Activation,
     Bias,
     Initializer,
     activate,
     add_bias,
+    as_input,
     building,
     checked_activation,
     checked_bias,
@@ -22,6 +22,7 @@ from sennit.layers.weights import (
     glorot_uniform,
     matmul,
     new_weight,
+    require_features,
     require_unstacked,
 )
 

@@ -13,8 +13,16 @@ from sennit.core.module import Module
 from sennit.core.param import Variable, value_of
 from sennit.core.types import ArrayInput
 from sennit.layers.dense import Dense
-from sennit.layers.inputs import as_input
-from sennit.layers.weights import Activation, Bias, Initializer, building, checked_weight, new_weight, require_unstacked
+from sennit.layers.weights import (
+    Activation,
+    Bias,
+    Initializer,
+    as_input,
+    building,
+    checked_weight,
+    new_weight,
+    require_unstacked,
+)
 
 _standard_normal = jax.nn.initializers.normal(1.0)
 

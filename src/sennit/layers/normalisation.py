@@ -21,8 +21,7 @@ from sennit.core.module import Module
 from sennit.core.param import State, Variable
 from sennit.core.types import ArrayInput
 from sennit.layers import weights
-from sennit.layers.inputs import as_input
-from sennit.layers.weights import Activation, Bias, Initializer, building
+from sennit.layers.weights import Activation, Bias, Initializer, as_input, building
 
 _ones = jax.nn.initializers.ones
 _MOMENTUM = 0.1

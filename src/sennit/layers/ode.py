@@ -18,10 +18,9 @@ from sennit.core.stateful import call_pure
 from sennit.core.traversal import flatten
 from sennit.core.types import ArrayInput, PyTree
 from sennit.layers.chain import Layer, require_layers
-from sennit.layers.inputs import as_input
 from sennit.layers.ode_times import checked_times, cut_into_legs, snapped
 from sennit.layers.ode_tracing import Trace
-from sennit.layers.weights import checked_weight, parameter_dtypes
+from sennit.layers.weights import as_input, checked_weight, parameter_dtypes
 
 _EXPLICIT = ("euler", "heun", "bosh3", "tsit5", "dopri5", "dopri8")
 _IMPLICIT = ("kvaerno3", "kvaerno5")

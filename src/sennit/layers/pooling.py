@@ -13,7 +13,7 @@ from sennit.core.arrays import widened
 from sennit.core.module import Module
 from sennit.core.types import ArrayInput
 from sennit.layers import maxima, windows
-from sennit.layers.inputs import as_input
+from sennit.layers.weights import as_input
 from sennit.layers.windows import Margins, Padding, PerAxis, Sizes, per_axis
 
 # Each entry of a tile is a term of the compiled code.

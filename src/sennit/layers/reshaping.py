@@ -10,7 +10,7 @@ from sennit.core.arrays import widened
 from sennit.core.module import Module
 from sennit.core.names import built_in
 from sennit.core.types import ArrayInput
-from sennit.layers.inputs import as_input
+from sennit.layers.weights import as_input
 from sennit.layers.windows import PerAxis, Sizes, per_axis
 
 

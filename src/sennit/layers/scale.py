@@ -11,8 +11,7 @@ from sennit.core.module import Module
 from sennit.core.param import Variable
 from sennit.core.types import ArrayInput
 from sennit.layers import weights
-from sennit.layers.inputs import as_input, require_features
-from sennit.layers.weights import Activation, Bias, Initializer
+from sennit.layers.weights import Activation, Bias, Initializer, as_input, require_features
 
 
 class Scale(Module):

@@ -1,6 +1,7 @@
-"""What layers with weights share: making them, checking them and adding a bias."""
+"""What layers share: taking an input, making and checking weights, and adding a bias."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TypeAlias, TypeVar
 
@@ -11,9 +12,11 @@ from jax import Array
 
 from sennit.core.arrays import committed_device
 from sennit.core.module import Module
-from sennit.core.param import Param, Variable, bare_array_error, is_bare
+from sennit.core.param import Param, Variable, as_array, bare_array_error, is_bare
 from sennit.core.random import next_key
 from sennit.core.traversal import flatten
+from sennit.core.types import ArrayInput
+from sennit.devices.placement import on_device_of
 
 M = TypeVar("M", bound=Module)
 
@@ -120,3 +123,20 @@ def add_bias(y: Array, bias: Variable | None) -> Array:
 def activate(y: Array, activation: Activation) -> Array:
     """`activation(y)`, or `y` if there is none."""
     return y if activation is None else activation(y)
+
+
+def as_input(x: ArrayInput, beside: Variable | Array | None = None) -> Array:
+    """`x` as an array, on the device of the layer's parameter `beside` if it has one."""
+    if isinstance(x, tuple) and any(isinstance(part, Array) for part in x):
+        warnings.warn(
+            f"A layer that takes one array got a tuple of {len(x)}, as a Split or a recurrent cell returns, and "
+            "stacks them on a new first axis. Pick one, join them with sn.Parallel, or call jnp.stack yourself.",
+            stacklevel=3,
+        )
+    return as_array(x) if beside is None else on_device_of(x, beside)
+
+
+def require_features(layer: str, x: Array, n: int) -> None:
+    """Refuse an input whose last axis does not have length `n`."""
+    if x.shape[-1:] != (n,):
+        raise ValueError(f"{layer} needs {n} features on the last axis, got shape {x.shape}.")

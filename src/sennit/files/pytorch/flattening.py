@@ -18,13 +18,12 @@ from sennit.files.pytorch.axes import Reordering
 from sennit.files.pytorch.parts import Part, parameter_at
 from sennit.layers.activations import soft_shrink, tanh_shrink
 from sennit.layers.branches import SkipConnection
-from sennit.layers.chain import Chain, MoveTo
+from sennit.layers.chain import Chain, MoveTo, Remat
 from sennit.layers.conv import Conv, ConvTranspose
 from sennit.layers.dense import Dense
 from sennit.layers.dropout import Dropout
 from sennit.layers.normalisation import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from sennit.layers.pooling import AdaptiveMaxPool, AdaptiveMeanPool, GlobalMaxPool, GlobalMeanPool, MaxPool, MeanPool
-from sennit.layers.remat import Remat
 from sennit.layers.reshaping import Upsample, flatten
 from sennit.layers.scale import Scale
 

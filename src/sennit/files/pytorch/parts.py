@@ -9,9 +9,8 @@ from sennit.core.layout import Branch, Node, Site, is_module
 from sennit.core.param import Variable, variable
 from sennit.core.paths import join
 from sennit.core.traversal import Flat
-from sennit.layers.chain import Chain
+from sennit.layers.chain import Chain, Remat
 from sennit.layers.recurrent import GRU, LSTM, RNN
-from sennit.layers.remat import Remat
 
 
 class Part(NamedTuple):

@@ -174,3 +174,17 @@ assert not any("sennit" in type(finder).__module__ for finder in sys.meta_path)
 """
     for path in ("v1/pickles/estimators.pickle", "v1-c062117/pickles/others.pickle"):
         subprocess.run([sys.executable, "-c", program, FIXTURES / path], check=True)
+
+
+def test_a_pickled_optimiser_state_gains_no_leaf_for_what_is_not_trained(monkeypatch):
+    old = (FIXTURES / "v1-c062117" / "pickles" / "others.pickle").read_bytes()
+    before = jax.tree.leaves(pickle.loads(old)["optimizer"])
+    released = version1.MODULES.get("AutoEncoder", lambda old: None)
+
+    def row(old):
+        if old["idle"] is not None:
+            old["count"] = sn.State(jnp.zeros(old["idle"].shape, old["idle"].dtype))
+        released(old)
+
+    monkeypatch.setitem(version1.MODULES, "SparseAutoEncoder", row)
+    assert_same(jax.tree.leaves(pickle.loads(old)["optimizer"]), before)

@@ -77,9 +77,7 @@ def test_what_files_hold_of_a_class_changes_only_with_a_migration(family):
 def test_pickled_models_are_the_models_that_were_saved():
     assert unpickled("models").keys() == loaded("models").keys()
     for name, model in unpickled("models").items():
-        if name != "Dropout" and name != "MultiHeadAttention":
-            assert_same(model, loaded("models")[name])
-        assert jax.tree.structure(model) == jax.tree.structure(loaded("models")[name])
+        assert_same(model, loaded("models")[name])
 
 
 def test_a_users_subclass_of_a_built_in_opens_from_a_pickle_and_into_a_template():
@@ -157,6 +155,7 @@ def test_pickled_results():
     assert found["info"].converged.all()
     np.testing.assert_allclose(found["pca"].mean, ROWS.mean(0), atol=1e-5)
     np.testing.assert_allclose(found["codes"][0].todense(), found["codes"][1], atol=1e-5)
+    assert unpickled("reports")[1].metrics == {"accuracy": 0.5}
     kinds = [sn.TieError, sn.FormatError, sn.NonFiniteError, sn.unsup.ConvergenceWarning, DataError]
     assert list(zip(map(type, found["errors"]), map(str, found["errors"]))) == list(zip(kinds, "tfncd"))
 
@@ -164,6 +163,7 @@ def test_pickled_results():
 def test_pickled_tools(tmp_path, monkeypatch):
     found = unpickled("others")
     assert found["curvature"].every == 7
+    assert [unpickled("reports")[0].function(-2) for _ in range(2)] == [2, None]
     assert sorted(np.concatenate(list(found["loader"]))) == [0, 1, 2, 3, 4]
     codes = sn.unsup.lasso(jnp.array([[3.0, -3.0]]), found["operator"], 2.0, penalty=found["penalty"], tol=1e-6)
     np.testing.assert_allclose(codes, [[1, 0]], atol=1e-3)  # (2 × 3 − 2) / 2²

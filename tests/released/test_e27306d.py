@@ -96,3 +96,11 @@ def test_other_pickles_still_open():
     assert sorted(np.concatenate(list(found["loader"]))) == [0, 1, 2, 3, 4]
     assert list(map(type, found["errors"]))[:3] == [sn.TieError, sn.FormatError, sn.NonFiniteError]
     assert {sn.cpu, sn.train, sn.load, sn.minimize, sn.jit, sn.unsup.lasso} < set(found["functions"])
+
+
+def test_pickled_callbacks_still_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    callbacks = unpickled("callbacks")
+    result = sn.train(lambda m: 0 * m.weight.sum(), sn.Dense(1, 1), [()], optax.sgd(1), epochs=9, callbacks=callbacks)
+    assert result.step == 5  # The first check, and four with no improvement.
+    assert (tmp_path / "run.safetensors").exists()

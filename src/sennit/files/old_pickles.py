@@ -72,7 +72,7 @@ _NAMES = {
     "solve.hessians": "hessian hvp",
     "solve.minimize": "Minimum minimize",
     "training.batches": "DataLoader",
-    "training.callbacks": "Callback Progress throttle",
+    "training.callbacks": "Callback Progress _Throttled throttle",
     "training.checkpoints": "Checkpoint",
     "training.curvature": "Curvature diag_hessian",
     "training.evaluation": "Evaluation evaluate",

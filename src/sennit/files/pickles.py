@@ -137,9 +137,10 @@ def _of_class(cls: type) -> Recipe | str:
 
 
 def _of_object(value: object) -> Recipe:
-    make, arguments, *rest = value.__reduce_ex__(2)
+    default: Any = value.__reduce_ex__(2)
+    make, arguments, *rest = default
     is_called = make is type(value)  # As an exception is. Other objects are made blank, and then filled.
-    arguments = arguments if is_called else arguments[1:]  # type: ignore[assignment]
+    arguments = arguments if is_called else arguments[1:]
     return *_call("object", _CURRENT, _public_name(type(value)), is_called, *arguments), *rest
 
 

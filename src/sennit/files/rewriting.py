@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sennit.core.arrays import is_array
 from sennit.core.cell import Cell
 from sennit.core.constants import Constant
@@ -76,7 +78,8 @@ class Rewritten(NamedTuple):
 
 def rewrite(flat: Flat, rows: Mapping[str, Row]) -> Rewritten:
     """Apply to each module, inner ones first, the row of its class or else of its nearest base that has one."""
-    cells = list(flat.cells)
+    # An optimiser's state is a model with None for all that is not trained. Rows see a number in each such place.
+    cells = [cell if is_array(cell.array) else cell.holding(np.zeros((), np.float32)) for cell in flat.cells]
 
     def visit(node: Node) -> Node:
         if not (isinstance(node, Branch) and is_module(node)):
@@ -95,8 +98,9 @@ def rewrite(flat: Flat, rows: Mapping[str, Row]) -> Rewritten:
         return node._replace(slot=numbers.setdefault(node.slot, len(numbers))) if isinstance(node, Site) else node
 
     root = flat.layout.mapped(visit).mapped(renumber).root
-    if not all(map(is_array, flat.arrays)):  # As in an optimiser's state, which has None for all that is not trained.
-        cells[len(flat.cells) :] = [cell.holding(None) for cell in cells[len(flat.cells) :]]
+    added = cells[len(flat.cells) :]
+    is_whole = all(map(is_array, flat.arrays))
+    cells = [*flat.cells, *(added if is_whole else [cell.holding(None) for cell in added])]
     kept = [cells[index] for index in numbers]
     origins = [index if index < len(flat.cells) else None for index in numbers]
     return Rewritten(Flat(Layout(root, tuple(cell.slot for cell in kept)), kept), origins)

@@ -65,6 +65,12 @@ def _whitening(old: Part) -> None:
 # Objects that only pickles hold.
 
 
+@pickled("EarlyStopping")
+def _early_stopping(old: dict[str, Any]) -> None:
+    for name, default in {"_follows_validation": False, "_sign": 1, "_restore_best": False}.items():
+        old.setdefault(name, default)
+
+
 @pickled("DictionaryEstimator")
 def _dictionary_estimator(old: dict[str, Any]) -> None:
     for name, default in {"l2": 0.0, "k": None, "error": None, "nonnegative_atoms": None, "center": None}.items():

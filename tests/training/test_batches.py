@@ -65,6 +65,12 @@ def test_floats_may_be_rounded_or_infinite_and_python_floats_are_checked_too():
         trainer.step(-1e39)
 
 
+@pytest.mark.parametrize("values", [[0, -(2**31) - 1], [2**31], [2**62, 2**62], [np.nan, 1e39], [1e300, 1e300]])
+def test_a_step_sees_a_value_out_of_range_beside_any_other(values):
+    with pytest.raises(ValueError, match="beyond the range"):
+        WAYS_IN["step"](np.array(values))
+
+
 ROWS = np.array([[0.5, 1, 0], [2, 0, 1], [0, 1, 0], [4, 0, 1]])
 FRAME = pd.get_dummies(pd.DataFrame({"size": ROWS[:, 0], "kind": list("abab")}, index=[3, 2, 1, 0]))
 TABLES = {

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sennit.core.arrays import AnyArray, is_on_cpu, narrowed, refuse_mask, snapshot
+from sennit.core.arrays import JAX_DTYPES, AnyArray, is_on_cpu, narrowed, refuse_mask, snapshot
 from sennit.core.types import PyTree
 
 Batch = tuple[PyTree, ...]
@@ -36,6 +36,15 @@ def as_input(leaf: Any) -> Any:
     array = _in_numpy(leaf)  # Such as a PyTorch tensor, a pandas table or a SciPy matrix.
     converted = narrowed(array)
     return snapshot(array) if converted is array else converted
+
+
+def plainly_fits(array: np.ndarray) -> bool:
+    """Whether one quick pass shows that JAX can take `array` as it is. `as_input` costs half of a tiny model's step."""
+    if array.dtype in JAX_DTYPES:
+        return True
+    if array.dtype == np.float64:
+        return float(np.vdot(array, array)) < 1e76  # Then no entry reaches 1e38.
+    return array.dtype == np.int64 and 0 <= int(np.bitwise_or.reduce(array, None)) < 1 << 31
 
 
 class Gather:

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from sennit.core.arrays import JAX_DTYPES, committed_device, is_on_cpu, widened
+from sennit.core.arrays import committed_device, is_on_cpu, widened
 from sennit.core.types import PyTree
 from sennit.cpu.ffi import unwritten
 from sennit.devices.meshes import DeviceRow, copied
 from sennit.devices.scheduling import destination
 from sennit.devices.staging import equations, staged
-from sennit.training.batches import Batch, Gather, as_input
+from sennit.training.batches import Batch, Gather, as_input, plainly_fits
 from sennit.training.buffers import Buffers, Packing
 from sennit.training.loss import StepOutput
 from sennit.training.step import Step, TrainState
@@ -121,7 +121,7 @@ class Engine:
         return step
 
     def _is_ready(self, leaf: Any) -> bool:
-        return type(leaf) in self._ready_types and (type(leaf) is not np.ndarray or leaf.dtype in JAX_DTYPES)
+        return type(leaf) in self._ready_types and (type(leaf) is not np.ndarray or plainly_fits(leaf))
 
     def _place_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, Gather):

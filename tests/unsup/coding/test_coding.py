@@ -203,7 +203,7 @@ def test_a_silent_unit_of_a_nonnegative_psd_learns_if_its_atom_is_used():
 
 
 def test_the_signature_of_a_model_is_that_of_its_constructor():
-    assert list(inspect.signature(unsup.LISTA).parameters) == ["dictionary", "lam", "steps"]
+    assert list(inspect.signature(unsup.LISTA).parameters) == ["dictionary", "lam", "penalty", "steps"]
     assert unsup.ConvPSD(3, 2, 4, bias=False).decoder.bias is None
 
 

@@ -22,11 +22,15 @@ def atom_layer(decoder: object) -> Linear | None:
     return decoder if isinstance(decoder, Linear) else None
 
 
+def atom_count(layer: Linear) -> int:
+    return layer.weight.shape[-2] * _groups(layer)
+
+
 def atom_norms(layer: Linear) -> jax.Array:
     """The length of each atom, taken over all its taps and channels together."""
     weight = layer.weight
     if weight.pattern:
-        squares = jax.ops.segment_sum(weight.stored.astype(float) ** 2, _owners(layer), _count(layer))
+        squares = jax.ops.segment_sum(weight.stored.astype(float) ** 2, _owners(layer), atom_count(layer))
     else:
         *_, n_in, n_out = weight.shape
         groups = _groups(layer)
@@ -114,10 +118,6 @@ def _norms_by_entry(layer: Linear) -> jax.Array:
 
 def _groups(layer: Linear) -> int:
     return getattr(layer, "groups", 1)
-
-
-def _count(layer: Linear) -> int:
-    return layer.weight.shape[-2] * _groups(layer)
 
 
 def _owners(layer: Linear) -> np.ndarray:

@@ -24,7 +24,7 @@ from sennit.layers.connection_tables import Table
 from sennit.layers.conv import ConvTranspose
 from sennit.layers.dense import Dense
 from sennit.layers.windows import Sizes, per_axis
-from sennit.unsup.coding.atoms import as_dictionary, atom_layer, normalise_atoms, on_sphere, unit_atoms
+from sennit.unsup.coding.atoms import as_dictionary, atom_count, atom_layer, normalise_atoms, on_sphere, unit_atoms
 from sennit.unsup.solvers.arguments import (
     AnyArray,
     checked_mask,
@@ -38,7 +38,14 @@ from sennit.unsup.solvers.convergence import warn_unless
 from sennit.unsup.solvers.dispatch import solve, take_steps
 from sennit.unsup.solvers.omp import omp, require_stopping_rule
 from sennit.unsup.solvers.operators import ConvOperator, DenseOperator
-from sennit.unsup.solvers.penalties import L1
+from sennit.unsup.solvers.penalties import (
+    Penalty,
+    StoredPenalty,
+    chosen_penalty,
+    for_solver,
+    is_nonnegative,
+    require_atoms,
+)
 from sennit.unsup.solvers.problem import Problem, finite_samples, per_sample, where_samples
 
 _MAX_ITER = 10_000
@@ -48,7 +55,7 @@ Layer: TypeAlias = Callable[[Array], Array]
 
 
 class SparseCoder(Module):
-    """A decoder d with the energy ½‖M ⊙ (x − d(z))‖² + λ‖z‖₁, whose minimiser is the code of `x`.
+    """A decoder d with the energy ½‖M ⊙ (x − d(z))‖² + λ g(z), whose minimiser is the code of `x`.
 
     Under `train`, the decoder's atoms stay at unit norm, and the gradient has no part that would only lengthen one.
 
@@ -57,9 +64,10 @@ class SparseCoder(Module):
             `conv_lasso`, and any other by `fista`. If its layers do not show the shape of the codes, it needs `init=`
             or an encoder (`PSD`).
         lam: λ.
+        penalty: A `Penalty` g, by default the L1 norm. A model with one of your own is loaded with `like=`.
         tol: The solver's tolerance while training. A rough code gives nearly the same gradient.
         steps: While training, take this many FISTA steps in place of solving to `tol`.
-        nonnegative: Allow no negative codes.
+        nonnegative: Allow no negative codes. It is short for `penalty=L1(nonnegative=True)`.
         mask: Weights M of the shape of a sample.
         border: For a convolutional decoder, weigh each pixel by the share of filter positions that cover it.
 
@@ -76,6 +84,7 @@ class SparseCoder(Module):
         decoder: Layer,
         *,
         lam: float = 0.1,
+        penalty: Penalty | None = None,
         tol: float = 0.05,
         steps: int | None = None,
         nonnegative: bool = False,
@@ -95,12 +104,15 @@ class SparseCoder(Module):
             mask = State(jnp.asarray(owned_array(mask, "the mask"), float))
         if mask is not None and isinstance(decoder, Dense) and mask.shape != decoder.weight.shape[1:]:
             raise ValueError(f"{name}: the mask must have shape {decoder.weight.shape[1:]}, not {mask.shape}.")
+        penalty = chosen_penalty(penalty, nonnegative)
+        if (layer := atom_layer(decoder)) is not None:
+            require_atoms(penalty, atom_count(layer))
         self.decoder = decoder
         self.mask = mask
         self.lam = float(lam)
         self.tol = float(tol)
         self.steps = steps
-        self.nonnegative = bool(nonnegative)
+        self.stored_penalty = StoredPenalty(penalty)
         self.border = bool(border)
         self.training = False
 
@@ -108,6 +120,16 @@ class SparseCoder(Module):
     def atoms(self) -> Array:
         """The dictionary `(atoms, features)`, or the filters `(*size, channels, atoms)`."""
         return as_dictionary(self.decoder)
+
+    @property
+    def penalty(self) -> Penalty:
+        """g, as `lasso` takes it."""
+        return self.stored_penalty.unpacked()
+
+    @property
+    def nonnegative(self) -> bool:
+        """Whether the penalty is a built-in one that allows no negative codes."""
+        return is_nonnegative(self.penalty)
 
     def infer(self, x: ArrayInput, *, tol: float = 1e-3, init: ArrayInput | None = None) -> Array:
         """Find the codes that minimise the energy.
@@ -138,7 +160,7 @@ class SparseCoder(Module):
         return self.decoder(self.encode(x))
 
     def energy(self, x: ArrayInput, codes: ArrayInput) -> Array:
-        """½‖M ⊙ (x − d(codes))‖² + λ‖codes‖₁.
+        """½‖M ⊙ (x − d(codes))‖² + λ g(codes).
 
         Args:
             x: A batch of samples.
@@ -151,7 +173,7 @@ class SparseCoder(Module):
         codes = on_device_of(codes, samples)
         # An infinite λ times a code of zero would be NaN.
         lam = min(self.lam, float(jnp.finfo(samples.dtype).max))
-        return per_sample(self._misfit(samples, codes) ** 2) / 2 + lam * per_sample(jnp.abs(codes))
+        return per_sample(self._misfit(samples, codes) ** 2) / 2 + lam * jax.vmap(self.penalty.value)(codes)
 
     def loss(self, x: ArrayInput) -> Array:
         """The mean energy at the inferred codes, which count as constants.
@@ -245,8 +267,8 @@ class SparseCoder(Module):
             return self._solve_by_backtracking(x, start, tol, beta, anchor)
         atoms = self.atoms.astype(x.dtype)
         operator = DenseOperator(atoms) if atoms.ndim == 2 else ConvOperator(atoms)
-        penalty = L1(self.nonnegative)
-        problem = Problem(self._without_bias(x), operator, self.lam, penalty, self._weights(x), beta, anchor)
+        lam, penalty = for_solver(self.lam, self.penalty)
+        problem = Problem(self._without_bias(x), operator, lam, penalty, self._weights(x), beta, anchor)
         if start is not None and start.shape != problem.code_shape:
             raise ValueError(f"The decoder needs codes of shape {problem.code_shape}, but was given {start.shape}.")
         if steps is not None:
@@ -265,7 +287,7 @@ class SparseCoder(Module):
         # The whole batch is one problem, which a single NaN would spoil.
         is_sound = finite_samples(x, start, anchor)
         x, start, anchor = jax.tree.map(lambda array: where_samples(is_sound, array, 0), (x, start, anchor))
-        lam, penalty = penalty_weight(self.lam, x.dtype), L1(self.nonnegative)
+        lam, penalty = penalty_weight(self.lam, x.dtype), self.penalty
 
         def smooth_part(codes: Array) -> Array:
             squares = jnp.sum(self._misfit(x, codes) ** 2)
@@ -273,7 +295,10 @@ class SparseCoder(Module):
                 squares += beta * jnp.sum((codes - anchor) ** 2)
             return squares / 2
 
-        result = run_fista(smooth_part, lambda codes, step: penalty.prox(codes, step * lam), start, tol, _MAX_ITER)
+        def prox(points: Array, step: Array) -> Array:
+            return jax.vmap(lambda point: penalty.prox(point, step * lam))(points).astype(points.dtype)
+
+        result = run_fista(smooth_part, prox, start, tol, _MAX_ITER)
         message = f"{type(self).__name__} did not find its codes to tol={tol:g}, or met NaN under jit."
         return warn_unless(result.converged & is_sound.all(), message, where_samples(is_sound, result.x, jnp.nan))
 

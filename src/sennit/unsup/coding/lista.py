@@ -1,5 +1,6 @@
 """LISTA: a few steps of iterative shrinkage, with learned matrices."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -7,9 +8,9 @@ from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import Param
 from sennit.core.types import ArrayInput
-from sennit.layers.activations import soft_shrink
 from sennit.layers.dense import Dense
 from sennit.unsup.solvers.arguments import real_array
+from sennit.unsup.solvers.penalties import Penalty, StoredPenalty, chosen_penalty, require_atoms
 
 
 class LISTA(Module):
@@ -19,7 +20,8 @@ class LISTA(Module):
 
     Args:
         dictionary: The atoms, `(atoms, features)`.
-        lam: The weight of the L1 penalty.
+        lam: The weight of the penalty.
+        penalty: A `Penalty`, whose proximal map does the shrinking. By default it is the L1 norm.
         steps: How many times it shrinks.
 
     Example:
@@ -27,11 +29,13 @@ class LISTA(Module):
         [[2.0, 0.0]]
     """
 
-    def __init__(self, dictionary: ArrayInput, lam: float, *, steps: int = 3) -> None:
+    def __init__(self, dictionary: ArrayInput, lam: float, *, penalty: Penalty | None = None, steps: int = 3) -> None:
         require_sizes("LISTA", steps=steps)
         atoms = jnp.asarray(real_array(dictionary, "the dictionary"), float)
         if atoms.ndim != 2 or not lam >= 0:
             raise ValueError(f"LISTA needs a dictionary (atoms, features) and lam ≥ 0, got {atoms.shape} and {lam}.")
+        penalty = chosen_penalty(penalty)
+        require_atoms(penalty, len(atoms))
         largest = jnp.linalg.norm(atoms, 2) ** 2
         rate = 1 / jnp.where(largest > 0, largest, 1)
         gram = jnp.matmul(atoms, atoms.T, precision="highest")
@@ -39,14 +43,20 @@ class LISTA(Module):
         threshold = jnp.minimum(rate * min(lam, most), most)
         self.drive = Dense.from_weights(Param(rate * atoms.T), bias=False)
         self.lateral = Dense.from_weights(Param(jnp.eye(len(atoms)) - rate * gram), bias=False)
-        self.threshold = Param(jnp.full(len(atoms), threshold))
+        self.threshold = Param(jnp.full(len(atoms) if penalty.separable else (), threshold))
+        self.stored_penalty = StoredPenalty(penalty)
         self.steps = steps
 
     def __call__(self, x: ArrayInput) -> Array:
         """Samples `(..., features)` to codes `(..., atoms)`."""
         drive = self.drive(real_array(x, "x"))
-        threshold = jnp.broadcast_to(jnp.abs(self.threshold.value), drive.shape)
-        codes = soft_shrink(drive, threshold)
+        penalty, threshold = self.stored_penalty.unpacked(), jnp.abs(self.threshold.value)
+
+        def shrink(points: Array) -> Array:
+            rows = points.reshape(-1, points.shape[-1])
+            return jax.vmap(lambda row: penalty.prox(row, threshold))(rows).reshape(points.shape).astype(points.dtype)
+
+        codes = shrink(drive)
         for _ in range(self.steps - 1):
-            codes = soft_shrink(drive + self.lateral(codes), threshold)
+            codes = shrink(drive + self.lateral(codes))
         return codes

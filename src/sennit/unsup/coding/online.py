@@ -170,7 +170,7 @@ class OnlineLearner:
         decoder = Dense.from_weights(Param(self.atoms.copy()), bias=False)
         if self.lam is None:
             return OMPCoder(decoder, k=self.k, error=self.error)
-        return SparseCoder(decoder, lam=self.lam, tol=self.tol, nonnegative=is_nonnegative(self.penalty))
+        return SparseCoder(decoder, lam=self.lam, tol=self.tol, penalty=self.penalty)
 
     def step(self, batch: ArrayInput) -> float:
         """Learn from a matrix of samples, and return their mean energy under the atoms as they were."""

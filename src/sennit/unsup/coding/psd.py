@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -20,20 +19,21 @@ from sennit.layers.windows import Sizes
 from sennit.unsup.coding.atoms import atom_layer, on_sphere
 from sennit.unsup.coding.coding import Layer, SparseCoder, conv_decoder, dense_decoder
 from sennit.unsup.coding.lista import LISTA
+from sennit.unsup.solvers.penalties import chosen_penalty, nearest_allowed
 from sennit.unsup.solvers.problem import per_sample
 
 _NONLINEARITIES = {"linear": None, "tanh": jnp.tanh, "tanh_shrink": tanh_shrink}
 
 
 class PSD(SparseCoder):
-    """Any encoder e and decoder d, with the energy ½‖M ⊙ (x − d(z))‖² + λ‖z‖₁ + ½β‖z − e(x)‖².
+    """Any encoder e and decoder d, with the energy ½‖M ⊙ (x − d(z))‖² + λ g(z) + ½β‖z − e(x)‖².
 
     Args:
         encoder: A map from samples to codes. Inference starts from its prediction.
         decoder: A map from codes to samples.
         beta: β.
         joint: With False, inference leaves out the last term, as Torch7's `unsup` did.
-        **options: As for `SparseCoder`, such as `lam`.
+        **options: As for `SparseCoder`, such as `lam` and `penalty`.
     """
 
     def __init__(
@@ -53,9 +53,9 @@ class PSD(SparseCoder):
             x: A batch of samples.
 
         Returns:
-            e(x), rectified if the model is `nonnegative`.
+            e(x), moved to the nearest code that the penalty allows: rectified, if the model is `nonnegative`.
         """
-        return self._rectified(self._prediction(x))
+        return nearest_allowed(self.penalty, self._prediction(x))
 
     def infer(
         self, x: ArrayInput, *, tol: float = 1e-3, init: ArrayInput | None = None, joint: bool | None = None
@@ -73,7 +73,7 @@ class PSD(SparseCoder):
         """
         if joint is None:
             joint = self.joint
-        predicted = self._on_decoder_device(self.encode(x))
+        predicted = self.encode(x)
         start = predicted if init is None else init
         return self._solve(self._samples(x), start, tol, beta=self.beta, anchor=predicted if joint else None)
 
@@ -107,23 +107,15 @@ class PSD(SparseCoder):
         samples = self._samples(x)
         if self.mask is not None:
             samples = jnp.where(jnp.isfinite(samples), samples, self._without_hidden(samples))
-        return self.encoder(samples)
-
-    def _rectified(self, codes: Array) -> Array:
-        return jax.nn.relu(codes) if self.nonnegative else codes
-
-    def _on_decoder_device(self, codes: Array) -> Array:
-        layer = atom_layer(self.decoder)
+        codes, layer = self.encoder(samples), atom_layer(self.decoder)
         return codes if layer is None else on_device_of(codes, layer.weight)
 
     def _predicted_and_inferred(self, x: ArrayInput) -> tuple[Array, Array]:
-        raw = self._on_decoder_device(self._prediction(x))
-        predicted = self._rectified(raw)
+        raw = self._prediction(x)
+        predicted = nearest_allowed(self.penalty, raw)
         codes = self._training_codes(x, predicted, self.beta, anchor=predicted if self.joint else None)
-        if self.nonnegative:
-            # Behind the rectifier, a unit that is negative for every sample would never learn again.
-            predicted = jnp.where(codes > 0, raw, predicted)
-        return predicted, codes
+        # Behind a constraint, such as the rectifier, a unit that breaks it for every sample would never learn again.
+        return jnp.where(codes == predicted, predicted, raw), codes
 
 
 class LinearPSD(PSD):
@@ -137,7 +129,7 @@ class LinearPSD(PSD):
         encoder: `"linear"` is an affine map a(x). `"tanh"` is g ⊙ tanh a(x), and `"tanh_shrink"` is
             g ⊙ (a(x) − tanh a(x)), with a learned gain g. `"lista"` is a `LISTA`.
         key: A random key for the atoms. By default it comes from `sn.seed`.
-        **options: As for `PSD` and `SparseCoder`.
+        **options: As for `PSD` and `SparseCoder`, such as `penalty`.
 
     Example:
         >>> model = sn.unsup.LinearPSD(8, 16, lam=0.5, encoder="tanh_shrink")
@@ -158,7 +150,8 @@ class LinearPSD(PSD):
         **options: Any,
     ) -> None:
         decoder = dense_decoder(n_in, n_code, key)
-        predictor = LISTA(decoder.weight, lam) if encoder == "lista" else _encoder(encoder, decoder)
+        penalty = chosen_penalty(options.get("penalty"), options.get("nonnegative", False))
+        predictor = LISTA(decoder.weight, lam, penalty=penalty) if encoder == "lista" else _encoder(encoder, decoder)
         super().__init__(predictor, decoder, lam=lam, beta=beta, **options)
 
 
@@ -177,7 +170,7 @@ class ConvPSD(PSD):
         bias: Give the decoder a bias for each channel.
         border: Weigh each pixel by the share of filter positions that cover it.
         key: A random key for the filters. By default it comes from `sn.seed`.
-        **options: As for `PSD` and `SparseCoder`.
+        **options: As for `PSD` and `SparseCoder`, such as `penalty`.
     """
 
     def __init__(

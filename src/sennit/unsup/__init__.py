@@ -18,6 +18,7 @@ from sennit.unsup.fit.transcoder_pipeline import TranscoderPipeline
 from sennit.unsup.preprocessing.affine import Standardize, Whitening
 from sennit.unsup.preprocessing.components import PCA, pca
 from sennit.unsup.preprocessing.contrast import LocalContrastNorm, PatchNorm
+from sennit.unsup.preprocessing.imputation import impute
 from sennit.unsup.preprocessing.patches import assemble_patches, grid_patches, sample_patches
 from sennit.unsup.preprocessing.whitening import pca_whitening, standardization, zca_whitening
 from sennit.unsup.sae.autoencoders import AutoEncoder, SparseAutoEncoder
@@ -88,6 +89,7 @@ __all__ = [
     "estimate_noise",
     "fista",
     "grid_patches",
+    "impute",
     "inpaint",
     "inpaint_file",
     "kmeans",

@@ -107,9 +107,7 @@ def test_psd_predicts_allowed_codes_and_infers_jointly():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "penalty", [Capped(np.array(0.5)), unsup.GroupL1([0, 0, 1, 1], [1, 2])], ids=["own", "groups"]
-)
+@pytest.mark.parametrize("penalty", [Capped(np.array(0.5)), unsup.GroupL1([0, 0, 1, 1], [1, 2])], ids=["own", "groups"])
 @pytest.mark.parametrize("kind", ["lista", "conv"])
 def test_training_lowers_the_loss_and_leaves_the_penalty_alone(penalty, kind):
     if kind == "lista":

@@ -1,7 +1,7 @@
 """A Gaussian fitted to a matrix with empty cells (NaN), and the values that it expects in those cells."""
 
 import math
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,11 +39,10 @@ def conditional_mean(x: np.ndarray, mean: np.ndarray, covariance: np.ndarray) ->
     if not len(incomplete):
         return filled
     scale = np.sqrt(np.diagonal(covariance), dtype=np.float64)
-    correlation = covariance / np.outer(scale, scale)
-    precision = np.linalg.inv(correlation)
+    gaussian = Gaussian(np.zeros(len(mean)), covariance / np.outer(scale, scale))
     for rows in np.array_split(incomplete, math.ceil(len(incomplete) * len(mean) / _CHUNK_VALUES)):
         part = filled[rows]
-        expected, _ = _condition((part - mean) / scale, correlation, precision, with_spread=False)
+        expected = gaussian.condition((part - mean) / scale).filled
         filled[rows] = np.where(np.isnan(part), mean + scale * expected, part)
     return filled
 
@@ -84,8 +83,7 @@ def _fit_standardized(z: np.ndarray, prior_rows: float) -> tuple[np.ndarray, np.
     covariance = regularised(covariance)
     for step in range(_MAX_STEPS):
         block = step % len(blocks)
-        rows, spread = _condition(z[blocks[block]] - mean, covariance, np.linalg.inv(covariance), with_spread=True)
-        rows += mean
+        rows, _, _, spread = Gaussian(mean, covariance).condition(z[blocks[block]], np.ones(len(blocks[block])))
         sums[block], products[block] = rows.sum(axis=0), rows.T @ rows + spread
         mean, before = sums.sum(axis=0) / n, covariance
         covariance = regularised(products.sum(axis=0) / n - np.outer(mean, mean))
@@ -94,50 +92,52 @@ def _fit_standardized(z: np.ndarray, prior_rows: float) -> tuple[np.ndarray, np.
     return mean, (covariance + covariance.T) / 2
 
 
-def _condition(
-    centred: np.ndarray, covariance: np.ndarray, precision: np.ndarray, *, with_spread: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rows with their expectations filled in and, if asked for, the sum of their conditional covariances.
+class Conditioned(NamedTuple):
+    """What a Gaussian says of rows, given their known cells."""
 
-    Each row solves a system in its empty cells or in its known ones, whichever are fewer.
-    """
-    empty = np.isnan(centred)
-    filled = np.where(empty, 0, centred)
-    is_sparse = 2 * empty.sum(axis=1) > empty.shape[1]
-    spread = np.zeros_like(covariance)
-    if not is_sparse.all():
-        rows = filled[~is_sparse]
-        solution, spread = _solve_blocks(precision, rows @ precision, empty[~is_sparse], with_spread)
-        filled[~is_sparse] = rows - solution
-    if is_sparse.any():
-        solution, inverses = _solve_blocks(covariance, filled[is_sparse], ~empty[is_sparse], with_spread)
-        filled[is_sparse] = solution @ covariance
-        if with_spread:
-            spread += is_sparse.sum() * covariance - covariance @ inverses @ covariance
-    return filled, spread
+    filled: np.ndarray
+    distances: np.ndarray  # The squared Mahalanobis distance of each row's known cells.
+    log_determinants: np.ndarray  # Of the covariance of each row's known cells.
+    spread: np.ndarray  # The weighted sum of the rows' conditional covariances.
 
 
-def _solve_blocks(
-    matrix: np.ndarray, targets: np.ndarray, chosen: np.ndarray, with_inverses: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each row, solve in the block of `matrix` at its `chosen` columns. Also the sum of the blocks' inverses."""
-    solutions, inverses = np.zeros_like(targets), np.zeros(matrix.size)
-    for rows, columns in _by_count(chosen):
-        places = columns[:, :, None] * len(matrix) + columns[:, None, :]
-        blocks, right = matrix.ravel()[places], targets[rows, columns][..., None]
-        if with_inverses:
-            blocks = np.linalg.inv(blocks)
-            np.add.at(inverses, places.ravel(), blocks.ravel())
-        solutions[rows, columns] = (blocks @ right if with_inverses else np.linalg.solve(blocks, right))[..., 0]
-    return solutions, inverses.reshape(matrix.shape)
+class Gaussian:
+    """A Gaussian whose columns are in like units."""
 
+    def __init__(self, mean: np.ndarray, covariance: np.ndarray) -> None:
+        self.mean = mean
+        self.covariance = covariance
+        precision = np.linalg.inv(covariance)
+        self._precision = (precision + precision.T) / 2
+        self._log_determinant = np.linalg.slogdet(covariance)[1]
 
-def _by_count(chosen: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Rows `(n, 1)` that have equally many chosen columns, and those columns `(n, count)`, in bounded chunks."""
-    counts = chosen.sum(axis=1)
-    for count in np.unique(counts[counts > 0]):
-        alike = np.flatnonzero(counts == count)
-        step = max(_CHUNK_VALUES // int(count) ** 2, 1)
-        for start in range(0, len(alike), step):
-            rows = alike[start : start + step]
-            yield rows[:, None], np.nonzero(chosen[rows])[1].reshape(len(rows), count)
+    def condition(self, x: np.ndarray, weights: np.ndarray | None = None) -> Conditioned:
+        """Each row solves a system in its empty cells or in its known ones, whichever are fewer.
+
+        `weights` are those of the rows in the spread. Without them it is zero, and costs nothing.
+        """
+        from sennit.unsup.preprocessing.cholesky import solve_blocks
+
+        empty = np.isnan(x)
+        rows = np.where(empty, 0, x - self.mean)
+        weights = np.zeros(len(x)) if weights is None else weights
+        is_sparse = 2 * empty.sum(axis=1) > empty.shape[1]
+        sparse_rows = rows[is_sparse]
+
+        slopes = rows @ self._precision
+        solution, log_determinants, spread = solve_blocks(self._precision, slopes, empty & ~is_sparse[:, None], weights)
+        rows -= solution
+        distances = np.einsum("ij,ij->i", rows, slopes)
+        log_determinants += self._log_determinant
+
+        if len(sparse_rows):
+            covariance, weights = self.covariance, weights[is_sparse]
+            solution, log_determinants[is_sparse], inverses = solve_blocks(
+                covariance, sparse_rows, ~empty[is_sparse], weights
+            )
+            rows[is_sparse] = solution @ covariance
+            distances[is_sparse] = np.einsum("ij,ij->i", sparse_rows, solution)
+            if weights.any():
+                spread += weights.sum() * covariance - covariance @ inverses @ covariance
+        rows += self.mean
+        return Conditioned(rows, distances.clip(min=0), log_determinants, spread)

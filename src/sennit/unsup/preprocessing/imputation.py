@@ -1,0 +1,312 @@
+"""Filling the empty cells of a table with a blend of models, chosen on known cells that are hidden from them."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from sennit.cpu.threads import one_blas_thread
+from sennit.unsup.preprocessing.fillers import Mixture, Neighbours, cluster_memberships
+from sennit.unsup.preprocessing.gaussian import Gaussian, column_moments
+
+_log = logging.getLogger("sennit")
+
+# These bound what is fitted, so that time grows only in proportion to the table's size.
+_MOST_ROWS, _MOST_REFERENCES, _MOST_COLUMNS = 20_000, 8192, 500
+_STEP_WORK = 6e9  # Multiplications in one step of EM.
+_ROWS_AT_ONCE = 4096
+_SUMMARY_COLUMNS = 32
+
+_HIDDEN_CELLS, _MOST_FOLDS = 8000, 10
+_RESAMPLES = 30
+_LEAST_WEIGHT = 0.02
+# A search for settings stops at one that lowers the error by less than this share.
+_GAIN = 0.003
+
+# Rounding would outweigh a prior of less than this share of the rows.
+_LEAST_PRIOR = 1e-7
+_HEAVY_TAILS = 6.0
+_COMPONENTS = (3, 8, 20, 50, 120)
+_ROWS_PER_COMPONENT = 8
+_NEIGHBOURS = (4, 16)
+
+
+def impute(x: Any, *, return_error: bool = False, seed: int = 0) -> Any:
+    """Fill the empty cells of a table from the known cells of their rows, and leave every other cell as it is.
+
+    The estimate is a blend of regularised Gaussians, mixtures of Student's t distributions and nearest neighbours.
+    Their settings and weights are chosen on known cells that are hidden from them. Scaling or shifting a column does
+    the same to its filled cells.
+
+    Args:
+        x: A matrix `(rows, columns)` or a pandas data frame. NaN, pandas's NA and masked entries are empty. A frame's
+            columns that are not numbers, such as text, dates and booleans, are neither used nor filled. Cells of an
+            integer type are filled with whole numbers.
+        return_error: Also return the root-mean-square error on the hidden cells, in their columns' standard
+            deviations. The column's mean would score about 1. It is NaN if there was nothing to estimate, or too few
+            cells to hide any. Without this argument it is logged, at level INFO.
+        seed: Chooses the hidden cells.
+
+    Returns:
+        A new array or data frame with the types of `x`, or with `return_error` the pair of it and the error.
+
+    Raises:
+        ValueError: If a column has no known cell, or holds an infinity.
+
+    Example:
+        >>> x = np.arange(20.0)[:, None] * [1, 10]
+        >>> x[7, 1] = np.nan
+        >>> sn.unsup.impute(x)[7].round().tolist()
+        [7.0, 70.0]
+    """
+    rng = np.random.default_rng(seed)
+    filled, error = _impute_frame(x, rng) if hasattr(x, "iloc") else _impute_array(x, rng)
+    if return_error:
+        return filled, error
+    if not math.isnan(error):
+        _log.info("impute: the error on known cells that were hidden is %.2g standard deviations.", error)
+    return filled
+
+
+def _impute_array(x: Any, rng: np.random.Generator) -> tuple[Any, float]:
+    if hasattr(x, "toarray"):
+        raise TypeError("impute needs a dense matrix with NaN in its empty cells, not a sparse one.")
+    masked = np.ma.array(x)
+    _require_matrix(masked.shape)
+    if not np.can_cast(masked.dtype, np.longdouble) and masked.dtype != object:
+        raise TypeError(f"impute needs real numbers, not {masked.dtype}. Pass a table with text as a data frame.")
+    values = masked.astype(np.float64).filled(np.nan)
+    empty = np.isnan(values)
+    estimates, error = _estimate(values, range(values.shape[1]), rng)
+    result = np.array(masked.data, np.float64 if masked.dtype == object else None)
+    result[empty] = _storable(estimates[empty], result.dtype)
+    return jax.device_put(result, x.sharding) if isinstance(x, jax.Array) else result, error
+
+
+def _impute_frame(frame: Any, rng: np.random.Generator) -> tuple[Any, float]:
+    _require_matrix(frame.shape)
+    result = frame.copy()
+    numeric = [place for place, dtype in enumerate(frame.dtypes) if dtype.kind in "iuf"]
+    if not numeric:
+        raise ValueError("impute: no column of the data frame has a numeric type. Convert them with pd.to_numeric.")
+    values = frame.iloc[:, numeric].to_numpy(np.float64, na_value=np.nan)
+    estimates, error = _estimate(values, frame.columns[numeric].tolist(), rng)
+    for place, column, empty in zip(numeric, estimates.T, np.isnan(values).T):
+        if empty.any():
+            cells = frame.iloc[:, place].array.copy()
+            cells[empty] = _storable(column[empty], np.dtype(getattr(cells.dtype, "numpy_dtype", np.float64)))
+            result.isetitem(place, cells)
+    return result, error
+
+
+def _require_matrix(shape: tuple[int, ...]) -> None:
+    if len(shape) != 2:
+        raise ValueError(f"impute needs a table of shape (rows, columns), got shape {shape}.")
+
+
+def _storable(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind in "iu":
+        return values.round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+    return values > 0.5 if dtype.kind == "b" else values.astype(dtype)
+
+
+def _estimate(x: np.ndarray, names: Sequence[object], rng: np.random.Generator) -> tuple[np.ndarray, float]:
+    """A float64 matrix whose entries at the empty cells of `x` are their estimates, and the hidden cells' error."""
+    empty = np.isnan(x)
+    if not empty.any():
+        return x, math.nan
+    for fault, columns in {
+        "has no known cell": empty.all(axis=0),
+        "holds an infinity": np.isinf(x).any(axis=0),
+    }.items():
+        if columns.any():
+            raise ValueError(f"impute: column {names[columns.argmax()]!r} {fault}. Mend it, or leave it out.")
+
+    mean, deviation = column_moments(x)
+    estimates = np.tile(mean, (len(x), 1))
+    varying = np.flatnonzero(deviation)
+    # Rounding hides the last digits, in which a table in other units would differ.
+    z = ((x[:, varying] - mean[varying]) / deviation[varying]).astype(np.float32).astype(np.float64)
+    squares, cells = 0.0, 0
+    for block in np.array_split(np.arange(len(varying)), math.ceil(len(varying) / _MOST_COLUMNS) or 1):
+        columns = varying[block]
+        if gaps := empty[:, columns].sum():
+            with one_blas_thread():
+                filled, error = _fill(_with_summary(z, block), rng)
+            estimates[:, columns] += deviation[columns] * filled[:, : len(block)]
+            squares, cells = squares + gaps * error**2, cells + gaps
+    return estimates.clip(*_bounds(x)), math.sqrt(squares / cells) if cells else math.nan
+
+
+def _with_summary(z: np.ndarray, block: np.ndarray) -> np.ndarray:
+    """Some columns of a wide table, and then the principal components of the others."""
+    if len(block) == z.shape[1]:
+        return z
+    from sklearn.utils.extmath import randomized_svd
+
+    others = np.nan_to_num(np.delete(z, block, axis=1))
+    scores = randomized_svd(others, min(_SUMMARY_COLUMNS, len(z) // 2), n_iter=3, random_state=0)[0]
+    return np.concatenate([z[:, block], scores * math.sqrt(len(z))], axis=1)
+
+
+def _bounds(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A least or greatest value that recurs in its column is a limit, as 0 is for counts."""
+    least, greatest = np.nanmin(x, axis=0), np.nanmax(x, axis=0)
+    return (
+        np.where(np.sum(x == least, axis=0) > 2, least, -np.inf),
+        np.where(np.sum(x == greatest, axis=0) > 2, greatest, np.inf),
+    )
+
+
+def _fill(z: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+    """Standardised rows, filled, and the error on the hidden cells."""
+    empty = np.isnan(z)
+    counts, width = empty.sum(axis=1), z.shape[1]
+    row_work = float(np.mean(np.minimum(counts, width - counts).astype(float) ** 3) / 3 + 4 * width**2)
+    rows = _sample_of_rows(empty, int(np.clip(_STEP_WORK / 3 / row_work, 4 * width, _MOST_ROWS)), rng)
+    blend = _Blend(z[rows], rows, empty.sum(axis=0), rng)
+    filled = np.where(empty, 0, z)
+    if not len(blend.truth):
+        return filled, math.nan
+
+    prior_rows = _add_gaussians(blend)
+    _add_mixtures(blend, prior_rows, min(len(rows) / _ROWS_PER_COMPONENT, _STEP_WORK / row_work / len(rows)), rng)
+    _add_neighbours(blend, rng)
+
+    weights = blend.weights(_RESAMPLES)
+    incomplete = np.flatnonzero((counts > 0) & (counts < width))
+    for start in range(0, len(incomplete), _ROWS_AT_ONCE):
+        part = incomplete[start : start + _ROWS_AT_ONCE]
+        filled[part] = np.mean([blend.fill(weights, fold, z[part], part) for fold in range(len(blend.folds))], axis=0)
+    return filled, blend.error(weights)
+
+
+def _sample_of_rows(empty: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """About `count` rows that are not empty, sorted, among which every column has known cells."""
+    shuffled = rng.permutation(np.flatnonzero(~empty.all(axis=1)))
+    chosen, others = [shuffled[:count]], shuffled[count:]
+    for column in np.flatnonzero(np.sum(~empty[chosen[0]], axis=0) < count / 20):
+        chosen.append(others[~empty[others, column]][: count // 20])
+    return np.unique(np.concatenate(chosen))
+
+
+class _Blend:
+    """Copies of some rows, the folds, each with other known cells hidden; and models with their errors on those.
+
+    A candidate is one kind of model, fitted to each fold. The first is always the column's mean.
+    """
+
+    def __init__(self, z: np.ndarray, rows: np.ndarray, gaps: np.ndarray, rng: np.random.Generator) -> None:
+        self.rows, self.rng = rows, rng
+        # Columns count as much as they have cells to fill. A fold hides at most a tenth of a column.
+        known = np.sum(~np.isnan(z), axis=0) * (gaps > 0)
+        count = min(math.ceil(_MOST_FOLDS * _HIDDEN_CELLS / known.sum()), _MOST_FOLDS)
+        wanted = np.ceil(np.minimum(_HIDDEN_CELLS * gaps / gaps.sum(), known * count / _MOST_FOLDS)).astype(int)
+        wanted[known < 3] = 0
+        fold_of = np.full(z.shape, -1)
+        for column in np.flatnonzero(wanted):
+            cells = rng.choice(np.flatnonzero(~np.isnan(z[:, column])), wanted[column], replace=False)
+            fold_of[cells, column] = (column + np.arange(len(cells))) % count
+        self._hidden = [fold_of == fold for fold in np.unique(fold_of[fold_of >= 0])]
+        self.folds = [np.where(hidden, np.nan, z) for hidden in self._hidden]
+        self.truth = np.concatenate([[], *(z[hidden] for hidden in self._hidden)])
+        columns = np.concatenate([np.zeros(0, int), *(np.nonzero(hidden)[1] for hidden in self._hidden)])
+        self._importance = gaps[columns] / wanted[columns] / gaps[wanted > 0].sum()
+        self._candidates: list[Sequence[Mixture | Neighbours]] = []
+        self._fills: dict[int, list[np.ndarray]] = {}
+        self._errors = [-self.truth]
+
+    def add(self, models: Sequence[Mixture | Neighbours]) -> float:
+        """Take a model for each fold as a candidate, and return its own error."""
+        estimates = []
+        for model, z, hidden in zip(models, self.folds, self._hidden):
+            some = hidden.any(axis=1)
+            estimates.append(model.fill(z[some], self.rows[some])[hidden[some]])
+        self._candidates.append(models)
+        self._errors.append(np.concatenate(estimates) - self.truth)
+        return math.sqrt(self._importance @ self._errors[-1] ** 2)
+
+    def weights(self, resamples: int = 0) -> np.ndarray:
+        """The convex weights with the least error. Averaged over resampled cells, they depend less on luck."""
+        from scipy.optimize import nnls
+
+        errors = np.array(self._errors)
+        errors /= math.sqrt(np.min(errors**2 @ self._importance)) + 1e-12
+        total = np.zeros(len(errors))
+        for counts in self.rng.exponential(size=(resamples, len(self.truth))) if resamples else [1]:
+            root = np.linalg.qr((errors * np.sqrt(counts * self._importance)).T, mode="r")
+            # The least ‖Rw‖² + (Σw − 1)² lies in the direction of the least ‖Rw‖² with Σw = 1.
+            found = nnls(np.r_[root, np.ones((1, len(errors)))], np.r_[np.zeros(len(root)), 1], maxiter=1000)[0]
+            total += found / found.sum()
+        total[total < _LEAST_WEIGHT * total.sum()] = 0
+        return total / total.sum()
+
+    def error(self, weights: np.ndarray) -> float:
+        return math.sqrt(self._importance @ (weights @ np.array(self._errors)) ** 2)
+
+    def fill(self, weights: np.ndarray, fold: int, z: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """These `rows` of the table, filled by one fold's models."""
+        pairs = zip(weights[1:], self._candidates)
+        return np.where(np.isnan(z), sum(weight * models[fold].fill(z, rows) for weight, models in pairs if weight), z)
+
+    def filled_folds(self) -> list[np.ndarray]:
+        """The folds, filled by the best blend so far."""
+        weights = {index: weight for index, weight in enumerate(self.weights()[1:]) if weight}
+        for index in weights.keys() - self._fills.keys():
+            self._fills[index] = [model.fill(z, self.rows) for model, z in zip(self._candidates[index], self.folds)]
+        return [
+            np.where(np.isnan(z), sum(weight * self._fills[index][fold] for index, weight in weights.items()), z)
+            for fold, z in enumerate(self.folds)
+        ]
+
+
+def _add_gaussians(blend: _Blend) -> float:
+    """Gaussians with less and less regularisation, while that helps. Returns the best, in prior rows."""
+    width = blend.folds[0].shape[1]
+    models = [Mixture.gaussian(np.ones(width))] * len(blend.folds)
+    best, least = (models, 0.0), math.inf
+    for prior_rows in np.maximum(width * 5.0 ** -np.arange(-1, 14), _LEAST_PRIOR * len(blend.rows)):
+        models = [model.fitted(z, prior_rows) for model, z in zip(models, blend.folds)]
+        error = blend.add(models)
+        has_gained = error < (1 - _GAIN) * least
+        if error < least:
+            best, least = (models, prior_rows), error
+        if not has_gained and prior_rows < width:
+            break
+    models, prior_rows = best
+    blend.add([model._replace(freedom=_HEAVY_TAILS).fitted(z, prior_rows) for model, z in zip(models, blend.folds)])
+    return prior_rows
+
+
+def _add_mixtures(blend: _Blend, gaussian_prior: float, most_components: float, rng: np.random.Generator) -> None:
+    """Mixtures with more and more components, while that helps."""
+    width = blend.folds[0].shape[1]
+    prior_rows = float(np.clip(gaussian_prior, width / 20, width / 2))
+    error = math.inf
+    for count in (count for count in _COMPONENTS if count <= most_components):
+        models = []
+        for z, filled in zip(blend.folds, blend.filled_folds()):
+            centres, memberships = cluster_memberships(filled, count, rng)
+            within = filled - memberships.T @ centres
+            covariance = (within.T @ within + prior_rows * np.eye(width)) / len(z)
+            start = Mixture(
+                [Gaussian(centre, covariance) for centre in centres], memberships.mean(axis=1), _HEAVY_TAILS
+            )
+            models.append(start.fitted(z, prior_rows, memberships))
+        blend.add(models)
+        before, error = error, blend.error(blend.weights())
+        if error > (1 - _GAIN * count / 8) * before:  # A dearer mixture must gain more.
+            break
+
+
+def _add_neighbours(blend: _Blend, rng: np.random.Generator) -> None:
+    some = np.sort(rng.permutation(len(blend.rows))[:_MOST_REFERENCES])
+    pairs = list(zip(blend.folds, blend.filled_folds()))
+    for k in _NEIGHBOURS:
+        if k < len(some):
+            models = [Neighbours(filled[some], ~np.isnan(z[some]), blend.rows[some], k) for z, filled in pairs]
+            blend.add(models)
+            blend.add([model.corrected() for model in models])

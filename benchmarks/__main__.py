@@ -16,6 +16,7 @@ SUITES = {
     "device": "a short race against plain JAX on the default device",
     "encoders": "PSD and LISTA against the solvers, with pictures",
     "restoration": "denoising and inpainting",
+    "tables": "filling empty cells beside scikit-learn, and `fit` on small tables beside PCA",
     "defaults": "each model of the command line with its defaults, with pictures",
     "quality": "sparse autoencoders on a language model's activations, beside sparsify and SAELens",
     "scale": "time and memory of the command line at ten times the data",

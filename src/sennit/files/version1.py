@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sennit.core.names import named
-from sennit.files.rewriting import Part, Row, retired
+from sennit.files.rewriting import Part, Row, part, retired
 
 StateRow = Callable[[dict[str, Any]], None]
 
@@ -54,6 +54,22 @@ def _whitening(old: Part) -> None:
 
 
 # Sparse coders.
+
+
+@module("SparseCoder")
+def _sparse_coder(old: Part) -> None:
+    old.rename(nonnegative="stored_penalty")
+    old["stored_penalty"] = _l1(old["stored_penalty"])
+
+
+@module("LISTA")
+def _lista(old: Part) -> None:
+    old["stored_penalty"] = _l1(False)
+    old.arrange("drive lateral threshold stored_penalty steps")
+
+
+def _l1(nonnegative: bool) -> Part:
+    return part("StoredPenalty", penalty_class=named("sennit.L1"), nonnegative=nonnegative)
 
 
 # Autoencoders.

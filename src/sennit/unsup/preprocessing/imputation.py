@@ -167,7 +167,7 @@ def _fill(z: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
     counts, width = empty.sum(axis=1), z.shape[1]
     row_work = float(np.mean(np.minimum(counts, width - counts).astype(float) ** 3) / 3 + 4 * width**2)
     rows = _sample_of_rows(empty, int(np.clip(_STEP_WORK / 3 / row_work, 4 * width, _MOST_ROWS)), rng)
-    blend = _Blend(z[rows], rows, empty.sum(axis=0), rng)
+    blend = _Blend(z[rows], rows, empty, rng)
     filled = np.where(empty, 0, z)
     if not len(blend.truth):
         return filled, math.nan
@@ -199,9 +199,10 @@ class _Blend:
     A candidate is one kind of model, fitted to each fold. The first is always the column's mean.
     """
 
-    def __init__(self, z: np.ndarray, rows: np.ndarray, gaps: np.ndarray, rng: np.random.Generator) -> None:
+    def __init__(self, z: np.ndarray, rows: np.ndarray, empty: np.ndarray, rng: np.random.Generator) -> None:
         self.rows, self.rng = rows, rng
         # Columns count as much as they have cells to fill. A fold hides at most a tenth of a column.
+        gaps = empty.sum(axis=0)
         known = np.sum(~np.isnan(z), axis=0) * (gaps > 0)
         count = min(math.ceil(_MOST_FOLDS * _HIDDEN_CELLS / known.sum()), _MOST_FOLDS)
         wanted = np.ceil(np.minimum(_HIDDEN_CELLS * gaps / gaps.sum(), known * count / _MOST_FOLDS)).astype(int)
@@ -212,9 +213,14 @@ class _Blend:
             fold_of[cells, column] = (column + np.arange(len(cells))) % count
         self._hidden = [fold_of == fold for fold in np.unique(fold_of[fold_of >= 0])]
         self.folds = [np.where(hidden, np.nan, z) for hidden in self._hidden]
-        self.truth = np.concatenate([[], *(z[hidden] for hidden in self._hidden)])
-        columns = np.concatenate([np.zeros(0, int), *(np.nonzero(hidden)[1] for hidden in self._hidden)])
-        self._importance = gaps[columns] / wanted[columns] / gaps[wanted > 0].sum()
+        folds, places, columns = np.nonzero(np.reshape(self._hidden, (-1, *z.shape)))
+        self.truth = z[places, columns]
+        # Hiding makes a gap that is alone in its row rarer than it is in the table, and such a gap is easier to fill.
+        is_alone = np.isnan(np.reshape(self.folds, (-1, *z.shape))).sum(axis=2)[folds, places] == 1
+        alone_share = np.sum(empty.sum(axis=1) == 1) / gaps.sum()
+        shares = np.where(is_alone, alone_share / (is_alone.sum() + 10), (1 - alone_share) / (np.sum(~is_alone) + 10))
+        importance = gaps[columns] / wanted[columns] * (shares + 1e-12)
+        self._importance = importance / importance.sum()
         self._candidates: list[Sequence[Mixture | Neighbours]] = []
         self._fills: dict[int, list[np.ndarray]] = {}
         self._errors = [-self.truth]

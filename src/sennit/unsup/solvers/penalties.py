@@ -211,8 +211,9 @@ class StoredPenalty(Module):
                 return StoredPenalty(part)
             return State(part, full_precision=True) if isinstance(part, jax.Array | np.ndarray) else part
 
-        self.kind = type(penalty)
-        self.attributes = jax.tree.map(stored, penalty._attributes(), is_leaf=lambda part: isinstance(part, Penalty))
+        self.penalty_class = type(penalty)
+        for name, value in penalty._attributes().items():
+            setattr(self, name, jax.tree.map(stored, value, is_leaf=lambda part: isinstance(part, Penalty)))
 
     def unpacked(self) -> Penalty:
         """The penalty again, with plain arrays."""
@@ -220,8 +221,8 @@ class StoredPenalty(Module):
         def plain(part: Any) -> Any:
             return part.unpacked() if isinstance(part, StoredPenalty) else value_of(part)
 
-        parts = jax.tree.map(plain, self.attributes, is_leaf=lambda part: isinstance(part, StoredPenalty | State))
-        return self.kind._from_attributes(parts)
+        parts = jax.tree.map(plain, dict(self._fields()), is_leaf=lambda part: isinstance(part, StoredPenalty | State))
+        return parts.pop("penalty_class")._from_attributes(parts)
 
 
 def is_built_in(penalty: Penalty) -> bool:

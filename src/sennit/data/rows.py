@@ -38,6 +38,7 @@ class Rows:
         shape: `(samples, features)`.
         names: The name of each file.
         columns: The name of each feature, or None if they have none.
+        files: Each file's name and `RowSource`.
         file_lengths: The number of rows from each file.
         is_table: Whether the rows are a table's, as from CSV, Excel, Parquet or a data frame, and not an array's.
         has_gaps: Whether a table's rows hold NaN for empty cells. It is False for arrays, which are not read ahead.
@@ -59,16 +60,16 @@ class Rows:
         matrices = [_matrix(file) for file in files]
         if not matrices:
             raise ValueError("Rows needs at least one file.")
-        self._files, self.columns = choose_columns(matrices, columns, exclude, allow_gaps=missing != "error")
+        self.files, self.columns = choose_columns(matrices, columns, exclude, allow_gaps=missing != "error")
         self._keeps_nan = missing == "keep"
         self.is_table = any(isinstance(file.source, Table) for file in matrices)
-        self.has_gaps = self._keeps_nan and any(isinstance(f.source, Chosen) and f.source.has_gaps for f in self._files)
+        self.has_gaps = self._keeps_nan and any(isinstance(f.source, Chosen) and f.source.has_gaps for f in self.files)
         if missing == "skip":
-            self._files = list(map(_complete_rows, self._files))
-        self.file_lengths = tuple(file.source.shape[0] for file in self._files)
+            self.files = list(map(_complete_rows, self.files))
+        self.file_lengths = tuple(file.source.shape[0] for file in self.files)
         self._starts = np.cumsum([0, *self.file_lengths])
-        self.names = tuple(file.name for file in self._files)
-        self.shape = (int(self._starts[-1]), _common_width(self._files))
+        self.names = tuple(file.name for file in self.files)
+        self.shape = (int(self._starts[-1]), _common_width(self.files))
         lengths = {file.source.length if isinstance(file.source, Sequences) else 1 for file in matrices}
         is_whole = len(self) == sum(file.source.shape[0] for file in matrices)
         self.sequence_length = lengths.pop() if len(lengths) == 1 and is_whole else 1
@@ -101,7 +102,7 @@ class Rows:
         bounds = np.searchsorted(ascending, self._starts)
         read = functools.partial(_read, allow_nan=self._keeps_nan, dtype=dtype)
         blocks = [
-            read(self._files[file], ascending[bounds[file] : bounds[file + 1]] - self._starts[file])
+            read(self.files[file], ascending[bounds[file] : bounds[file + 1]] - self._starts[file])
             for file in np.flatnonzero(np.diff(bounds))
         ]
         rows = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)

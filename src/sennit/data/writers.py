@@ -89,14 +89,14 @@ def growing_csv(path: Path, names: Sequence[str], separator: str) -> Iterator[Ap
 def growing_parquet(path: Path, names: Sequence[str]) -> Iterator[Append]:
     """A table of float32 columns. DuckDB pulls its rows, so they first go to a temporary file of text."""
     parquet.require_writable_names(path, names)
-    with replacing(path) as temporary, _scratch_beside(path) as text:
+    with replacing(path) as temporary, scratch_beside(path) as text:
         with text.open("w", encoding="ascii", newline="") as file:
             yield functools.partial(_write_lines, file, ",")
         parquet.write_parquet(text, dict.fromkeys(names, "FLOAT"), temporary)
 
 
 @contextlib.contextmanager
-def _scratch_beside(path: Path) -> Iterator[Path]:
+def scratch_beside(path: Path) -> Iterator[Path]:
     """A hidden file whose name is fixed, so that the next command clears away one that a crash has left."""
     scratch = path.with_name(f".{path.name[:50]}.rows")
     try:

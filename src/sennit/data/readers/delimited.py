@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import csv
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Mapping
@@ -25,7 +26,8 @@ def open_delimited(path: Path) -> Table:
     """Parse the whole file once, into a temporary one."""
     separator = _separator(path)
     # Spreadsheets use semicolons in the countries where a point stands between thousands.
-    return parse_sheet(path, lambda: _records(path, separator), doubt_points=separator == ";")
+    table = parse_sheet(path, lambda: _records(path, separator), doubt_points=separator == ";")
+    return dataclasses.replace(table, is_text=True)
 
 
 def copy_delimited(path: Path, out: Path, changes: Mapping[int, Mapping[int, str]]) -> None:

@@ -79,7 +79,11 @@ def test_a_workbook_keeps_its_formulas_styles_charts_and_other_sheets(caplog):
     workbook = openpyxl.Workbook()
     workbook.active.append(["Notes & <more>"])
     sheet = workbook.create_sheet("Data")
-    for row in [["Survey"], ["name", "a", "b"], *([f"S{n}", *(None if np.isnan(v) else v for v in GAPS[n])] for n in range(40))]:
+    for row in [
+        ["Survey"],
+        ["name", "a", "b"],
+        *([f"S{n}", *(None if np.isnan(v) else v for v in GAPS[n])] for n in range(40)),
+    ]:
         sheet.append(row)
     sheet["B6"].number_format = "0.000"
     sheet["C14"] = "=NA()"
@@ -94,7 +98,9 @@ def test_a_workbook_keeps_its_formulas_styles_charts_and_other_sheets(caplog):
     assert changed == pytest.approx({"B6": X[3, 0], "C10": X[7, 1]}, abs=0.5)
     assert new["B6"].number_format == "0.000"
     with zipfile.ZipFile("t.xlsx") as before, zipfile.ZipFile("f.xlsx") as after:
-        assert [name for name in before.namelist() if before.read(name) != after.read(name)] == ["xl/worksheets/sheet2.xml"]
+        assert [name for name in before.namelist() if before.read(name) != after.read(name)] == [
+            "xl/worksheets/sheet2.xml"
+        ]
 
 
 def test_a_blank_row_of_a_workbook_with_one_column():

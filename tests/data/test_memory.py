@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 from scipy.io import wavfile
+from sklearn.datasets import load_wine
 
 from sennit.data import open_data
 
@@ -39,3 +40,10 @@ def test_a_data_frame_is_a_table_with_all_its_digits(tmp_path):
         rows = open_data(data, missing="keep")
         assert (rows.columns, rows.is_table, rows.has_gaps) == (("t", "x"), True, True)
         np.testing.assert_array_equal(rows.precise(slice(None)), [[1700000000.25, 1.5], [1700000001.5, np.nan]])
+
+
+def test_a_frames_statistics_are_left_out_as_its_files_are(tmp_path):
+    frame = load_wine(as_frame=True).data
+    pd.concat([frame, frame.agg(["mean", "std"]).round(2)]).to_csv(tmp_path / "a.csv", index=False)
+    for data in (pd.concat([frame, frame.describe()]), tmp_path / "a.csv"):
+        np.testing.assert_array_equal(open_data(data).precise(slice(None)), frame)

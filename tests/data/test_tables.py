@@ -174,6 +174,10 @@ def test_a_few_wavelengths_are_a_header(corner, label):
     assert (rows.columns, len(rows)) == (("405", "488", "561", "640"), 25)
 
 
+def test_numbers_in_order_and_far_from_their_columns_are_a_header():
+    assert table("405.5,488,561\n10,22,13\n52,3,7\n2,2,9\n").columns == ("405.5", "488", "561")
+
+
 def test_names_that_differ_in_case_are_kept():
     assert table("t,T\n1.5,2\n3,4\n").columns == ("t", "T")
     duckdb.sql("SELECT 1.5 AS t, [1] AS list, 2.5 AS Q").write_parquet("x.parquet")

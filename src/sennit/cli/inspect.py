@@ -11,7 +11,7 @@ from sennit.cli.models import is_foreign
 from sennit.cli.runs import model_file
 from sennit.core.summary import describe
 from sennit.core.traversal import flatten
-from sennit.data.readers.safetensors import DTYPES
+from sennit.data.readers.arrays import DTYPES
 from sennit.files.container import interpreting
 from sennit.files.encoding import decode, decode_array
 from sennit.files.migrate import read_current

@@ -13,6 +13,7 @@ from sennit.cli.decode import decode
 from sennit.cli.encode import encode
 from sennit.cli.export import export
 from sennit.cli.features import features
+from sennit.cli.fill import fill
 from sennit.cli.inspect import inspect
 from sennit.cli.messages import log_shown, printable, say
 from sennit.cli.restoring import denoise, inpaint
@@ -28,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     help="Learn sparse codes from images, arrays and tables.",
 )
-for command in (train, encode, decode, features, export, inspect, denoise, inpaint):
+for command in (train, encode, decode, fill, features, export, inspect, denoise, inpaint):
     app.command()(command)
 
 

@@ -10,15 +10,11 @@ import numpy as np
 
 from sennit.data.errors import DataError, reading
 from sennit.data.pictures.loading import Pictures
+from sennit.data.readers.arrays import open_npy, open_npz, open_safetensors, open_wav
 from sennit.data.readers.delimited import open_delimited
 from sennit.data.readers.excel import open_excel
-from sennit.data.readers.hdf5 import open_hdf5
-from sennit.data.readers.matlab import open_matlab
-from sennit.data.readers.npy import open_npy
-from sennit.data.readers.npz import open_npz
+from sennit.data.readers.hdf5_and_matlab import open_hdf5, open_matlab
 from sennit.data.readers.parquet import open_parquet
-from sennit.data.readers.safetensors import open_safetensors
-from sennit.data.readers.wav import open_wav
 from sennit.data.sources import ImageSource, Opened, RowSource
 from sennit.data.stored import require_numbers
 

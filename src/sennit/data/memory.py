@@ -56,7 +56,7 @@ def _table(frame: Any) -> Table:
     is_pandas = hasattr(frame, "iloc")
     series = [frame.iloc[:, place] for place in range(len(names))] if is_pandas else frame.get_columns()
     if is_pandas and frame.index.dtype.kind == "O":  # It may name a row of totals.
-        names, series = [*names, "__index_level_0__"], [*series, frame.index.to_series()]
+        names, series = ["", *names], [frame.index.to_series(), *series]
 
     def records() -> Iterator[Record]:
         for first in range(0, len(frame), _ROWS_AT_ONCE):

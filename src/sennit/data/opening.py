@@ -60,7 +60,7 @@ def open_data(
         if columns is not None or exclude:
             raise ValueError("`columns=` and `exclude=` cannot change data that is already open. Open it with them.")
         return data
-    files = _opened(data, rows)
+    files = open_sources(data, rows)
     if not files:
         raise DataError("No data files were named.")
     if rows:
@@ -94,11 +94,14 @@ def bundled_photos() -> Images:
     return Images(folder / name for name in _PHOTOS)
 
 
-def _opened(data: Any, rows: bool | None) -> list[Opened]:
+def open_sources(data: Any, rows: bool | None) -> list[Opened]:
+    """Each file of `data`, before any columns are chosen. `open_data` takes the result."""
     if isinstance(data, str | os.PathLike):
         data = [data]
     if isinstance(data, Iterable) and not (hasattr(data, "shape") or is_frame(data) or isinstance(data, Mapping)):
         data = list(data)
+        if all(isinstance(file, Opened) for file in data):
+            return data
         if all(isinstance(path, str | os.PathLike) for path in data):
             return [open_file(file) for file in data_files(data, rows=rows)]
     return [open_object(data)]

@@ -141,17 +141,17 @@ def _common_width(files: Sequence[Opened[RowSource]]) -> int:
     return width
 
 
-class _SomeRows:
+class SomeRows:
     """A `RowSource` of some rows of another."""
 
     def __init__(self, source: RowSource, numbers: np.ndarray) -> None:
-        self._source = source
-        self._numbers = numbers
+        self.whole = source
+        self.numbers = numbers
         self.shape = (len(numbers), *source.shape[1:])
         self.dtype = source.dtype
 
     def __getitem__(self, index: np.ndarray) -> np.ndarray:
-        return self._source[self._numbers[index]]
+        return self.whole[self.numbers[index]]
 
 
 def _complete_rows(file: Opened[RowSource]) -> Opened[RowSource]:
@@ -166,7 +166,7 @@ def _complete_rows(file: Opened[RowSource]) -> Opened[RowSource]:
     logging.getLogger("sennit").warning(
         f"{count - is_complete.sum():,} of the {count:,} rows of {file.name} have missing values, and are left out."
     )
-    return Opened(file.name, _SomeRows(file.source, np.flatnonzero(is_complete)))
+    return Opened(file.name, SomeRows(file.source, np.flatnonzero(is_complete)))
 
 
 def _read(file: Opened[RowSource], index: np.ndarray, allow_nan: bool, dtype: type = np.float32) -> np.ndarray:

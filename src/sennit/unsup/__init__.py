@@ -20,6 +20,7 @@ from sennit.unsup.preprocessing.components import PCA, pca
 from sennit.unsup.preprocessing.contrast import LocalContrastNorm, PatchNorm
 from sennit.unsup.preprocessing.imputation import impute
 from sennit.unsup.preprocessing.patches import assemble_patches, grid_patches, sample_patches
+from sennit.unsup.preprocessing.table_filling import fill_file
 from sennit.unsup.preprocessing.whitening import pca_whitening, standardization, zca_whitening
 from sennit.unsup.sae.autoencoders import AutoEncoder, SparseAutoEncoder
 from sennit.unsup.sae.passes import Pass
@@ -87,6 +88,7 @@ __all__ = [
     "denoise",
     "denoise_files",
     "estimate_noise",
+    "fill_file",
     "fista",
     "grid_patches",
     "impute",

@@ -115,6 +115,8 @@ def _names_by_number(record: list[str], below: Sequence[list[str]], numeric: lis
     are_whole = [all(map(str.isdecimal, row)) for row in [cells, *rows_below]]
     if are_whole[0] and len(below) > 2 and sum(are_whole) == 1 and min(map(int, cells)) >= 100:
         return True
+    if len(below) > 2 and all(map(_is_far_from, _cells(record, numeric), zip(*rows_below))):
+        return True
     return len(cells) >= _FEWEST_IN_ORDER and not any(map(_is_ordered, rows_below))
 
 
@@ -137,9 +139,18 @@ def _is_ordered(cells: list[str]) -> bool:
     return all(step > 0 for step in steps) or all(step < 0 for step in steps)
 
 
+def _is_far_from(cell: str, column: Sequence[str]) -> bool:
+    values = [_value(other) for other in column if is_number(other)] or [0.0]
+    least, most = min(values), max(values)
+    return not least - 2 * (most - least) <= _value(cell) <= most + 2 * (most - least)
+
+
 def _steps(cells: list[str]) -> list[float]:
-    values = [PLAIN.parse(cell) or DECIMAL_COMMA.parse(cell) or 0.0 for cell in cells]
-    return [after - before for before, after in itertools.pairwise(values)]
+    return [after - before for before, after in itertools.pairwise(map(_value, cells))]
+
+
+def _value(cell: str) -> float:
+    return PLAIN.parse(cell) or DECIMAL_COMMA.parse(cell) or 0.0
 
 
 def _names(header: list[str], above: list[str]) -> list[str]:

@@ -12,7 +12,7 @@ MOST_SUMMARY_ROWS = 16
 
 _SUMMARY = re.compile(
     r"(grand |overall |column )?(totals?|sum|mean|average|avg|median|minimum|maximum|variance|st(an)?d?(ard)? ?"
-    r"(dev(iation)?|err(or)?)|summe|gesamt|mittelwert|moyenne|promedio|合計|合计|平均|итого)( values?)?"
+    r"(dev(iation)?|err(or)?)|summe|gesamt|mittelwert|moyenne|promedio|合計|合计|平均|итого)( (values?|sd|sem?))?"
 )
 # These may also be a person, a state or a category, so their numbers must agree or they must follow a summary.
 _SHORT_SUMMARY = re.compile(r"sd|std|se|sem|cv|rsd|var|min|max|n|count|range|iqr|q[13]")
@@ -47,12 +47,14 @@ class Moments:
         total = self.mean * self.count
         # A sample must not pass for a total by chance, nor where both are zero.
         are_many = (self.count[is_telling] >= _FEWEST_SUMMED).all() and np.count_nonzero(row[is_telling]) > 1
+        decimals = next((count for count in range(1, 7) if np.array_equal(row, row.round(count), equal_nan=True)), 7)
+        rounding = np.clip(0.5 * 10.0**-decimals, 0.02 * deviation, 0.1 * deviation)
         candidates = [
             ("sum", total, 1e-4 * np.abs(total) if are_many else -1),
-            ("mean", self.mean, 0.02 * deviation),
-            ("deviation", deviation, 0.02 * deviation),
-            ("deviation", np.sqrt(self._squares / self.count), 0.02 * deviation),
-            ("other", deviation / np.sqrt(self.count), 0.02 * deviation),
+            ("mean", self.mean, rounding),
+            ("deviation", deviation, rounding),
+            ("deviation", np.sqrt(self._squares / self.count), rounding),
+            ("other", deviation / np.sqrt(self.count), rounding),
             *(("other", statistic, 0) for statistic in (self.least, self.most, self.count)),
         ]
         return {name for name, value, slack in candidates if (np.abs(row - value) <= slack)[is_telling].all()}

@@ -20,6 +20,11 @@ def import_nnx():
     return nnx
 
 
+def slow_except(quick, names):
+    """Parameters of a test, of which only the `quick` ones are in `make test`."""
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+
+
 def normal(*shape, seed=0):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
 

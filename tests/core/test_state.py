@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sennit as sn
-from tests.models import Counter, normal
+from tests.models import Counter, normal, slow_except
 
 X = normal(8, 3) + 2
 ROWS = jnp.ones((3, 64))
@@ -42,7 +42,7 @@ def trained(loss, model, steps=2):
     return sn.train(loss, model, [()] * steps, optax.sgd(0.0))
 
 
-@pytest.mark.parametrize("way", COPIES)
+@pytest.mark.parametrize("way", slow_except(["cast", "mapped by JAX"], COPIES))
 @pytest.mark.parametrize("call", [lambda m, x: sn.apply(m, x)[0], lambda m, x: m(x)])
 def test_statistics_move_in_float32_through_a_copy(way, call):
     model = trained(lambda m: call(COPIES[way](m), X).sum(), sn.BatchNorm(3, momentum=0.5)).model
@@ -78,7 +78,7 @@ def masks_of(run):
     return np.concatenate(list(metrics.values())).tolist()
 
 
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.parametrize("name", slow_except(["scan", "vmap"], TRANSFORMATIONS))
 def test_dropout_draws_a_new_mask_for_each_row_and_step_under_any_transformation(name):
     masks = masks_of(lambda drop, rows: TRANSFORMATIONS[name](lambda row: sn.apply(drop, row)[0], rows))
     assert len(set(masks)) == 6
@@ -89,6 +89,7 @@ def carry_through(layer, row):
     return layer, y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "run",
     [
@@ -111,8 +112,8 @@ class Noisy(sn.Module):
         return TRANSFORMATIONS[self.transformation](lambda row: sn.apply(self.drop, self.gain * row)[0], rows).sum()
 
 
-@pytest.mark.parametrize("name", ["scan", "checkpoint", "scan of checkpoint", "vmap"])
-@pytest.mark.parametrize("wrap", [sn.Chain, sn.Remat])
+@pytest.mark.parametrize("name", slow_except(["checkpoint"], ["scan", "checkpoint", "scan of checkpoint", "vmap"]))
+@pytest.mark.parametrize("wrap", slow_except([sn.Chain], [sn.Chain, sn.Remat]))
 def test_the_backward_pass_sees_the_masks_of_the_forward_pass(name, wrap):
     # The loss is linear in the gain, which is 1, so the loss is its own gradient.
     model = sn.trainmode(wrap(Noisy(name)))
@@ -122,6 +123,7 @@ def test_the_backward_pass_sees_the_masks_of_the_forward_pass(name, wrap):
     assert list(sn.params(gradient).values()) == [loss] == [result.loss]
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.sampled_from(["scan", "checkpoint", "scan of checkpoint", "jit", "cond"]), st.sampled_from(list(COPIES)))
 def test_statistics_under_a_transformation_are_those_of_a_python_loop(name, way):
@@ -178,13 +180,20 @@ def test_a_write_that_the_user_carries_out_is_not_refused():
     assert float(trained(loss, Counter()).model.calls) == 6
 
 
+def test_a_later_call_of_the_layer_does_not_hide_a_lost_write():
+    with pytest.raises(RuntimeError, match="calls was lost"):
+        trained(lambda m: (jax.jit(sn.apply)(m, 1.0)[0] + m(1.0)).sum(), Counter())
+
+
 def test_a_loop_in_a_model_on_two_devices_is_right_or_refused(device):
     model = sn.Group(far=sn.to(Counter(), device), near=sn.cpu(sn.Dense(1, 1)))
     with pytest.raises(RuntimeError, match="far.calls was lost"):
         trained(lambda m: m.near(jax.lax.map(lambda x: sn.apply(m.far, x)[0], jnp.ones((2, 1)))).sum(), model)
 
 
-@pytest.mark.parametrize("duplicate", [sn.clone, copy.deepcopy, lambda m: jax.tree.map(jnp.copy, m)])
+@pytest.mark.parametrize(
+    "duplicate", slow_except([copy.deepcopy], [sn.clone, copy.deepcopy, lambda m: jax.tree.map(jnp.copy, m)])
+)
 @pytest.mark.parametrize("apply", [sn.apply, jax.jit(sn.apply)])
 def test_copies_of_one_dropout_drop_different_values(duplicate, apply):
     layer = sn.Dropout(0.5)
@@ -200,9 +209,10 @@ def test_copies_of_one_dropout_differ_in_a_trainer_and_clones_differ_anywhere():
     assert (sn.apply(sn.clone(layer), ones)[0] != sn.apply(sn.clone(layer), ones)[0]).any()
 
 
-@pytest.mark.parametrize("compile", [jax.checkpoint, jax.jit])
+@pytest.mark.parametrize("compile", slow_except([jax.jit], [jax.checkpoint, jax.jit]))
 @pytest.mark.parametrize(
-    "loop", [lambda f, rows: jnp.stack([f(row) for row in rows]), jax.lax.map, lambda f, rows: jax.vmap(f)(rows)]
+    "loop",
+    slow_except([jax.lax.map], [lambda f, rows: jnp.stack(list(map(f, rows))), jax.lax.map, TRANSFORMATIONS["vmap"]]),
 )
 def test_a_helper_that_is_traced_once_draws_new_masks_at_each_call(compile, loop):
     helper = compile(lambda layer, row: sn.apply(layer, row)[0])

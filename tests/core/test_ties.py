@@ -234,8 +234,10 @@ def test_a_part_whose_tied_values_were_changed_is_refused_and_a_new_part_is_not(
 
 
 def test_tie_builds_the_model_once_however_many_sites_it_joins(monkeypatch):
-    model, builds, build = sn.Group(parts=[param(n) for n in range(50)]), [], traversal.Flat.build
-    monkeypatch.setattr(traversal.Flat, "build", lambda *args: builds.append(1) or build(*args))
+    model, builds, build = sn.Group(parts=[param(n) for n in range(50)]), [], vars(traversal.Flat)["build"]
+    monkeypatch.setattr(
+        traversal.Flat, "build", lambda flat, *args: builds.append(1) or build.__get__(flat, type(flat))(*args)
+    )
     tied = sn.tie(model, "parts[7]", *[f"parts[{n}]" for n in range(50)])
     assert (len(builds), len(sn.ties(tied)[0]), tied.parts[49].tolist()) == (1, 50, [7])
 

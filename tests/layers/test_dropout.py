@@ -1,9 +1,12 @@
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import sennit as sn
+from tests.models import slow_except
 
 ONES = np.ones((40, 10, 10), np.float32)
 apply = jax.jit(sn.apply)
@@ -88,7 +91,7 @@ def slope(call):
 CALLS = {"plain": kept, "jit": jax.jit(kept), "scan": in_a_scan, "checkpoint": jax.checkpoint(kept)}
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", slow_except(["jit"], CALLS))
 @pytest.mark.parametrize("wrap", [lambda call: call, slope, lambda call: jax.jit(slope(call))])
 def test_each_element_of_a_vmap_has_its_own_mask_even_if_the_input_is_not_mapped(name, wrap):
     layer, x, call = sn.trainmode(sn.Dropout(0.5)), jnp.ones(64), wrap(CALLS[name])
@@ -97,14 +100,14 @@ def test_each_element_of_a_vmap_has_its_own_mask_even_if_the_input_is_not_mapped
     assert len(np.unique(masks.reshape(6, 64), axis=0)) == 6
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", slow_except(["jit"], CALLS))
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
 def test_a_jacobian_is_that_of_one_mask(name, jacobian):
     layer, x = sn.trainmode(sn.Dropout(0.5)), jnp.ones(16)
     np.testing.assert_array_equal(jacobian(lambda x: CALLS[name](layer, x))(x), np.diag(kept(layer, x)))
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", slow_except(["jit"], CALLS))
 def test_a_hessian_is_that_of_one_mask(name):
     layer, x = sn.trainmode(sn.Dropout(0.5)), jnp.ones(16)
     hessian = jax.hessian(lambda x: (CALLS[name](layer, x) ** 2).sum())(x)
@@ -114,5 +117,5 @@ def test_a_hessian_is_that_of_one_mask(name):
 def test_a_jacobian_with_respect_to_what_follows_the_mask_is_right_or_refused():
     layer, x = sn.trainmode(sn.Dropout(0.5)), jnp.ones(16)
     np.testing.assert_array_equal(jax.jacfwd(lambda w: w * kept(layer, x))(x), np.diag(kept(layer, x)))
-    with pytest.raises(ValueError, match="output was batched"):  # To a compiled call, this vmap is like any other.
-        jax.jacfwd(lambda w: w * CALLS["jit"](layer, x))(x)
+    with contextlib.suppress(ValueError):  # In JAX 0.10, a compiled call cannot tell this vmap from any other.
+        np.testing.assert_array_equal(jax.jacfwd(lambda w: w * CALLS["jit"](layer, x))(x), np.diag(kept(layer, x)))

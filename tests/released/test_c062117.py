@@ -19,16 +19,12 @@ from sennit.cli.main import run
 from sennit.core.traversal import flatten
 from sennit.data import DataError
 from sennit.files.structure import with_stored_names
-from tests.models import assert_same
+from tests.models import assert_same, import_nnx, slow_except
 from tests.released import cases
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "v1-c062117"
 ROWS = np.load(FOLDER / "rows.npy")
 RUNS = sorted(path.name for path in (FOLDER / "finished").iterdir())
-
-
-def slow_except(quick, names):
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
 @functools.cache
@@ -176,3 +172,13 @@ def test_pickled_tools(tmp_path, monkeypatch):
     result = sn.train(lambda m: 0 * m.weight.sum(), sn.Dense(1, 1), [()], optax.sgd(1), epochs=9, callbacks=callbacks)
     assert result.step == 5  # The first check, and four with no improvement.
     assert (tmp_path / "run.safetensors").exists()
+
+
+def test_a_checkpoint_with_moments_for_nnx_statistics_resumes(tmp_path):
+    nnx = import_nnx()
+    model, x = nnx.BatchNorm(3, rngs=nnx.Rngs(0)), jnp.arange(12.0).reshape(4, 3)
+    train = functools.partial(
+        sn.train, lambda m, x: ((m(x) - x) ** 2).mean(), model, [x] * 2, optax.adam(0.1), epochs=2
+    )
+    path = shutil.copy(FOLDER / "nnx-checkpoint.safetensors", tmp_path)  # After the first epoch.
+    np.testing.assert_allclose(train(callbacks=[sn.Checkpoint(path, resume=True)]).losses, train().losses, rtol=1e-5)

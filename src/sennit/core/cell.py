@@ -66,6 +66,10 @@ class Cell:
     def written(self) -> bool:
         return False
 
+    def read(self) -> Any:
+        """The array, for a model to compute with."""
+        return self.array
+
     def claim(self) -> "Claim | None":
         """The link to the `State` of a running model that this cell holds, or holds a copy of."""
         return None

@@ -86,7 +86,7 @@ class Variable:
     def stored(self) -> jax.Array:
         """The array before any view; of a sparse parameter, the vector of its stored values."""
         cell = self._cell
-        array = cell.array
+        array = cell.read()
         if isinstance(array, np.ndarray):  # As `jax.device_get` leaves a model.
             return jnp.asarray(array)
         if is_traced(array) and not (cell.slot.trainable or cell.written):

@@ -112,6 +112,7 @@ class RunningCell(Cell):
         branches: How many random streams have been started from it, for copies that were arguments.
         was_lent: Whether a copy may have been made of it.
         has_lost_a_write: Whether a copy was written where that could not be passed on.
+        was_read_stale: Whether it was read after that, so that a later write cannot make up for the lost one.
         may_repeat_draws: Whether a copy of this random state was used in a loop that cannot advance it.
         was_rounded: Whether it was written through a copy of lower precision.
         keeps_precision: Whether a cast to half precision passes it over.
@@ -127,6 +128,7 @@ class RunningCell(Cell):
         "path",
         "run",
         "was_lent",
+        "was_read_stale",
         "was_rounded",
         "writes",
     )
@@ -140,6 +142,7 @@ class RunningCell(Cell):
         self.branches = 0
         self.was_lent = False
         self.has_lost_a_write = False
+        self.was_read_stale = False
         self.may_repeat_draws = False
         self.was_rounded = False
         self.keeps_precision = False
@@ -159,6 +162,10 @@ class RunningCell(Cell):
     def written(self) -> bool:
         return self.writes > 0
 
+    def read(self) -> jax.Array:
+        self.was_read_stale |= self.has_lost_a_write
+        return self.array
+
     def claim(self) -> Claim | None:
         return Claim(self, self.writes) if self.slot.is_state and not self.run.is_over else None
 
@@ -172,7 +179,7 @@ class RunningCell(Cell):
             raise _inner_write_error()
         if not self.slot.frozen:
             self.accept(array)
-            self.has_lost_a_write = False
+            self.has_lost_a_write = self.was_read_stale
 
     def accept(self, array: jax.Array) -> None:
         """Take the value that a copy was given."""

@@ -39,7 +39,8 @@ def migrate(path: PathLike, contents: Contents, like: PyTree = None) -> Contents
         if "training" in document:
             tensors, document = migrate_checkpoint(tensors, document)
             new_tensors |= {name: array for name, array in tensors.items() if name.startswith("training:")}
-            new_document["training"] = _following_the_model(document["training"], new_tensors, old, new)
+            training = _without_moments_of_state(document["training"], old.layout, template)
+            new_document["training"] = _following_the_model(training, new_tensors, old, new)
     return Contents(new_tensors, new_document | {"version": FORMAT_VERSION})
 
 
@@ -47,6 +48,17 @@ def migrate_model(old: Flat) -> Rewritten:
     """Today's description of a model of version 1, from a file or a pickle."""
     (layout, cells), origins = rewrite(old, version1.MODULES)
     return Rewritten(Flat(with_field_names(layout), cells), origins)
+
+
+def _without_moments_of_state(training: JsonObject, old: Layout, template: Layout) -> JsonObject:
+    """Version 1 gave the optimiser every floating variable of Flax NNX, its running statistics too."""
+    states = {template.paths[index] for index in template.state_slots}
+    is_kept = {f".{_leaf_name(old, index)}": old.paths[index] not in states for index in old.trainable()}
+
+    def keeps(leaf: JsonObject) -> bool:
+        return is_kept.get(max(filter(f".{leaf['path']}".endswith, is_kept), key=len, default=""), True)
+
+    return training | {"state": training["state"] | {"optimizer": list(filter(keeps, training["state"]["optimizer"]))}}
 
 
 def _following_the_model(training: JsonObject, tensors: Tensors, old: Flat, new: Rewritten) -> JsonObject:

@@ -165,7 +165,7 @@ def test_a_picture_made_of_the_atoms_is_found_by_them():
         (lambda: denoise(np.eye(9), -1), ValueError, "sigma"),
         (lambda: denoise(np.eye(9), np.nan), ValueError, "sigma"),
         (lambda: denoise(np.eye(9), [1, 2, 3]), ValueError, "one number"),
-        (lambda: denoise(np.where(np.eye(9), np.nan, 0), 1), ValueError, "NaN.*inpaint"),
+        (lambda: denoise(np.eye(9), alpha=True), ValueError, "is alpha, and the image has no other"),
         (lambda: denoise(np.ma.masked_equal(np.eye(9), 1)), ValueError, "masked entries"),
         (lambda: denoise(np.eye(9) * 1j), TypeError, "must be real"),
         (lambda: denoise(np.eye(9, dtype=bool)), TypeError, "integers or floats"),

@@ -45,6 +45,7 @@ def test_each_way_of_marking_the_holes_gives_the_same_result(grey):
     known = half_of(clean.shape)
     expected = inpaint(clean * known, known)
     np.testing.assert_array_equal(inpaint(np.where(known, clean, np.inf), np.uint8(known) * 255), expected)
+    np.testing.assert_array_equal(inpaint(np.where(known, clean, np.nan)), expected)
     np.testing.assert_array_equal(inpaint(np.ma.array(clean, mask=~known), np.ones_like(known)), expected)
     np.testing.assert_array_equal(inpaint(clean[..., None], known[..., None])[..., 0], expected)
     np.testing.assert_array_equal(known, half_of(clean.shape))
@@ -107,7 +108,8 @@ def test_a_hole_that_swallows_whole_tiles_has_no_seams(monkeypatch):
         (np.ones((5, 12)), np.ones((5, 12), bool), "smaller than a patch"),
         (np.ones((9, 9)), np.zeros((9, 9), bool), "No pixel is known"),
         (np.ones((9, 9)), np.eye(9) + 0.5, "true or false"),
-        (np.full((9, 9), np.nan), np.eye(9), "known pixel holds NaN"),
+        (np.full((9, 9), np.nan), None, "No pixel is known"),
+        (np.full((9, 9), np.inf), np.eye(9), "known pixel holds infinity"),
     ],
 )
 def test_what_cannot_be_done_is_named(image, known, message):
@@ -123,3 +125,21 @@ def test_neither_a_hot_pixel_nor_extreme_units_change_the_rest(grey):
     hot = grey.copy()
     hot[0, known[0].argmax()] = 1e5
     assert abs(decibels_ahead(inpaint(hot, known)[40:], usual[40:], grey[40:])) < 0.2
+
+
+def test_invisible_pixels_are_not_smeared_into_a_hole():
+    cut_out = np.zeros((32, 32, 4), np.uint8)
+    cut_out[:, :16] = 200, 50, 30, 255
+    known = np.ones((32, 32), bool)
+    known[:, 13:16] = False
+    damaged = cut_out.copy()
+    damaged[~known, :3] = 255
+    np.testing.assert_array_equal(inpaint(damaged, known, alpha=True), cut_out)
+
+
+@pytest.mark.parametrize("channels", [2, 4, 5])
+def test_every_channel_is_filled_in_its_own_units(grey, channels):
+    clean = np.dstack([np.roll(grey, 20 * c, axis=0)[:24, :24] * 10**c for c in range(channels)])
+    known = half_of((24, 24))
+    expected = np.dstack([inpaint(clean[..., c], known) for c in range(channels)])
+    np.testing.assert_array_equal(inpaint(np.where(known[..., None], clean, np.nan)), expected)

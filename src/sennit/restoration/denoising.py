@@ -1,55 +1,39 @@
-"""`denoise`: a few passes of shrinkage over groups of like patches."""
+"""`denoise`: from a user's picture or stack, through its noise model and its tiles, and back."""
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from sennit.core.module import Module
 from sennit.core.types import ArrayInput
-from sennit.restoration.dictionaries import patch_atoms, sparse_estimate
-from sennit.restoration.groups import Grouping, reference_corners, shrink_groups
-from sennit.restoration.noise import noise_level, value_range, without_noise
+from sennit.restoration.dictionaries import patch_atoms
+from sennit.restoration.noise import Noise, channel_sets, deviation_of, like_planes, measure, measure_planes
+from sennit.restoration.passes import clean_volume
 from sennit.restoration.pictures import (
     Planes,
     Stack,
     checked_plane,
     colors_of,
-    from_opponents,
+    mixed,
     numbers,
-    to_opponents,
+    smooth_fill,
     to_pixels,
-    to_planes,
+    to_volume,
+    valid_entries,
+    value_range,
 )
-from sennit.restoration.tiles import Advance, progress, tiles
+from sennit.restoration.tiles import Advance, part_of, progress, silently, tiles
 from sennit.unsup.preprocessing.samples import require_unmasked
 
-
-class _Refinement(NamedTuple):
-    """A pass that gives the estimate back some of what was removed, and shrinks that with the estimate as its pilot."""
-
-    grouping: Grouping
-    feedback: float  # The share that is given back.
-    caution: float  # The variance to remove, as a multiple of that of the noise given back.
-    jointly: bool = False
-
-
-_FIRST_GROUPING = Grouping(size=7, members=64, stride=6, radius=12)
-_FIRST_SHARPENINGS = 5
-_GREY = (
-    _Refinement(Grouping(size=8, members=48, stride=6, radius=26), feedback=0.6, caution=1.4),
-    _Refinement(Grouping(size=7, members=56, stride=6, radius=26), feedback=0.3, caution=2.0),
-    _Refinement(Grouping(size=6, members=64, stride=6, radius=26), feedback=0.15, caution=2.8),
-)
-_COLOR = (
-    _Refinement(Grouping(size=8, members=48, stride=6, radius=26), feedback=0.6, caution=1.4),
-    _Refinement(Grouping(size=5, members=64, stride=5, radius=26), feedback=0.3, caution=2.0, jointly=True),
-    _Refinement(Grouping(size=4, members=64, stride=4, radius=20), feedback=0.15, caution=2.8, jointly=True),
-)
-# Patches are compared in a blend of the estimate and this much of the pass's noisier input.
-_NOISE_IN_THE_GUIDE = 0.3
+# A stack is denoised in slabs of at most this many planes, and of fewer if they would pass this size.
+_SLAB = 12
+_SLAB_BYTES = 1 << 28
+_DRIFT_RADIUS = 12
+# Rounding to an integer moves a value under this by up to 1% or more.
+_FEW_COUNTS = 50
 
 
 def denoise(
@@ -61,22 +45,26 @@ def denoise(
     model: Module | ArrayInput | None = None,
     progress_bar: bool | None = None,
 ) -> np.ndarray:
-    """Remove white noise from a picture, with atoms learned from the picture itself.
+    """Remove the noise from a picture or a stack, with a noise model and atoms learned from the picture itself.
 
-    Like patches are gathered into groups, and each group's principal components serve as its atoms. A first pass keeps
-    only the components that stand above the noise. Three more multiply a component of variance v by v / (v + s²),
-    with v taken from the last estimate and a falling noise level s. It runs on all cores of the CPU.
+    The noise may be correlated between pixels, grow with the brightness and differ between channels. Like patches are
+    gathered into groups, and each group's principal components serve as its atoms. A first pass keeps only those that
+    stand above the noise, and three more apply a Wiener filter built from the last estimate. In a stack, a patch spans
+    neighbouring planes if they are alike. It runs on all cores of the CPU.
 
     Args:
-        image: Integers or floats, `(h, w)` or `(h, w, c)`, at least 8×8. The channels are grey or RGB, and a second
-            or fourth is alpha.
-        sigma: The noise's deviation in each channel, in the image's own units. By default, `estimate_noise(image)`.
+        image: Integers or floats, at least 8×8, with any number of channels. NaN and infinity are left as they are.
+        sigma: If given, the noise is white, with this deviation in each channel, in the image's own units.
+        axes: A letter for each axis, such as `"ZCYX"`: Y and X for the rows and columns, C or S for the channels, and
+            any others for a stack. By default `"YX"` or `"YXC"`; `"ZYX"` if the last axis is at least 8 long and no
+            shorter than the first.
+        alpha: Whether the last channel is alpha. It is then copied, and so are the pixels where it is zero.
         model: Atoms for square patches, which then share in the first estimate: a dense `Dictionary` or another model
             with `.atoms`, a `Pipeline` from `sennit train`, or an array `(atoms, size * size * channels)`.
         progress_bar: By default there is one if standard error is a terminal.
 
     Returns:
-        A new NumPy array with the shape, dtype and alpha of `image`, and no value outside its range.
+        A new NumPy array with the shape and dtype of `image`, and no value outside its range.
 
     Example:
         >>> stripes = jnp.tile(jnp.arange(64) // 8 % 2, (64, 1))
@@ -96,7 +84,7 @@ def denoise(
 
 
 class Denoised(NamedTuple):
-    """The deviation of the noise, and the planes without it, each made when it is asked for."""
+    """The deviation of the noise, and the planes without it, which are made as they are asked for."""
 
     deviation: float
     planes: Iterator[np.ndarray]
@@ -109,70 +97,122 @@ def denoise_planes(
     shape: tuple[int, ...] | None = None,
     alpha: bool = False,
     model: Module | ArrayInput | None = None,
-    advance: Advance = lambda share: None,
+    advance: Advance = silently,
 ) -> Denoised:
-    """`denoise` for a stack that need not fit in memory."""
-    colors = colors_of(checked_plane("denoise", planes[len(planes) // 2], alpha), alpha)
+    """`denoise` for a stack that need not fit in memory.
+
+    Args:
+        planes: Each holds all channels. A few are read at once to estimate the noise, and then all in order.
+        sigma: As in `denoise`.
+        shape: The lengths of the axes that `planes` runs through. Neighbours lie along the last that is over 1.
+        alpha: As in `denoise`.
+        model: As in `denoise`.
+        advance: Is called with each share of the work that is done.
+    """
     if sigma is not None and not (np.ndim(sigma) == 0 and 0 <= sigma < math.inf):
-        raise ValueError(f"denoise: sigma must be one number that is zero or positive, got {sigma}.")
-    atoms = None if model is None else patch_atoms(model, colors.shape)
-    level = noise_level(colors, value_range(colors)) if sigma is None else float(sigma)
-    count = len(planes)
-    results = (_denoised(planes[i], level, alpha, atoms, lambda share: advance(share / count)) for i in range(count))
-    return Denoised(level, results)
-
-
-def _denoised(picture: np.ndarray, sigma: float, alpha: bool, atoms: np.ndarray | None, advance: Advance) -> np.ndarray:
-    colors = colors_of(picture, alpha)
-    limits = value_range(colors)
-    result = picture.copy()
-    if sigma == 0 or limits.low == limits.high:
-        return result
-    if sigma > limits.high - limits.low:
+        raise ValueError(f"denoise: `sigma=` must be one number that is zero or positive, got {sigma}.")
+    sigma = None if sigma is None else float(sigma)
+    middle = checked_plane("denoise", planes[len(planes) // 2], alpha)
+    atoms = None if model is None else patch_atoms(model, colors_of(middle, alpha).shape)
+    measured = measure_planes(planes, alpha, "denoise") if sigma is None else {}
+    low, high = value_range(colors_of(middle, alpha), valid_entries(middle, alpha))
+    if sigma is not None and sigma > high - low > 0:
         logging.getLogger("sennit").warning(
-            f"sigma is {sigma:g}, but the image runs only from {limits.low:g} to {limits.high:g}. Give it in the "
-            "image's own units."
+            f"`sigma=` is {sigma:g}, but the image runs only from {low:g} to {high:g}. Give it in the image's own units."
         )
+    run = next((length for length in reversed(shape or (len(planes),)) if length > 1), 1)
+    slabs_in_a_run = math.ceil(run / np.clip(_SLAB_BYTES // middle.nbytes, 1, _SLAB))
 
-    parts = tiles(*colors.shape[:2])
-    # Grey that is stored as RGB has the same noise in each channel, where colour has three independent ones.
-    if atoms is None or atoms.shape[1] == 1:
-        is_grey = all((colors[tile.core] == colors[tile.core][..., :1]).all() for tile in parts)
-        colors = colors[..., :1] if is_grey else colors
+    def results() -> Iterator[np.ndarray]:
+        for start in range(0, len(planes), run):
+            for indices in np.array_split(np.arange(start, start + run), slabs_in_a_run):
+                slab = np.stack([checked_plane("denoise", planes[index], alpha) for index in indices.tolist()])
+                known = measured.get(indices[0], []) if len(slab) == 1 else []
+                _denoise_slab(slab, sigma, alpha, atoms, known, part_of(advance, len(slab) / len(planes)))
+                yield from slab
+
+    return Denoised(deviation_of(measured) if sigma is None else sigma, results())
+
+
+def _denoise_slab(
+    slab: np.ndarray, sigma: float | None, alpha: bool, atoms: np.ndarray | None, known: list[Noise], advance: Advance
+) -> None:
+    """In place. `known` is its noise, if that has been measured."""
+    channels_last = slab.reshape(*slab.shape[:3], -1)
+    volume, is_valid = colors_of(channels_last, alpha), valid_entries(channels_last, alpha)
+    sets = [noise.channels for noise in known] or channel_sets(volume, is_valid)
+    if atoms is not None and atoms.shape[1] == 3:
+        known, sets = [], [[0, 1, 2]]
+    for number, channels in enumerate(sets):
+        span = slice(channels[0], channels[-1] + 1)
+        for run in like_planes(volume, is_valid, channels):
+            noise = known[number] if known else measure(volume[run], is_valid[run], channels, sigma)
+            part = volume[run, ..., span]
+            _denoise_run(part, is_valid[run, ..., span], noise, atoms, part_of(advance, part.size / volume.size))
+
+
+def _denoise_run(
+    volume: np.ndarray, is_valid: np.ndarray, noise: Noise, atoms: np.ndarray | None, advance: Advance
+) -> None:
+    """In place, for planes `(planes, h, w, c)` that share their noise model."""
+    low, high = value_range(volume, is_valid)
+    if noise.unit == 0 or low >= high:
+        advance(1)
+        return
+    source = volume.copy()
+    parts = tiles(*volume.shape[1:3], len(volume))
     for tile in parts:
-        values = colors[tile.context].astype(np.float64)
-        noisy = to_opponents(to_planes(values, float(np.median(values[::4, ::4])), sigma))
-        noise = from_opponents(noisy - _clean_planes(noisy, atoms, lambda: advance(0.25 / len(parts))))
-        noise = sigma * np.moveaxis(noise, 0, -1).astype(np.float64)
-        values = without_noise(values, noise, sigma, limits)[tile.core_in_context]
-        colors_of(result, alpha)[tile.core] = to_pixels(values, result.dtype, limits.low, limits.high)
-    return result
+        valid = is_valid[:, *tile.context]
+        values = np.where(valid, source[:, *tile.context].astype(np.float64), noise.origin)
+        scaled = smooth_fill(to_volume(values, noise.origin, noise.unit), np.moveaxis(valid, -1, 0))
+        noisy = mixed(noise.mixing, scaled)
+        clean = clean_volume(noisy, noise.models, atoms, part_of(advance, 1 / len(parts)))
+        removed = mixed(np.linalg.inv(noise.mixing), _without_drift(noisy - clean, clean[0], noise))
+        values -= noise.unit * np.moveaxis(removed, 0, -1).astype(np.float64)
+        values = values[:, *tile.core_in_context]
+        if any(noise.clipped):
+            values = _before_clipping(values, noise, low, high)
+        if volume.dtype.kind in "iu" and len(noise.channels) == 1:
+            values = _dithered(values)
+        np.copyto(volume[:, *tile.core], to_pixels(values, volume.dtype, low, high), where=is_valid[:, *tile.core])
 
 
-def _clean_planes(noisy: np.ndarray, atoms: np.ndarray | None, advance: Callable[[], None]) -> np.ndarray:
-    """Denoise planes `(channels, h, w)` whose noise has a deviation of 1, and of which the first is brightness."""
-    estimate = _first_estimate(noisy)
-    if atoms is not None:
-        estimate = (estimate + sparse_estimate(noisy, atoms)) / 2
-    advance()
+def _without_drift(removed: np.ndarray, brightness: np.ndarray, noise: Noise) -> np.ndarray:
+    """Photon noise and clipped noise are lopsided, so a group misses its mean. What is removed should average zero."""
+    from scipy.ndimage import gaussian_filter
 
-    refinements = _COLOR if len(noisy) == 3 else _GREY
-    for turn, (grouping, feedback, caution, jointly) in enumerate(refinements, 1):
-        given_back = feedback * (noisy - estimate)
-        guide = estimate[0] + _NOISE_IN_THE_GUIDE * given_back[0]
-        references = reference_corners(guide.shape, grouping, turn)
-        variance = caution * feedback**2
-        estimate = shrink_groups(
-            estimate + given_back, estimate, guide, references, grouping, variance, jointly=jointly
-        )
-        advance()
-    return estimate
+    if not any(noise.clipped) and (
+        len(noise.channels) > 1 and noise.models[0].spectrum is not None or noise.models[0].variances.size == 1
+    ):
+        return removed
+    # In proportion to the variance, so that a dim background takes no share of a bright neighbour's drift.
+    variance = noise.models[0].variance_at(brightness).astype(np.float32)
+    drift, around = (gaussian_filter(x, _DRIFT_RADIUS, truncate=3, axes=(-2, -1)) for x in (removed, variance))
+    return removed - drift * variance / around
 
 
-def _first_estimate(noisy: np.ndarray) -> np.ndarray:
-    """Keep each group's components that are stronger than noise alone would make any."""
-    grouping = _FIRST_GROUPING
-    # The largest variance that n samples of white noise show in d dimensions is about (1 + √(d/n))².
-    strongest_noise = (1 + grouping.size / math.sqrt(grouping.members)) ** 2
-    references = reference_corners(noisy.shape[1:], grouping, 0)
-    return shrink_groups(noisy, noisy, noisy[0], references, grouping, strongest_noise, sharpenings=_FIRST_SHARPENINGS)
+def _before_clipping(means: np.ndarray, noise: Noise, low: float, high: float) -> np.ndarray:
+    """The values that have these means once white noise is added and the sum is clipped."""
+    from scipy.special import ndtr
+
+    def mean_excess(distance: np.ndarray, sigma: float) -> np.ndarray:
+        """The mean of max(noise − distance, 0)."""
+        t = np.minimum(distance / sigma, 10)
+        return sigma * (np.exp(-(t**2) / 2) / math.sqrt(2 * math.pi) - t * ndtr(-t))
+
+    channels = []
+    for channel, sigma in zip(np.moveaxis(means, -1, 0), noise.deviations):
+        # The table is dense near the two ends, where it bends.
+        near = np.linspace(0, min(6 * sigma, (high - low) / 2), 64, endpoint=False)
+        values = np.concatenate([low + near, high - near[::-1]])
+        raised = noise.clipped[0] * mean_excess(values - low, sigma)
+        lowered = noise.clipped[1] * mean_excess(high - values, sigma)
+        channels.append(np.interp(channel, values + raised - lowered, values))
+    return np.stack(channels, axis=-1)
+
+
+def _dithered(values: np.ndarray) -> np.ndarray:
+    """Offsets under a half for small counts, so that rounding keeps their mean: a background of 0.3 is not lost."""
+    rows, columns = np.ogrid[: values.shape[1], : values.shape[2]]
+    offsets = (0.7548776662 * rows + 0.5698402910 * columns) % 1 - 0.5  # Roberts's evenly spread sequence.
+    return values + offsets[..., None] * (np.abs(values) < _FEW_COUNTS)

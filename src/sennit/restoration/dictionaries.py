@@ -6,7 +6,7 @@ import numpy as np
 
 from sennit.core.module import Module
 from sennit.core.types import ArrayInput
-from sennit.restoration.pictures import to_opponents
+from sennit.restoration.pictures import OPPONENTS, mixed
 from sennit.unsup.fit.pipeline import Pipeline
 from sennit.unsup.preprocessing.moments import finite_floats
 from sennit.unsup.preprocessing.patches import assemble_patches, grid_patches
@@ -25,7 +25,7 @@ def patch_atoms(model: Module | ArrayInput, picture_shape: tuple[int, ...]) -> n
         raise ValueError(f"denoise needs a model with dense atoms (atoms, features), not of shape {atoms.shape}.")
 
     features = atoms.shape[1]
-    channels = 1 if math.isqrt(features) ** 2 == features else picture_channels
+    channels = 1 if math.isqrt(features) ** 2 == features or picture_channels != 3 else 3
     size = math.isqrt(features // channels)
     if channels * size * size != features or size < 2:
         raise ValueError(
@@ -34,7 +34,8 @@ def patch_atoms(model: Module | ArrayInput, picture_shape: tuple[int, ...]) -> n
         )
     if size > min(height, width):
         raise ValueError(f"The image is {height}×{width}, smaller than the model's patch of {size}×{size}.")
-    planes = to_opponents(np.moveaxis(atoms.reshape(-1, size, size, channels), -1, 0))
+    planes = np.moveaxis(atoms.reshape(-1, size, size, channels), -1, 0)
+    planes = mixed(OPPONENTS, planes) if channels == 3 else planes
     planes = planes - planes.mean(axis=(2, 3), keepdims=True)
     return planes.swapaxes(0, 1).astype(np.float32)
 

@@ -1,145 +1,224 @@
-"""What a picture reveals about its own noise: how strong it is, and whether it was clipped."""
+"""What a picture reveals about its own noise: its strength and spectrum, and whether it was clipped."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from sennit.core.types import ArrayInput
-from sennit.restoration.pictures import checked_plane, colors_of
-from sennit.restoration.tiles import tiles
-from sennit.unsup.preprocessing.patches import grid_patches, sample_patches
+from sennit.restoration.models import NoiseModel, fit_models, white_noise
+from sennit.restoration.pictures import OPPONENTS, Planes, Stack, checked_plane, colors_of, numbers, valid_entries
+from sennit.restoration.spectra import (
+    SIDE,
+    cosine_coefficients,
+    flat_spectra,
+    jpeg_step,
+    likeness,
+    patch_corners,
+    patches_at,
+    ring_means,
+)
 from sennit.unsup.preprocessing.samples import require_unmasked
 
-_SIZE = 7
-_MOST_PATCHES = 30_000
-# Fewer patches than this show too little of their covariance.
-_FEWEST_PATCHES = 400
-# A cosine pattern is coarse if its two frequencies add up to at most this.
-_COARSE = 4
-# Noise has been clipped if this share of the values equal the lowest, or the highest.
+_MOST_PATCHES = 16_000
+_PATCHES_TO_COMPARE = 2_000
+_ENOUGH_PATCHES = 400
+_PLANES_TO_MEASURE = 5
+# Noise may have been clipped if this share of the values equal the lowest, or the highest.
 _CLIPPED_SHARE = 1e-3
-_DRIFT_RADIUS = 12
+_COLOR_LIKENESS = 0.4
+_PLANE_LIKENESS = 0.6
 
 
-def estimate_noise(image: ArrayInput, *, alpha: bool = False) -> float:
-    """Estimate the deviation of the white noise in a picture.
+def estimate_noise(image: ArrayInput, *, axes: str | None = None, alpha: bool = False) -> float:
+    """Estimate the deviation of the noise in a picture or a stack, as `denoise` models it.
 
-    Noise adds the same variance to every direction in the space of patches, and a picture fills only some directions.
-    So this takes the patches with the least coarse structure, and finds the level at which the eigenvalues of their
-    fine detail flatten out.
+    The noise may be correlated between pixels, grow with the brightness and differ between channels. It is measured
+    for each frequency and level of brightness in the flattest patches. Blank areas and NaN are left out.
 
     Args:
-        image: `(h, w)`, or `(h, w, c)` with grey or RGB channels and perhaps alpha, which is ignored.
+        image: `(h, w)`, `(h, w, c)` or a stack.
+        axes: A letter for each axis, as in `denoise`.
+        alpha: Whether the last channel is alpha, which hides the pixels where it is zero.
 
     Returns:
-        The deviation σ in each channel, in the image's own units.
+        The root mean square of the noise over all pixels and channels, in the image's own units.
 
     Example:
         >>> round(estimate_noise(100 + 5 * jax.random.normal(jax.random.key(0), (128, 128))))
         5
     """
     require_unmasked("The image", image)
-    colors = colors_of(checked_plane("estimate_noise", image, alpha), alpha)
-    return noise_level(colors, value_range(colors))
+    return deviation_of(measure_planes(Stack(numbers("estimate_noise", image), axes), alpha, "estimate_noise"))
 
 
-class Range(NamedTuple):
-    """The lowest and the highest value of a picture, and whether values seem to have been clipped to each."""
+class Noise(NamedTuple):
+    """The noise of channels that are denoised together: one channel, or three colours."""
 
-    low: float
-    high: float
-    is_low_clipped: bool
-    is_high_clipped: bool
-
-
-def value_range(colors: np.ndarray) -> Range:
-    """The `Range` of `(h, w, c)` values, which must be finite."""
-    with np.errstate(invalid="ignore"):
-        low, high = colors.min(), colors.max()
-    if not (np.isfinite(low) and np.isfinite(high)):
-        raise ValueError("The image holds NaN or infinity. Fill those pixels first, with inpaint.")
-
-    def is_common(value: float) -> bool:
-        count = sum(np.count_nonzero(colors[tile.core] == value) for tile in tiles(*colors.shape[:2]))
-        return bool(count > max(_CLIPPED_SHARE * colors.size, colors.shape[2]))
-
-    return Range(float(low), float(high), is_common(low), is_common(high))
+    channels: list[int]
+    origin: float  # The models are of mixing @ (values − origin) / unit, and its first channel is their brightness.
+    unit: float
+    mixing: np.ndarray
+    models: list[NoiseModel]
+    deviations: np.ndarray  # Of each channel, in the picture's units.
+    clipped: tuple[bool, bool]  # Whether it is white noise that was clipped at the lowest value, and at the highest.
 
 
-def noise_level(colors: np.ndarray, limits: Range) -> float:
-    """`estimate_noise` for `(h, w, c)` values."""
-    span = limits.high - limits.low
-    if span == 0:
-        return 0.0
-    height, width, channels = colors.shape
-    if height * width <= _MOST_PATCHES:
-        patches = grid_patches(colors, _SIZE, 1)
-    else:
-        patches = sample_patches(colors, _SIZE, _MOST_PATCHES)
-    variances = []
-    for channel in range(channels):
-        chosen = _showing_all_noise(patches[..., channel].astype(np.float64), limits)
-        # Measured from a pixel of its own, a patch keeps its detail however far off the picture's extremes are.
-        variances.append(_noise_variance((chosen - chosen[:, :1, :1]) / span))
-    return span * math.sqrt(np.mean(variances))
+def measure_planes(planes: Planes, alpha: bool, name: str) -> dict[int, list[Noise]]:
+    """The noise in a few planes from all over a stack, by their index."""
+    count = min(len(planes), _PLANES_TO_MEASURE)
+    found = {}
+    for index in ((2 * n + 1) * len(planes) // (2 * count) for n in range(count)):
+        plane = checked_plane(name, planes[index], alpha)
+        volume, is_valid = colors_of(plane, alpha)[None], valid_entries(plane, alpha)[None]
+        found[index] = [measure(volume, is_valid, channels) for channels in channel_sets(volume, is_valid)]
+    return found
 
 
-def without_noise(values: np.ndarray, noise: np.ndarray, sigma: float, limits: Range) -> np.ndarray:
-    """`values − noise`, both `(h, w, c)`, corrected for clipping, which lightens shadows and darkens highlights."""
-    from scipy.ndimage import gaussian_filter
-
-    if not (limits.is_low_clipped or limits.is_high_clipped):
-        return values - noise
-    # Clipped noise is lopsided, so a group of like patches misses its mean. What is removed should average zero.
-    drift = gaussian_filter(noise, _DRIFT_RADIUS, axes=(0, 1))
-    return _before_clipping(values - noise + drift, sigma, limits)
+def deviation_of(measured: dict[int, list[Noise]]) -> float:
+    """The root mean square over the planes and their channels."""
+    deviations = np.concatenate([noise.deviations for noises in measured.values() for noise in noises])
+    return math.hypot(*deviations) / math.sqrt(len(deviations))
 
 
-def _before_clipping(means: np.ndarray, sigma: float, limits: Range) -> np.ndarray:
-    """The values that have these means once noise is added and the sum is clipped."""
-    from scipy.special import ndtr
-
-    def mean_excess(distance: np.ndarray) -> np.ndarray:
-        """The mean of max(noise − distance, 0)."""
-        t = np.minimum(distance / sigma, 10)
-        return sigma * (np.exp(-(t**2) / 2) / math.sqrt(2 * math.pi) - t * ndtr(-t))
-
-    # The table is dense near the two ends, where it bends.
-    near = np.linspace(0, min(6 * sigma, (limits.high - limits.low) / 2), 64, endpoint=False)
-    values = np.concatenate([limits.low + near, limits.high - near[::-1]])
-    raised = limits.is_low_clipped * mean_excess(values - limits.low)
-    lowered = limits.is_high_clipped * mean_excess(limits.high - values)
-    return np.interp(means, values + raised - lowered, values)
-
-
-def _showing_all_noise(patches: np.ndarray, limits: Range) -> np.ndarray:
-    """Those patches that are neither clipped nor blank, if enough are left."""
-    lowest, highest = patches.min(axis=(1, 2)), patches.max(axis=(1, 2))
-    is_blank = lowest == highest
-    if is_blank.mean() > 0.5:  # A drawing, whose edges are no noise.
-        return patches[is_blank]
-    is_clipped = (limits.is_low_clipped & (lowest == limits.low)) | (limits.is_high_clipped & (highest == limits.high))
-    is_whole = ~is_blank & ~is_clipped
-    return patches[is_whole] if is_whole.sum() >= 2 * _FEWEST_PATCHES else patches[~is_blank]
+def channel_sets(volume: np.ndarray, is_valid: np.ndarray) -> list[list[int]]:
+    """Three channels of a volume `(planes, h, w, c)` are colours if they show the same things. Others stand alone."""
+    apart = [[channel] for channel in range(volume.shape[-1])]
+    if len(apart) != 3:
+        return apart
+    sample = _sample(volume, is_valid, [0, 1, 2], _PATCHES_TO_COMPARE)
+    if not sample.patches.size:
+        return apart
+    coefficients = cosine_coefficients(sample.patches)
+    structure, grain, ratio = np.transpose([likeness(*pair) for pair in itertools.combinations(coefficients, 2)])
+    # Grey that is stored as RGB has one noise, which each channel must be rid of in full.
+    is_grey = (sample.patches == sample.patches[0]).all()
+    are_colors = max(structure.mean(), grain.mean()) > _COLOR_LIKENESS and ratio.max() < 200 and not is_grey
+    return [[0, 1, 2]] if are_colors else apart
 
 
-def _noise_variance(patches: np.ndarray) -> float:
-    from scipy.fft import dctn
+def like_planes(volume: np.ndarray, is_valid: np.ndarray, channels: list[int]) -> Iterator[slice]:
+    """Runs of planes that show much the same, each with noise of its own that is about as strong."""
+    start = 0
+    for index in range(1, len(volume)):
+        pair = slice(index - 1, index + 1)
+        # Set side by side as channels, the two are sampled at the same places.
+        both = (np.concatenate(array[pair][..., channels], axis=-1)[None] for array in (volume, is_valid))
+        patches = _sample(*both, list(range(2 * len(channels))), _PATCHES_TO_COMPARE).patches
+        if patches.size:
+            structure, grain, ratio = likeness(*cosine_coefficients(np.sum(np.split(patches, 2), axis=1)))
+            if structure > _PLANE_LIKENESS and grain < 0.6 and ratio < 2:
+                continue
+        yield slice(start, index)
+        start = index
+    yield slice(start, len(volume))
 
-    coefficients = dctn(patches, axes=(1, 2), norm="ortho")
-    frequency = np.add.outer(range(_SIZE), range(_SIZE))
-    coarse = coefficients[:, (frequency > 0) & (frequency <= _COARSE)]
-    fine = coefficients[:, frequency > _COARSE]
 
-    # The noise in the fine coefficients is independent of that in the coarse, so this choice does not bias it.
-    structure = np.sum(coarse**2, axis=1)
-    fine = fine[structure <= np.median(structure)]
-    if len(fine) < _FEWEST_PATCHES:
-        return float(np.mean(fine**2))
+def measure(volume: np.ndarray, is_valid: np.ndarray, channels: list[int], sigma: float | None = None) -> Noise:
+    """The noise in these channels of a volume `(planes, h, w, c)`. With `sigma` it is white, of that deviation."""
+    patches, corners, origin, unit, shown = _sample(volume, is_valid, channels, _MOST_PATCHES)
+    mixing = OPPONENTS if len(channels) == 3 else np.eye(1)
+    if sigma is not None:
+        models = [white_noise(1.0)] * len(channels)
+        return Noise(channels, origin, sigma, mixing, models, np.full(len(channels), sigma), _piles(patches))
+    if not patches.size:
+        return Noise(channels, origin, 0.0, mixing, [], np.zeros(len(channels)), (False, False))
 
-    # The eigenvalues of noise alone lie evenly about their mean. Those of the picture are larger, and drag it up.
-    eigenvalues = np.linalg.eigvalsh(fine.T @ fine / len(fine)).clip(min=0)
-    while len(eigenvalues) > 2 and eigenvalues.mean() > 1.02 * np.median(eigenvalues):
-        eigenvalues = eigenvalues[:-1]
-    return float(eigenvalues.mean())
+    coefficients = cosine_coefficients(patches)
+    if len(channels) == 3:
+        mixing = mixing / _channel_gains(coefficients)
+    step = jpeg_step(patches, corners) * math.sqrt(len(channels))
+    mixed = np.einsum("ij,j...->i...", mixing, coefficients)
+    levels = mixed[0, :, 0]
+    ends = tuple(mixing[0] @ extreme(patches, axis=(1, 2, 3)) for extreme in (np.min, np.max))
+    models = fit_models([flat_spectra(channel, levels) for channel in mixed], ends, step)
+    variances = np.array([model.variance_at(levels).mean() for model in models])
+    deviations = unit * np.sqrt(np.linalg.inv(mixing) ** 2 @ variances / shown)
+    if not deviations.all():
+        return Noise(channels, origin, 0.0, mixing, [], 0 * deviations, (False, False))
+
+    # In units of the noise, so that float32 holds the picture whatever its range.
+    scale = math.sqrt(variances.mean())
+    models = [NoiseModel(m.levels / scale, m.variances / scale**2 / shown, m.spectrum) for m in models]
+    is_plain = (
+        models[0].spectrum is None
+        and models[0].variance_at(np.quantile(levels, 0.05) / scale) > 0.25 * models[0].variances.max()
+    )
+    return Noise(
+        channels, origin, unit * scale, mixing, models, deviations, _piles(patches) if is_plain else (False, False)
+    )
+
+
+def _channel_gains(coefficients: np.ndarray) -> np.ndarray:
+    """Divisors that even out the noise of three colours. A camera's is even enough, and they are then 1."""
+    few = coefficients[:, :: max(coefficients.shape[1] // _PATCHES_TO_COMPARE, 1)]
+    fine = [np.median(ring_means(flat_spectra(channel, channel[:, 0]).flat)[:, 4:].mean(axis=1)) for channel in few]
+    return np.sqrt(fine / np.mean(fine)) if max(fine) > 2.5 * min(fine) > 0 else np.ones(3)
+
+
+class _Sample(NamedTuple):
+    patches: np.ndarray  # `(channels, n, 8, 8)`, as (values − origin) / unit.
+    corners: tuple[np.ndarray, ...]
+    origin: float
+    unit: float
+    shown: float  # The share of their pixels that are valid. The others hold the patch's mean.
+
+
+def _sample(volume: np.ndarray, is_valid: np.ndarray, channels: list[int], most: int) -> _Sample:
+    """Patches that show the noise: those with no part in a bar, a mask or a saturated area, and few invalid pixels."""
+    if len(channels) == 1:
+        volume, is_valid = (array[..., channels[0], None] for array in (volume, is_valid))
+    corners = patch_corners(volume.shape, most)
+    patches, valid = patches_at(volume, corners), patches_at(is_valid, corners) > 0
+    shown = valid.mean(axis=(0, 2, 3))
+    keep = (shown >= np.sort(shown)[-min(4 * _ENOUGH_PATCHES, len(shown) // 4 + 1)]) & valid.any(axis=(2, 3)).all(0)
+    patches, valid = patches[:, keep], valid[:, keep]
+    origin, unit = 0.0, 1.0
+    if keep.any():
+        origin = float(
+            np.quantile(
+                patches[..., 0, 0][valid[..., 0, 0]] if valid[..., 0, 0].any() else patches[valid],
+                0.5,
+                method="nearest",
+            )
+        )
+        patches = np.where(valid, patches - origin, 0)
+        unit = float(np.abs(patches).max()) or 1.0
+        patches /= unit
+        if not valid.all():
+            means = patches.sum(axis=(2, 3), keepdims=True) / valid.sum(axis=(2, 3), keepdims=True)
+            patches = np.where(valid, patches, means)
+    is_live = ~_touches_blank(patches)
+    if is_live.sum() < min(_ENOUGH_PATCHES, len(is_live) / 4):  # A drawing, whose edges are no noise.
+        is_live[:] = False
+    chosen = np.flatnonzero(keep)[is_live]
+    share = float(shown[chosen].mean()) if len(chosen) else 1.0
+    return _Sample(patches[:, is_live], tuple(axis[chosen] for axis in corners), origin, unit, share)
+
+
+def _touches_blank(patches: np.ndarray) -> np.ndarray:
+    """Whether a patch is constant, or has a constant part that the others show to be no chance."""
+    across = (patches[..., 1:] == patches[..., :-1]).all(axis=0)
+    down = (patches[..., 1:, :] == patches[..., :-1, :]).all(axis=0)
+    ties = (across.sum(axis=(1, 2)) + down.sum(axis=(1, 2))) / (2 * SIDE * (SIDE - 1))
+    is_blank = ties == 1
+    if is_blank.all():
+        return is_blank
+    # Sparse photons and weak noise leave ties everywhere.
+    lines = across[:, [0, -1]].all(axis=2).any(axis=1) | down[:, :, [0, -1]].all(axis=1).any(axis=1)
+    return is_blank | lines & (ties > 0.1 + 3 * np.quantile(ties[~is_blank], 0.25))
+
+
+def _piles(patches: np.ndarray) -> tuple[bool, bool]:
+    """Whether the histogram ends in a pile on a level stretch, at each end. That of sparse photons falls steeply."""
+    counts = np.unique(patches[:, :, ::3, ::3], return_counts=True)[1]
+    if len(counts) < 16:
+        return False, False
+
+    def is_pile(end: np.ndarray) -> bool:
+        is_level = end[3:5].sum() + 10 > 0.6 * end[1:3].sum()
+        return bool(end[0] > max(_CLIPPED_SHARE * counts.sum(), 2 * end[1], 30) and is_level)
+
+    return is_pile(counts), is_pile(counts[::-1])

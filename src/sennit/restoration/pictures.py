@@ -12,7 +12,8 @@ LARGEST_PATCH = 8
 # Beyond this, a sum of squares could overflow float32.
 _LARGEST_VALUE = 1e15
 # Brightness and two colour differences. The rows are orthonormal, so white noise stays white.
-_OPPONENTS = (np.array([[1, 1, 1], [1, 0, -1], [1, -2, 1]]) / np.sqrt([[3], [2], [6]])).astype(np.float32)
+OPPONENTS = np.array([[1, 1, 1], [1, 0, -1], [1, -2, 1]]) / np.sqrt([[3], [2], [6]])
+_SMOOTHING_SWEEPS = 8
 
 
 class Planes(Protocol):
@@ -91,9 +92,23 @@ def colors_of(plane: np.ndarray, alpha: bool) -> np.ndarray:
     return channels[..., :-1] if alpha else channels
 
 
-def to_planes(colors: np.ndarray, origin: float, unit: float) -> np.ndarray:
-    """(colors − origin) / unit as float32 planes `(channels, h, w)`."""
-    scaled = (np.moveaxis(colors, -1, 0).astype(np.float64) - origin) / unit
+def valid_entries(plane: np.ndarray, alpha: bool) -> np.ndarray:
+    """Which entries of `colors_of(plane, alpha)` are finite and visible."""
+    is_finite = np.isfinite(colors_of(plane, alpha))
+    return is_finite & (plane[..., -1:] != 0) if alpha else is_finite
+
+
+def value_range(values: np.ndarray, is_valid: np.ndarray) -> tuple[float, float]:
+    """The lowest and the highest of the valid values, or zeros if there are none."""
+    if not is_valid.any():
+        return 0.0, 0.0
+    some = values[np.unravel_index(is_valid.argmax(), is_valid.shape)]
+    return float(values.min(where=is_valid, initial=some)), float(values.max(where=is_valid, initial=some))
+
+
+def to_volume(values: np.ndarray, origin: float, unit: float) -> np.ndarray:
+    """(values − origin) / unit in float32, with the channels first."""
+    scaled = (np.moveaxis(values, -1, 0) - origin) / unit
     return np.ascontiguousarray(scaled.clip(-_LARGEST_VALUE, _LARGEST_VALUE), np.float32)
 
 
@@ -103,17 +118,29 @@ def to_pixels(values: np.ndarray, dtype: np.dtype, low: float, high: float) -> n
     return (np.rint(values) if dtype.kind in "iu" else values).astype(dtype)
 
 
-def to_opponents(planes: np.ndarray) -> np.ndarray:
-    """Red, green and blue are much alike. Their brightness and differences are not, so each can be shrunk alone."""
-    return _mixed(_OPPONENTS, planes)
+def mixed(matrix: np.ndarray, volume: np.ndarray) -> np.ndarray:
+    """New channels, each a row of `matrix` times the old ones."""
+    return np.einsum("ij,j...->i...", matrix.astype(volume.dtype), volume, order="C")
 
 
-def from_opponents(planes: np.ndarray) -> np.ndarray:
-    """Undo `to_opponents`."""
-    return _mixed(_OPPONENTS.T, planes)
+def smooth_fill(planes: np.ndarray, is_known: np.ndarray) -> np.ndarray:
+    """Fill the holes of planes `(..., h, w)` from a filled copy at half the size, then even them out."""
+    from scipy.ndimage import uniform_filter
 
-
-def _mixed(matrix: np.ndarray, planes: np.ndarray) -> np.ndarray:
-    if len(planes) != 3:
+    height, width = planes.shape[-2:]
+    if is_known.all() or height == width == 1:
         return planes
-    return np.einsum("ij,j...->i...", matrix, planes, order="C")
+    counts = _block_sums(is_known.astype(np.float32))
+    means = _block_sums(np.where(is_known, planes, 0)) / np.maximum(counts, 1)
+    coarse = smooth_fill(means, counts > 0)
+
+    filled = np.where(is_known, planes, coarse.repeat(2, axis=-2).repeat(2, axis=-1)[..., :height, :width])
+    for _ in range(_SMOOTHING_SWEEPS):
+        filled = np.where(is_known, planes, uniform_filter(filled, 3, axes=(-2, -1)))
+    return np.ascontiguousarray(filled)
+
+
+def _block_sums(planes: np.ndarray) -> np.ndarray:
+    """Over blocks of 2×2."""
+    even = np.pad(planes, [(0, 0)] * (planes.ndim - 2) + [(0, length % 2) for length in planes.shape[-2:]])
+    return even[..., ::2, ::2] + even[..., ::2, 1::2] + even[..., 1::2, ::2] + even[..., 1::2, 1::2]

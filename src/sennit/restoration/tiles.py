@@ -23,17 +23,27 @@ class Tile(NamedTuple):
     core_in_context: Region
 
 
-def tiles(height: int, width: int) -> list[Tile]:
-    """Tiles of nearly equal size whose cores cover the picture once, row by row."""
-    spans = itertools.product(_spans(height), _spans(width))
+def tiles(height: int, width: int, planes: int = 1) -> list[Tile]:
+    """Tiles of nearly equal size whose cores cover the picture once, row by row. Those of many planes are smaller."""
+    side = TILE / math.sqrt(max(planes / 3, 1))
+    spans = itertools.product(_spans(height, side), _spans(width, side))
     return [Tile(*zip(down, across)) for down, across in spans]
 
 
-def _spans(length: int) -> Iterator[tuple[slice, slice, slice]]:
-    count = math.ceil(length / TILE)
+def _spans(length: int, side: float) -> Iterator[tuple[slice, slice, slice]]:
+    count = math.ceil(length / side)
     for start, stop in itertools.pairwise(length * n // count for n in range(count + 1)):
         first = max(start - MARGIN, 0)
         yield slice(start, stop), slice(first, min(stop + MARGIN, length)), slice(start - first, stop - first)
+
+
+def silently(share: float) -> None:
+    """The `Advance` that shows nothing."""
+
+
+def part_of(advance: Advance, share: float) -> Advance:
+    """For a step that is this share of the work."""
+    return lambda done: advance(share * done)
 
 
 @contextlib.contextmanager
@@ -42,7 +52,7 @@ def progress(title: str, show: bool | None) -> Iterator[Advance]:
     if show is None:
         show = sys.stderr.isatty()
     if not show:
-        yield lambda share: None
+        yield silently
         return
 
     from rich.console import Console

@@ -1,0 +1,164 @@
+"""The noise of one channel, as a variance that follows the brightness times a spectrum, fitted to flat patches."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from sennit.restoration.spectra import RING_SIZES, RINGS, SIDE, FlatSpectra, ring_means
+
+# Noise is as strong in the flattest patches as in the flat ones, and texture is not. Between these ratios of their
+# deviations, correlated grain goes from being taken for noise to being taken for texture. JPEG makes noise uneven.
+_UNEVENNESS = (1.17, 1.27)
+_UNEVENNESS_OF_JPEG = 0.28
+_FAINT_CONTRAST = (0.028, 0.04)
+# JPEG's error, in steps of its rounding.
+_JPEG_ERROR = 0.7
+_JPEG_GAIN = 1.1
+_CHROMA = 1.0
+# The filter's spectrum is drawn this far towards its peak, since real noise is less regular than a model of it.
+_WHITENING = 0.2
+_JPEG_WHITENING = 0.8
+_TINY = 1e-300
+
+
+class NoiseModel(NamedTuple):
+    """Stationary noise whose variance depends on the brightness."""
+
+    levels: np.ndarray  # Rising levels of brightness, between which the variance is linear.
+    variances: np.ndarray
+    spectrum: np.ndarray | None = None  # `(8, 8)`: what to remove of each pattern, in variances. None if white.
+
+    def variance_at(self, levels: np.ndarray) -> np.ndarray:
+        """The variance of pixels that are this bright without their noise."""
+        return np.interp(levels, self.levels, self.variances)
+
+
+def white_noise(variance: float) -> NoiseModel:
+    """The same at every brightness."""
+    return NoiseModel(np.zeros(1), np.array([variance]))
+
+
+def fit_models(channels: list[FlatSpectra], ends: tuple[float, float], jpeg_step: float) -> list[NoiseModel]:
+    """For one channel, or for brightness and two colour differences. The levels run between `ends`."""
+    models = []
+    for is_chroma, spectra in zip((False, True, True), channels):
+        strengths, weights = _strengths(spectra)
+        levels, variances = _curve(spectra.levels, strengths, weights, ends)
+        typical = np.average(np.interp(spectra.levels, levels, variances), weights=spectra.counts)
+        flattest, flat = (typical * weights / strengths @ energies for energies in (spectra.flattest, spectra.flat))
+        variances = variances / typical
+        if not is_chroma:
+            trust = _trust(ring_means(flattest), ring_means(flat), spectra.counts.sum(), ends[1] - ends[0], jpeg_step)
+        floor = _white_floor(ring_means(flattest), ring_means(flat))
+        if not (trust or jpeg_step):
+            models.append(NoiseModel(levels, floor * variances))
+            continue
+
+        spectrum = floor + trust * (_correlated(flattest, flat, is_chroma, bool(jpeg_step)) - floor) + _TINY
+        if not is_chroma:
+            peak = brightness_peak = max(spectrum[0, 0], (_JPEG_ERROR * jpeg_step) ** 2)
+        else:
+            peak = np.clip(spectrum[0, 0], _CHROMA * brightness_peak if jpeg_step else 0, 3 * brightness_peak)
+        spectrum = np.minimum(spectrum, peak)
+        spectrum[RINGS.reshape(SIDE, SIDE) <= 1] = peak
+        if jpeg_step:
+            # It erases the fine noise of flat blocks, and adds errors of its own to all others.
+            removed = _JPEG_GAIN * spectrum ** (1 - _JPEG_WHITENING) * peak**_JPEG_WHITENING
+            spectrum, variances = 1.3 * spectrum + (0.45 * jpeg_step) ** 2 / len(channels), np.sqrt(variances)
+        else:
+            removed = spectrum ** (1 - _WHITENING) * peak**_WHITENING
+        models.append(NoiseModel(levels, spectrum.mean() * variances, removed / spectrum.mean()))
+    return models
+
+
+def _strengths(spectra: FlatSpectra) -> tuple[np.ndarray, np.ndarray]:
+    """The relative variance of the noise in each bin, and weights that are low for bins with no flat patches."""
+    flat = ring_means(spectra.flat)
+    flat, flattest = (
+        np.log(rings + 1e-9 * flat.max(axis=1, keepdims=True) + _TINY) for rings in (flat, ring_means(spectra.flattest))
+    )
+    steepness = flat[:, 2:4].mean(axis=1) - flat[:, 4:7].mean(axis=1)
+    weights = np.sqrt(spectra.counts) * np.exp(-2 * np.maximum(steepness - np.quantile(steepness, 0.3), 0))
+    weights /= weights.sum()
+    # The rings in which the flattest and the flat patches agree are those that hold only noise.
+    purity = RING_SIZES[2:] / (np.maximum(weights @ (flat - flattest)[:, 2:], 0) + 0.05) ** 2
+    return np.exp(flat[:, 2:] @ purity / purity.sum()), weights
+
+
+def _trust(flattest: np.ndarray, flat: np.ndarray, count: int, span: float, jpeg_step: float) -> float:
+    """From 0 to 1: how much of the rings' energy above a white floor is noise."""
+    excess, flat_excess = flattest[3:7] - flattest[5:].min(), flat[3:7] - flat[5:].min()
+    is_clear = excess > (0.22 + 12 / math.sqrt(count)) * flattest[5:].min()
+    if not is_clear.any():
+        return 0.0
+    unevenness = math.sqrt(np.sort(flat_excess[is_clear] / excess[is_clear])[:2].mean().clip(0))
+    if jpeg_step:
+        # JPEG leaves faint noise uneven and steep. Strong noise passes through it, so strong and steep is texture.
+        is_faint = np.interp(math.sqrt(flattest[3]) / span, _FAINT_CONTRAST, (1, 0))
+        unevenness -= _UNEVENNESS_OF_JPEG * (is_faint if flattest[3] < 2 * flattest[4] else 2 * is_faint - 1)
+    return float(np.interp(unevenness, _UNEVENNESS, (1, 0)))
+
+
+def _white_floor(flattest: np.ndarray, flat: np.ndarray) -> float:
+    """The variance of the white part of the noise."""
+    finest, even = (
+        min(np.average(rings[6:], weights=RING_SIZES[6:]), 1.05 * rings[5:].min()) for rings in (flattest, flat)
+    )
+    # Where the spectrum slopes and even its finest rings are uneven, much of what they hold is texture.
+    is_textured = np.interp(flattest[3] / (finest + _TINY), (1.3, 2), (0, 1))
+    textured = finest * min(1.12 * finest / (even + _TINY), 1) ** 3
+    return float(even + is_textured * (textured - even))
+
+
+def _correlated(flattest: np.ndarray, flat: np.ndarray, is_chroma: bool, is_jpeg: bool) -> np.ndarray:
+    """The spectrum `(8, 8)`, without what the picture adds: it must level off towards the coarsest patterns."""
+    rings = np.minimum(ring_means(flat), 1.4 * ring_means(flattest)) + _TINY
+    if not is_jpeg:
+        # The more a ring gains from the flattest patches to the flat ones, the more picture even the flattest hold.
+        gains = ring_means(flat) / (ring_means(flattest) + _TINY)
+        least = max(gains[2:].min(), 1)
+        rings = ring_means(flattest) * min(least, 1.4) / np.maximum(gains / least, 1) ** 0.5 + _TINY
+    growth = rings[4] / rings[5]
+    for ring in (3, 2, 1):
+        growth = max(growth**0.75, 1.15)
+        if not is_chroma:
+            rings[ring] = min(rings[ring], growth * rings[ring + 1])
+    spectrum = flat * (rings / (ring_means(flat) + _TINY))[RINGS]
+    spectrum[RINGS <= 1] = rings[1]
+    spectrum = spectrum.reshape(SIDE, SIDE)
+    # Stripes lie along an axis of the spectrum, and other regular patterns are peaks in it.
+    spectrum[0, 2:] = np.minimum(spectrum[0, 2:], 2 * spectrum[1, 2:])
+    spectrum[2:, 0] = np.minimum(spectrum[2:, 0], 2 * spectrum[2:, 1])
+    falling = np.minimum.accumulate(np.minimum.accumulate(spectrum, axis=0), axis=1)
+    return np.minimum(spectrum, 2 * falling).clip(1e-4 * rings[1])
+
+
+def _curve(
+    levels: np.ndarray, strengths: np.ndarray, weights: np.ndarray, ends: tuple[float, float]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Variance against brightness: a line, as photons give, bent towards the bins that can be relied on."""
+    typical = math.exp(weights @ np.log(strengths))
+    spread = np.ptp(levels)
+    if len(levels) < 3 or spread == 0:
+        return levels[:1], np.array([typical])
+
+    strengths = strengths / typical
+    knots = np.array([min(ends[0], levels[0]), *levels, max(ends[1], levels[-1])])
+    design = np.stack([np.ones_like(knots), (knots - levels[0]) / spread], axis=1)
+    line = np.array([1, *strengths, 1])
+    for _ in range(8):
+        misfit = np.log(strengths / line[1:-1])
+        say = np.sqrt(weights / (1 + (misfit / 0.25) ** 2)) / np.sqrt(line[1:-1] * np.maximum(strengths, line[1:-1]))
+        solution = np.linalg.lstsq(design[1:-1] * say[:, None], strengths * say)[0]
+        line = np.maximum(design @ solution, 0.5 * strengths.min())
+
+    # Texture only adds, so a bin below the line is believed, and one above it only as far as it is flat.
+    misfit = np.log(strengths / line[1:-1])
+    misfit = np.where(misfit > 0, np.minimum(misfit, 1) * weights / weights.max(), misfit)
+    variances = line * np.exp(np.pad(misfit, 1, mode="edge"))
+    if math.sqrt(np.cov(np.log(variances[1:-1]), aweights=weights, ddof=0)) < 0.1:
+        return levels[:1], np.array([typical])
+    variances[0] = min(variances[0], variances[1])
+    variances[-1] = max(variances[-1], variances[-2])
+    return knots, typical * variances

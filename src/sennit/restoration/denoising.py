@@ -32,6 +32,8 @@ from sennit.unsup.preprocessing.samples import require_unmasked
 _SLAB = 12
 _SLAB_BYTES = 1 << 28
 _DRIFT_RADIUS = 12
+# A constant square of this side is no chance, nor one of JPEG's blocks.
+_BLANK_SIDE = 17
 # Rounding to an integer moves a value under this by up to 1% or more.
 _FEW_COUNTS = 50
 
@@ -118,7 +120,7 @@ def denoise_planes(
     low, high = value_range(colors_of(middle, alpha), valid_entries(middle, alpha))
     if sigma is not None and sigma > high - low > 0:
         logging.getLogger("sennit").warning(
-            f"`sigma=` is {sigma:g}, but the image runs only from {low:g} to {high:g}. Give it in the image's own units."
+            f"`sigma=` is {sigma:g}, but the image runs from {low:g} to {high:g}. Give it in the image's own units."
         )
     run = next((length for length in reversed(shape or (len(planes),)) if length > 1), 1)
     slabs_in_a_run = math.ceil(run / np.clip(_SLAB_BYTES // middle.nbytes, 1, _SLAB))
@@ -162,33 +164,56 @@ def _denoise_run(
     source = volume.copy()
     parts = tiles(*volume.shape[1:3], len(volume))
     for tile in parts:
-        valid = is_valid[:, *tile.context]
+        valid = is_valid[:, *tile.context] & ~_is_blank(source[:, *tile.context])
         values = np.where(valid, source[:, *tile.context].astype(np.float64), noise.origin)
-        scaled = smooth_fill(to_volume(values, noise.origin, noise.unit), np.moveaxis(valid, -1, 0))
-        noisy = mixed(noise.mixing, scaled)
+        is_shown = np.moveaxis(valid, -1, 0)
+        noisy = mixed(noise.mixing, smooth_fill(to_volume(values, noise.origin, noise.unit), is_shown))
         clean = clean_volume(noisy, noise.models, atoms, part_of(advance, 1 / len(parts)))
-        removed = mixed(np.linalg.inv(noise.mixing), _without_drift(noisy - clean, clean[0], noise))
+        removed = mixed(np.linalg.inv(noise.mixing), _without_drift(noisy - clean, clean[0], is_shown.all(0), noise))
         values -= noise.unit * np.moveaxis(removed, 0, -1).astype(np.float64)
         values = values[:, *tile.core_in_context]
         if any(noise.clipped):
             values = _before_clipping(values, noise, low, high)
         if volume.dtype.kind in "iu" and len(noise.channels) == 1:
             values = _dithered(values)
-        np.copyto(volume[:, *tile.core], to_pixels(values, volume.dtype, low, high), where=is_valid[:, *tile.core])
+        np.copyto(
+            volume[:, *tile.core], to_pixels(values, volume.dtype, low, high), where=valid[:, *tile.core_in_context]
+        )
 
 
-def _without_drift(removed: np.ndarray, brightness: np.ndarray, noise: Noise) -> np.ndarray:
+def _is_blank(values: np.ndarray) -> np.ndarray:
+    """The pixels of `(planes, h, w, c)` in bars, masks and saturated areas, which hold no noise."""
+    from scipy.ndimage import maximum_filter, minimum_filter
+
+    edged = np.pad(values, [(0, 0), (0, 1), (0, 1), (0, 0)], mode="edge")
+    is_level = ((values == edged[:, 1:, :-1]) & (values == edged[:, :-1, 1:])).all(axis=-1, keepdims=True)
+    if np.count_nonzero(is_level) < _BLANK_SIDE**2 / 4:
+        return np.zeros_like(is_level)
+    is_inside = maximum_filter(minimum_filter(is_level, _BLANK_SIDE, axes=(1, 2)), _BLANK_SIDE, axes=(1, 2))
+    if not is_inside.any():
+        return is_inside
+    # Squares do not reach the last pixels along a curved edge.
+    nearby = maximum_filter(np.where(is_inside, values.astype(np.float64), -np.inf), 7, axes=(1, 2))
+    return is_inside | (values == nearby).all(axis=-1, keepdims=True)
+
+
+def _without_drift(removed: np.ndarray, brightness: np.ndarray, is_shown: np.ndarray, noise: Noise) -> np.ndarray:
     """Photon noise and clipped noise are lopsided, so a group misses its mean. What is removed should average zero."""
     from scipy.ndimage import gaussian_filter
 
-    if not any(noise.clipped) and (
-        len(noise.channels) > 1 and noise.models[0].spectrum is not None or noise.models[0].variances.size == 1
-    ):
+    def around(values: np.ndarray) -> np.ndarray:
+        return gaussian_filter(values * is_shown, _DRIFT_RADIUS, truncate=3, axes=(-2, -1))
+
+    model = noise.models[0]
+    sample = np.float64(removed[0, :, ::2, ::2])
+    is_skewed = abs(np.mean(sample**3)) > 0.25 * np.mean(sample**2) ** 1.5
+    if not (any(noise.clipped) or is_skewed or model.variances.max() > 4 * model.variances.min()):
         return removed
     # In proportion to the variance, so that a dim background takes no share of a bright neighbour's drift.
-    variance = noise.models[0].variance_at(brightness).astype(np.float32)
-    drift, around = (gaussian_filter(x, _DRIFT_RADIUS, truncate=3, axes=(-2, -1)) for x in (removed, variance))
-    return removed - drift * variance / around
+    variance = model.variance_at(gaussian_filter(brightness, 3, axes=(-2, -1))).astype(np.float32)
+    # Each neighbourhood is first made right on its own terms. What its bright parts still owe keeps the sum.
+    removed = removed - variance * around(removed / variance) / np.maximum(around(np.ones_like(variance)), 1e-20)
+    return removed - variance * around(removed / np.maximum(around(variance), 1e-20))
 
 
 def _before_clipping(means: np.ndarray, noise: Noise, low: float, high: float) -> np.ndarray:

@@ -15,6 +15,8 @@ from sennit.restoration.matrices import invert, product, symmetric_product, trac
 _CANDIDATES = 4 * LANES
 # In float32, a ridge below this share of a matrix's trace leaves it too ill-conditioned to invert.
 _LEAST_RIDGE = 1e-6
+# About the least eigenvalue of a correlation, which serves as that ridge while it is enough.
+_WEAKEST_NOISE = 0.01
 # The noise of a group is taken from one in this many of its patches.
 _VARIANCE_STEP = 4
 _NEVER = np.iinfo(np.int32).max
@@ -276,7 +278,7 @@ def _scatter(
 @inner_kernel
 def _add_noise(matrix: np.ndarray, scale: float32, covariance: np.ndarray) -> None:
     """matrix ← scale · matrix + covariance, kept fit to invert."""
-    least = float32(_LEAST_RIDGE * scale * trace(matrix))
+    least = float32(max(_LEAST_RIDGE * scale * trace(matrix) - _WEAKEST_NOISE, 0))
     for i in range(len(matrix)):
         for j in range(len(matrix)):
             matrix[i, j] = scale * matrix[i, j] + covariance[i, j]

@@ -14,11 +14,10 @@ _UNEVENNESS_OF_JPEG = 0.28
 _FAINT_CONTRAST = (0.028, 0.04)
 # JPEG's error, in steps of its rounding.
 _JPEG_ERROR = 0.7
-_JPEG_GAIN = 1.1
 _CHROMA = 1.0
 # The filter's spectrum is drawn this far towards its peak, since real noise is less regular than a model of it.
-_WHITENING = 0.2
-_JPEG_WHITENING = 0.8
+_WHITENING = (0.2, 0.9)
+_GAIN = (1.0, 1.35)
 _TINY = 1e-300
 
 
@@ -62,12 +61,12 @@ def fit_models(channels: list[FlatSpectra], ends: tuple[float, float], jpeg_step
             peak = np.clip(spectrum[0, 0], _CHROMA * brightness_peak if jpeg_step else 0, 3 * brightness_peak)
         spectrum = np.minimum(spectrum, peak)
         spectrum[RINGS.reshape(SIDE, SIDE) <= 1] = peak
+        if not is_chroma:
+            whitening, gain = (np.interp(jpeg_step / math.sqrt(peak), (0.2, 0.7), span) for span in (_WHITENING, _GAIN))
+        removed = gain * spectrum ** (1 - whitening) * peak**whitening
         if jpeg_step:
             # It erases the fine noise of flat blocks, and adds errors of its own to all others.
-            removed = _JPEG_GAIN * spectrum ** (1 - _JPEG_WHITENING) * peak**_JPEG_WHITENING
             spectrum, variances = 1.3 * spectrum + (0.45 * jpeg_step) ** 2 / len(channels), np.sqrt(variances)
-        else:
-            removed = spectrum ** (1 - _WHITENING) * peak**_WHITENING
         models.append(NoiseModel(levels, spectrum.mean() * variances, removed / spectrum.mean()))
     return models
 
@@ -93,6 +92,8 @@ def _trust(flattest: np.ndarray, flat: np.ndarray, count: int, span: float, jpeg
     if not is_clear.any():
         return 0.0
     unevenness = math.sqrt(np.sort(flat_excess[is_clear] / excess[is_clear])[:2].mean().clip(0))
+    # A small picture shows less of a texture's variety, so there a spectrum that keeps rising counts against it.
+    unevenness += max(math.sqrt(flattest[2] / (flattest[3] + _TINY)) - 1.4, 0) * max(25 / math.sqrt(count) - 0.2, 0)
     if jpeg_step:
         # JPEG leaves faint noise uneven and steep. Strong noise passes through it, so strong and steep is texture.
         is_faint = np.interp(math.sqrt(flattest[3]) / span, _FAINT_CONTRAST, (1, 0))
@@ -119,11 +120,9 @@ def _correlated(flattest: np.ndarray, flat: np.ndarray, is_chroma: bool, is_jpeg
         gains = ring_means(flat) / (ring_means(flattest) + _TINY)
         least = max(gains[2:].min(), 1)
         rings = ring_means(flattest) * min(least, 1.4) / np.maximum(gains / least, 1) ** 0.5 + _TINY
-    growth = rings[4] / rings[5]
-    for ring in (3, 2, 1):
-        growth = max(growth**0.75, 1.15)
-        if not is_chroma:
-            rings[ring] = min(rings[ring], growth * rings[ring + 1])
+    for ring in () if is_chroma else (3, 2, 1):
+        growth = max((rings[ring + 1] / rings[ring + 2]) ** 0.7, 1.15)
+        rings[ring] = min(rings[ring], growth * rings[ring + 1])
     spectrum = flat * (rings / (ring_means(flat) + _TINY))[RINGS]
     spectrum[RINGS <= 1] = rings[1]
     spectrum = spectrum.reshape(SIDE, SIDE)

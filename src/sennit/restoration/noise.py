@@ -190,25 +190,28 @@ def _sample(volume: np.ndarray, is_valid: np.ndarray, channels: list[int], most:
         if not valid.all():
             means = patches.sum(axis=(2, 3), keepdims=True) / valid.sum(axis=(2, 3), keepdims=True)
             patches = np.where(valid, patches, means)
-    is_live = ~_touches_blank(patches)
-    if is_live.sum() < min(_ENOUGH_PATCHES, len(is_live) / 4):  # A drawing, whose edges are no noise.
-        is_live[:] = False
+    is_live = _show_noise(patches)
     chosen = np.flatnonzero(keep)[is_live]
     share = float(shown[chosen].mean()) if len(chosen) else 1.0
     return _Sample(patches[:, is_live], tuple(axis[chosen] for axis in corners), origin, unit, share)
 
 
-def _touches_blank(patches: np.ndarray) -> np.ndarray:
-    """Whether a patch is constant, or has a constant part that the others show to be no chance."""
+def _show_noise(patches: np.ndarray) -> np.ndarray:
+    """Which patches are not constant, nor in part so. None of a drawing's are, since its edges are no noise."""
     across = (patches[..., 1:] == patches[..., :-1]).all(axis=0)
     down = (patches[..., 1:, :] == patches[..., :-1, :]).all(axis=0)
     ties = (across.sum(axis=(1, 2)) + down.sum(axis=(1, 2))) / (2 * SIDE * (SIDE - 1))
-    is_blank = ties == 1
-    if is_blank.all():
-        return is_blank
-    # Sparse photons and weak noise leave ties everywhere.
-    lines = across[:, [0, -1]].all(axis=2).any(axis=1) | down[:, :, [0, -1]].all(axis=1).any(axis=1)
-    return is_blank | lines & (ties > 0.1 + 3 * np.quantile(ties[~is_blank], 0.25))
+    is_live = ties < 1
+    if not is_live.any():
+        return is_live
+    # Sparse photons and weak noise leave ties everywhere, but the first are white and the second is faint.
+    if np.median(ties[is_live]) > 0.4:
+        varied = patches[0, is_live]
+        rings = ring_means(cosine_coefficients(varied) ** 2).mean(axis=0)
+        if rings[2] > 4 * rings[7] and np.median(np.ptp(varied, axis=(1, 2))) > 0.1 * np.ptp(varied):
+            return np.zeros_like(is_live)
+    has_blank_side = across[:, [0, -1]].all(axis=2).any(axis=1) | down[:, :, [0, -1]].all(axis=1).any(axis=1)
+    return is_live & ~(has_blank_side & (ties > 0.1 + 3 * np.quantile(ties[is_live], 0.25)))
 
 
 def _piles(patches: np.ndarray) -> tuple[bool, bool]:

@@ -15,7 +15,7 @@ _RING_MEANS = (RINGS[:, None] == np.arange(len(RING_SIZES))) / RING_SIZES
 _FINE, _COARSE = RINGS >= 6, (RINGS == 1) | (RINGS == 2)
 
 _FEWEST_PATCHES = 100
-_PATCHES_IN_A_BIN = 800
+_PATCHES_IN_A_BIN = 1400
 _MOST_BINS = 10
 # The flattest patches of a bin, and the flat ones, as shares of it.
 _SHARES = (0.06, 0.3)

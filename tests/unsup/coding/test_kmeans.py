@@ -126,7 +126,7 @@ def test_input_that_would_be_misread_is_loud():
             action(X * 1j)
     with pytest.raises(ValueError, match="init holds NaN"):
         kmeans(X, 2, init=X[:2] * np.nan)
-    with pytest.warns(UserWarning, match="Subtract the mean first"):
+    with pytest.raises(ValueError, match="Subtract the mean first"):
         kmeans(X + 1e9, 2, iterations=1)
 
 

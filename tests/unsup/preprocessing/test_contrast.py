@@ -76,7 +76,7 @@ def test_units_do_not_matter(layer, scale, offset):
 
 
 @pytest.mark.parametrize("layer", [LocalContrastNorm(), PatchNorm(eps=0)])
-@pytest.mark.parametrize("scale", [1e-30, 1e30])
+@pytest.mark.parametrize("scale", [1e-30, 1e30, 1.3e36])
 def test_squares_beyond_the_range_of_float32_do_no_harm(layer, scale):
     np.testing.assert_allclose(call(layer, IMAGES * scale), call(layer, IMAGES), atol=1e-5)
 
@@ -84,6 +84,13 @@ def test_squares_beyond_the_range_of_float32_do_no_harm(layer, scale):
 @given(scale=SCALES)
 def test_eps_is_in_the_units_of_the_data_squared(scale):
     np.testing.assert_allclose(PatchNorm(1e6 * scale**2)(IMAGES * scale), PatchNorm(1e6)(IMAGES), atol=1e-6)
+
+
+@pytest.mark.parametrize("layer", [LocalContrastNorm(), PatchNorm()])
+def test_float64_images_lose_nothing_to_an_offset_and_are_refused_past_the_range(layer):
+    np.testing.assert_allclose(layer(np.float64(IMAGES) + 1e10), layer(IMAGES), atol=1e-5)
+    with pytest.raises(ValueError, match="too large for float32"):
+        layer(np.float64(IMAGES) * 1e40)
 
 
 def test_rounding_gives_a_flat_patch_no_contrast():

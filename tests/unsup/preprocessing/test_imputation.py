@@ -16,7 +16,7 @@ from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer, KNNImputer
 
 from sennit.unsup import impute
-from sennit.unsup.preprocessing import imputation
+from sennit.unsup.preprocessing import blending, imputation
 from sennit.unsup.preprocessing.gaussian import Gaussian
 
 
@@ -143,8 +143,9 @@ def test_arrays_keep_their_kind_and_type():
 
 
 def test_a_table_past_the_limits_is_fitted_in_part_and_filled_whole(monkeypatch):
-    for name, value in {"_MOST_ROWS": 60, "_MOST_COLUMNS": 4, "_ROWS_AT_ONCE": 50, "_MOST_REFERENCES": 30}.items():
-        monkeypatch.setattr(imputation, name, value)
+    for name, value in {"_MOST_ROWS": 60, "_ROWS_AT_ONCE": 50, "_MOST_REFERENCES": 30}.items():
+        monkeypatch.setattr(blending, name, value)
+    monkeypatch.setattr(imputation, "_MOST_COLUMNS", 4)
     x = low_rank(200, 8, 0.02)
     holed = with_holes(x, 0.1)
     holed[:50, :4] = np.nan

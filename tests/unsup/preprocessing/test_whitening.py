@@ -205,9 +205,15 @@ def test_units_do_not_matter(fit, data, scale, offset):
 
 
 @pytest.mark.parametrize("fit", FITS)
-def test_an_offset_that_float32_cannot_see_past_is_reported(fit):
-    with pytest.warns(UserWarning, match="Subtract the mean first"):
+def test_an_offset_that_float32_cannot_see_past_is_refused(fit):
+    with pytest.raises(ValueError, match="Subtract the mean first"):
         fit(np.float64(X) + 1e9)
+
+
+@pytest.mark.parametrize("fit", [pca_whitening, zca_whitening])
+def test_whitening_refuses_one_such_feature_among_wider_ones(fit):
+    with pytest.raises(ValueError, match="Subtract the mean first"):
+        fit(np.c_[1e4 * np.float64(X), 1.7e9 + np.linspace(0, 60, len(X))])
 
 
 @pytest.mark.parametrize("fit", [pca, *FITS])
@@ -227,7 +233,7 @@ def test_a_layer_does_not_misread_its_input(fit):
     for direction in (layer, layer.inverse()):
         with pytest.raises(ValueError, match="masked entries"):
             direction(np.ma.masked_greater(IMAGES, 8))
-    with pytest.warns(UserWarning, match="another order"):
+    with pytest.raises(ValueError, match="another order"):
         layer(IMAGES.transpose(0, 3, 2, 1))
     wide = np.int64(np.float64(X) * 1e12)
     np.testing.assert_allclose(fit(wide)(wide), fit(X)(X), atol=1e-4)

@@ -87,7 +87,7 @@ def test_such_a_lambda_in_models_and_learners():
     stepping = unsup.ConvDictionary((3,), 1, 2, lam=1e40, steps=2, border=False)
     np.testing.assert_allclose(stepping.loss(SIGNALS), (SIGNALS**2).sum() / 4, rtol=1e-5)
     np.testing.assert_array_equal(unsup.LISTA(ATOMS, 1e40)(X), 0)
-    with pytest.warns(UserWarning, match="nothing was learned"):
+    with pytest.raises(ValueError, match="nothing was learned"):
         unsup.learn_dictionary(X, 4, 1e40, steps=2)
 
 

@@ -14,7 +14,7 @@ from sennit.core.param import State, Variable
 from sennit.core.types import ArrayInput
 from sennit.devices.placement import on_device_of
 from sennit.layers.weights import checked_weight
-from sennit.unsup.preprocessing.moments import Data, finite_floats, sample_chunks, warn_if_offset_hides_spread
+from sennit.unsup.preprocessing.moments import Data, finite_floats, require_visible_spread, sample_chunks
 from sennit.unsup.preprocessing.samples import as_samples, batch_shape, flat_samples, require_real
 from sennit.unsup.preprocessing.whitening import as_state
 
@@ -176,7 +176,7 @@ def _lloyd(
         clusters = _assign(data, centers)
         if callback is not None and callback(iteration, model(), clusters.loss):
             break
-    warn_if_offset_hides_spread(centers[0], (centers - centers[0]).var(axis=0))
+    require_visible_spread(centers[0], (centers - centers[0]).var(axis=0))
     return model()
 
 

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -114,7 +113,7 @@ def learn_dictionary(
         learner.step(batch)
     if not learner.code_products.any():
         setting = "error" if lam is None else "lam"
-        warnings.warn(f"learn_dictionary: every code was zero, so nothing was learned. Lower {setting}.", stacklevel=2)
+        raise ValueError(f"learn_dictionary: every code was zero, so nothing was learned. Lower `{setting}=`.")
     return learner.model
 
 

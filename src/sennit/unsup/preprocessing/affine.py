@@ -1,7 +1,5 @@
 """The layers that whiten or standardise samples, and the layer that undoes either."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -136,10 +134,9 @@ def _mean_row(layer: str, mean: Variable, x: jax.Array) -> jax.Array:
     fitted = [length for length in mean.shape if length > 1]
     given = [length for length in sample_shape(x) if length > 1]
     if fitted != given and sorted(fitted) == sorted(given):
-        warnings.warn(
+        raise ValueError(
             f"{layer} was fitted to samples of shape {mean.shape}, but these have shape {sample_shape(x)}, so their "
-            "features are in another order. Transpose them.",
-            stacklevel=3,
+            "features are in another order. Transpose them."
         )
     return mean.value.reshape(1, -1)
 

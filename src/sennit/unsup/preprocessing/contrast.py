@@ -49,16 +49,14 @@ class LocalContrastNorm(Module):
         Returns:
             Images that have lost `size // 2` pixels at every edge.
         """
-        images = as_samples("LocalContrastNorm", x)
-        require_real("The input of LocalContrastNorm", images)
+        images = _samples("LocalContrastNorm", x)
         if images.ndim != 4 or min(images.shape[1:3]) < self.size:
             raise ValueError(
                 f"LocalContrastNorm needs images (n, h, w, c) of at least {self.size}×{self.size}, got {images.shape}."
             )
         # This changes nothing in exact arithmetic, but saves the digits that the local variance would lose.
-        y = _centred(widened(images))
-        if self.standardize:
-            y = _unit_length(y, 0.0) * math.sqrt(math.prod(y.shape[1:]))
+        y = widened(images)
+        y = _normalised(y, 0.0) * math.sqrt(math.prod(y.shape[1:])) if self.standardize else _centred(y)
         mean = self._local_mean(y)
         variance = self._local_mean(y**2) - mean**2
         # The floor goes under the root, whose gradient is infinite at zero.
@@ -105,12 +103,20 @@ class PatchNorm(Module):
         Returns:
             An array in the shape of `x`.
         """
-        samples = as_samples("PatchNorm", x)
-        require_real("The input of PatchNorm", samples)
+        samples = _samples("PatchNorm", x)
         if samples.ndim < 2:
             raise ValueError(f"PatchNorm needs a batch axis and at least one more, got shape {samples.shape}.")
-        y = _unit_length(_centred(widened(samples)), self.eps)
+        y = _normalised(widened(samples), self.eps)
         return y.astype(jnp.result_type(samples, 1.0))
+
+
+def _samples(layer: str, x: ArrayInput) -> jax.Array:
+    """Both layers ignore a sample's offset, so that of wide NumPy numbers is removed before they are rounded."""
+    if isinstance(x, np.ndarray) and x.ndim > 1 and x.dtype.kind in "iuf" and x.dtype.itemsize > 4:
+        x = np.subtract(x, x[(slice(None), *[slice(1)] * (x.ndim - 1))], dtype=np.float64)
+    samples = as_samples(layer, x)
+    require_real(f"The input of {layer}", samples)
+    return samples
 
 
 def _centred(x: jax.Array) -> jax.Array:
@@ -121,12 +127,13 @@ def _centred(x: jax.Array) -> jax.Array:
     return x - x.mean(axis=axes, keepdims=True)
 
 
-def _unit_length(x: jax.Array, eps: float) -> jax.Array:
-    """Each sample divided by √(‖x‖² + eps). Zeros stay zeros."""
-    axes = tuple(range(1, x.ndim))
-    # In units of a sample's largest entry, its squares neither overflow nor vanish.
-    unit = jnp.abs(jax.lax.stop_gradient(x)).max(axis=axes, keepdims=True, initial=math.sqrt(eps))
-    unit = jnp.where(unit > 0, unit, 1)
-    x = x / unit
-    energy = jnp.sum(x**2, axis=axes, keepdims=True) + (math.sqrt(eps) / unit) ** 2
+def _normalised(x: jax.Array, eps: float) -> jax.Array:
+    """Each sample less its mean, c, divided by √(‖c‖² + eps). A flat sample gives zeros."""
+    axes, limits = tuple(range(1, x.ndim)), jnp.finfo(x.dtype)
+    # Times a power of two, which rounds nothing, a sample's sums and squares neither overflow nor vanish.
+    root = min(math.sqrt(eps), float(limits.max))
+    _, exponent = jnp.frexp(jnp.abs(jax.lax.stop_gradient(x)).max(axis=axes, keepdims=True, initial=root))
+    factor = jnp.ldexp(jnp.ones_like(exponent, x.dtype), jnp.clip(-exponent, limits.minexp, -limits.minexp))
+    x = _centred(x * factor)
+    energy = jnp.sum(x**2, axis=axes, keepdims=True) + (root * factor) ** 2
     return x / jnp.sqrt(jnp.where(energy == 0, 1, energy))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -92,16 +91,15 @@ def moments(data: Data, *, diagonal: bool = False) -> Moments:
     return Moments(count, origin + mean.reshape(origin.shape), scatter)
 
 
-def warn_if_offset_hides_spread(mean: np.ndarray, variances: np.ndarray) -> None:
+def require_visible_spread(mean: np.ndarray, variances: np.ndarray) -> None:
     """Fitting is done in float64, but its result meets the samples only after JAX has rounded them."""
     limits = np.finfo(jnp.result_type(float))
     offset = np.linalg.norm(mean.ravel()[variances > 0])
     spread = math.sqrt(variances.sum())
     if offset * float(limits.eps) > spread / 2:
-        warnings.warn(
+        raise ValueError(
             f"The samples lie {offset:.3g} from the origin but only {spread:.3g} from their mean, so {limits.dtype} "
-            f"can hardly tell them apart. Subtract the mean first, or {X64_SWITCH}.",
-            stacklevel=4,
+            f"can hardly tell them apart. Subtract the mean first, or {X64_SWITCH}."
         )
 
 

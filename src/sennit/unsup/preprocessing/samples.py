@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sennit.core.arrays import X64_SWITCH
 from sennit.core.param import as_array
 from sennit.core.types import ArrayInput
 
@@ -34,7 +35,11 @@ def as_samples(layer: str, x: ArrayInput) -> jax.Array:
     if isinstance(x, np.ndarray):
         # JAX would cut wide integers to 32 bits, and may read a NumPy buffer after the call has returned.
         is_wide = x.dtype.kind in "iuf" and x.dtype.itemsize > 4
-        x = np.array(x, jnp.result_type(float) if is_wide else x.dtype)
+        try:
+            with np.errstate(over="raise"):
+                x = np.array(x, jnp.result_type(float) if is_wide else x.dtype)
+        except FloatingPointError:
+            raise ValueError(f"The input of {layer} is too large for float32. Rescale it, or {X64_SWITCH}.") from None
     return as_array(x)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sennit.unsup.preprocessing.moments import moments, sample_chunks, warn_if_offset_hides_spread
+from sennit.unsup.preprocessing.moments import moments, require_visible_spread, sample_chunks
 
 # A row is an outlier if it lies this many times as far from the middle of the data as nine rows in ten do.
 _OUTLYING = 10
@@ -32,7 +32,7 @@ def natural_units(rows: np.ndarray) -> Units:
     if len(rows) > 1:
         count, mean, scatter = moments(_without_outliers(rows), diagonal=True)
         if scatter.any():
-            warn_if_offset_hides_spread(mean, scatter / count)
+            require_visible_spread(mean, scatter / count)
             return Units(mean, math.sqrt(scatter.mean() / count))
     only_row = rows[0].astype(float)
     return Units(only_row, float(np.abs(only_row).max()) or 1.0)

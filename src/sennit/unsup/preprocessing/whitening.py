@@ -10,7 +10,7 @@ from sennit.core.errors import require_sizes
 from sennit.core.param import State
 from sennit.unsup.preprocessing.affine import Standardize, Whitening
 from sennit.unsup.preprocessing.components import PCA, leading_components
-from sennit.unsup.preprocessing.moments import Data, moments, warn_if_offset_hides_spread
+from sennit.unsup.preprocessing.moments import Data, moments, require_visible_spread
 
 DEFAULT_RIDGE = 1e-5
 # Below this share of its features' variance, all that a direction holds is the rounding of float32 data.
@@ -41,7 +41,7 @@ def pca_whitening(data: Data, *, ridge: float | None = None, n_components: int |
     if n_components is not None:
         require_sizes("pca_whitening", n_components=n_components)
     _require_valid_ridge(ridge)
-    (mean, variances, components), mixed_variances = _spectrum(data, n_components)
+    (mean, variances, components), mixed_variances = _spectrum(data, n_components, ridge is None)
     deviations = np.sqrt(_with_ridge(variances, mixed_variances, ridge))
     matrix = components.T / deviations
     inverse_matrix = deviations[:, None] * components
@@ -69,7 +69,7 @@ def zca_whitening(data: Data, *, ridge: float | None = None, relative: bool = Fa
         True
     """
     _require_valid_ridge(ridge)
-    (mean, variances, components), mixed_variances = _spectrum(data, None)
+    (mean, variances, components), mixed_variances = _spectrum(data, None, ridge is None and not relative)
     if relative:
         ridge = variances.mean() * (DEFAULT_RIDGE if ridge is None else ridge)
     divisors = _with_ridge(variances, mixed_variances, ridge)
@@ -127,7 +127,7 @@ def as_state(array: np.ndarray) -> State:
     return State(np.array(array, limits.dtype), full_precision=True)
 
 
-def _spectrum(data: Data, n_components: int | None) -> tuple[PCA, np.ndarray]:
+def _spectrum(data: Data, n_components: int | None, whitens_all: bool) -> tuple[PCA, np.ndarray]:
     """The principal components, and for each the variance of the features that it mixes.
 
     That is the variance that the component would have if the features were uncorrelated: its natural unit.
@@ -136,6 +136,10 @@ def _spectrum(data: Data, n_components: int | None) -> tuple[PCA, np.ndarray]:
     covariance = scatter / (count - 1)
     by_feature = covariance.diagonal()
     _require_variation(mean, by_feature)
+    if whitens_all:  # Even the weakest feature is then amplified, unless it is constant but for float64's rounding.
+        for offset, variance in zip(mean.reshape(-1, 1), by_feature[:, None]):
+            if np.sqrt(variance) > _EMPTY * np.abs(offset):
+                require_visible_spread(offset, variance)
     found = leading_components(mean, covariance, n_components)
 
     # A constant feature has no unit of its own, so it borrows that of the others.
@@ -173,4 +177,4 @@ def _require_valid_ridge(ridge: float | None) -> None:
 def _require_variation(mean: np.ndarray, variances: np.ndarray) -> None:
     if not variances.any():
         raise ValueError("The data is constant: every sample is the same, so there is no variance to scale.")
-    warn_if_offset_hides_spread(mean, variances)
+    require_visible_spread(mean, variances)

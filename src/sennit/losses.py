@@ -489,7 +489,7 @@ def _hinges(loss: str, prediction: ArrayInput, target: ArrayInput) -> Array:
 
 
 def _are_two_classes(y: AnyArray) -> AnyArray | np.bool_:
-    return (abs(y) == 1).all() | ((y == 0) | (y == 1)).all()
+    return ((y == -1) | (y == 1)).all() | ((y == 0) | (y == 1)).all()
 
 
 def _logarithm_for(prediction: ArrayInput, headroom: int = 1) -> Callable[[Array], Array]:

@@ -302,5 +302,5 @@ def test_a_pickle_names_only_public_paths():
     data = pickle.dumps((model, model.encoder.weight.T, sn.destructure(model)[1]))
     again, weight, _ = Watching(io.BytesIO(data)).load()
     assert {module for module in named if module.startswith("sennit")} == {"sennit"}
-    assert b"sennit.unsup:SparseAutoEncoder" in pickle.dumps(type(model))
+    assert type(again) is sn.unsup.SparseAutoEncoder
     assert sn.ties((again, weight)) == [["[0].encoder.weight", "[0].decoder.weight", "[1]"]]

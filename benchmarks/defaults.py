@@ -11,8 +11,8 @@ import numpy as np
 import sennit as sn
 from benchmarks.encoders import PICTURES, draw
 from benchmarks.scale import measure
-from sennit.cli import runs
-from sennit.unsup.fit.table import RECIPES
+from sennit.unsup.fit import runs
+from sennit.unsup.fit.defaults import RECIPES
 
 
 def train(kind: str) -> None:

@@ -11,7 +11,7 @@ import optax
 import sennit as sn
 from benchmarks import photos
 from benchmarks.timing import race
-from sennit.cli.pictures import save_filters
+from sennit.unsup.fit.plots import save_filters
 from sennit.unsup.solvers.fista import fista_steps
 from sennit.unsup.solvers.problem import Problem
 

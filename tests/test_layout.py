@@ -83,8 +83,8 @@ def test_imports_run_one_way():
     ("text", "upward"),
     [
         ("from sennit.core.module import Module; import sennit.data.rows; from . import errors", []),
-        ("from sennit.cli import runs", ["sennit.cli.runs"]),
-        ("def f():\n    import sennit.unsup.fit.table", ["sennit.unsup.fit.table"]),
+        ("from sennit.cli import train", ["sennit.cli.train"]),
+        ("def f():\n    import sennit.unsup.fit.defaults", ["sennit.unsup.fit.defaults"]),
         ("from ..unsup.coding.psd import PSD", ["sennit.unsup.coding.psd"]),
         ("from sennit import Dense", ["sennit"]),
     ],

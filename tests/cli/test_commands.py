@@ -14,7 +14,8 @@ from skimage import data as photos
 import sennit as sn
 from sennit.cli.main import run
 from sennit.cli.train import Kind
-from sennit.unsup.fit.table import RECIPES
+from sennit.unsup.fit import fitting
+from sennit.unsup.fit.defaults import RECIPES
 from tests.models import assert_same
 from tests.unsup.fit.samples import dataset_of
 
@@ -32,6 +33,7 @@ def pictures(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_main_job_learns_oriented_edges_from_the_bundled_photos(sennit, tmp_path):
     status, printed = sennit("train", "--out", tmp_path, "--steps", 1500)
     assert (status, "step 1/1500" in printed) == (0, True)
@@ -56,7 +58,7 @@ def test_every_model_trains_on_a_folder_and_encodes_it(sennit, kind, pictures, t
     model = sn.load(tmp_path / "model.safetensors")
     with Image.open(pictures / "Ångström.PNG") as picture:
         last_patch = np.asarray(picture)[None, 54:60, 66:72] / np.float32(255)
-    has_solver = kind in ("tied", "dictionary", "psd", "conv-psd")
+    has_solver = kind in ("tied", "relu", "dictionary", "psd", "conv-psd")
     for flags, method in [((), model.encode), (("--exact",), model.infer)][: 1 + has_solver]:
         assert sennit("encode", tmp_path, pictures, "--out", tmp_path / "codes.npy", *flags)[0] == 0
         codes = np.load(tmp_path / "codes.npy")
@@ -178,7 +180,7 @@ def bad(tmp_path_factory, pictures):
         ("train constant.npy", ["constant.npy", "is constant"]),
         ("train nan.npy", ["nan.npy", "NaN"]),
         ("train absent.npy", ["absent.npy", "does not exist"]),
-        ("train wide.npy --model conv-psd", ["wide.npy", "for images"]),
+        ("train wide.npy --model conv-psd", ["wide.npy", "too short", "--kernel"]),
         ("train wide.npy --out wide.npy", ["must be a folder"]),
         ("train --model pca", ["--model"]),
         ("train --steps 0", ["--steps"]),
@@ -244,9 +246,24 @@ def test_pixels_in_other_units_train_alike_and_are_noticed_when_encoding(sennit,
     )
 
 
-def test_a_lengthened_run_that_was_interrupted_stands_for_its_checkpoint(sennit, matrix_run, tmp_path, monkeypatch):
+def test_a_finished_run_stands_while_it_is_lengthened(sennit, matrix_run, tmp_path, monkeypatch):
     out = shutil.copytree(matrix_run, tmp_path / "run")
-    assert "A checkpoint" not in sennit("inspect", out)[1]
-    monkeypatch.setattr("sennit.cli.reports.report", lambda *_: sys.exit(143))
-    assert sennit("train", "--out", out, "--resume", "--steps", 1510)[0] == 143
-    assert "A checkpoint at step 1510" in sennit("inspect", out)[1]
+    before = {path: path.read_bytes() for path in out.iterdir()}
+    with monkeypatch.context() as patch:
+        patch.setattr(fitting, "write_results", lambda *_: sys.exit(143))
+        assert sennit("train", "--out", out, "--resume", "--steps", 1510)[0] == 143
+    assert before == {path: path.read_bytes() for path in before}
+    assert "from step 1510" in sennit("train", "--out", out, "--resume")[1]
+    assert json.loads((out / "metrics.json").read_text())["steps"] == 1510
+
+
+def test_an_unfinished_run_stands_for_its_checkpoint(sennit, matrix, tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "write_results", lambda *_: sys.exit(143))
+    assert sennit("train", matrix, "--out", tmp_path, "--atoms", 4, "--steps", 25)[0] == 143
+    assert "A checkpoint at step 25" in sennit("inspect", tmp_path)[1]
+
+
+def test_help_is_by_subject(sennit):
+    text = sennit("train", "--help")[1]
+    places = [text.index(words) for words in ("The model:", "--atoms", "Training:", "--steps", "Devices:", "--shard")]
+    assert places == sorted(places)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from sennit.devices import cluster
-from sennit.unsup.fit.patches import PatchSampler
-from sennit.unsup.fit.rows import RowSampler
+from sennit.unsup.fit.patch_samples import PatchSampler
+from sennit.unsup.fit.row_samples import RowSampler
 
 GIB = 2**30
 

@@ -19,7 +19,7 @@ from sennit.data import Rows
 from sennit.data.sequences import SequenceMap, Sequences
 from sennit.data.sources import Opened
 from sennit.data.tokens import read_excerpt
-from sennit.unsup.fit.census import Leaders, take_census
+from sennit.interpret.statistics import Leaders, gather_statistics
 from tests.unsup.sae.sae_by_hand import forward
 from tests.unsup.sae.sae_cases import MODELS
 
@@ -228,13 +228,13 @@ def test_leaders_go_by_magnitude_and_then_by_the_earlier_row():
 
 def test_memory_does_not_grow_with_the_rows(folder):
     pipeline, _ = open_model(folder / "<i>")
-    take_census(pipeline, Rows([folder / "flat.npy"]), None, examples=3, keep_outliers=False)  # It compiles.
+    gather_statistics(pipeline, Rows([folder / "flat.npy"]), None, examples=3, keep_outliers=False)  # It compiles.
 
     def peak(copies):
         rows = Rows([Opened("rows", np.tile(ROWS.reshape(-1, 4), (copies, 1)))])
         tracemalloc.start()
         try:
-            take_census(pipeline, rows, None, examples=3, keep_outliers=False)
+            gather_statistics(pipeline, rows, None, examples=3, keep_outliers=False)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

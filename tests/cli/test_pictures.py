@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
-from sennit.cli.pictures import save_bars, save_curves, save_filters, save_loss_curve, save_pairs
+from sennit.unsup.fit.plots import save_bars, save_curves, save_filters, save_loss_curve, save_pairs
 
 BLUE, ORANGE = (31, 119, 180), (255, 127, 14)
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import sennit as sn
-from sennit.cli import locks, pictures, train
+from sennit.files import locks
+from sennit.unsup.fit import fitting, plots
 from tests.models import assert_same
 
 NEW = ("--atoms", 4, "--steps", 25)
@@ -41,7 +42,7 @@ def raising(error):
 def stopped_overwrite(sennit, matrix, out, monkeypatch):
     def stop(error=KeyboardInterrupt):
         with monkeypatch.context() as patch:
-            patch.setattr(pictures, "save_loss_curve", raising(error))
+            patch.setattr(plots, "save_loss_curve", raising(error))
             return sennit("train", matrix, "--out", out, "--overwrite", *NEW)
 
     return stop
@@ -92,14 +93,14 @@ def test_a_crash_among_the_last_moves_is_made_good_by_the_next_command(sennit, m
 
 @pytest.mark.parametrize("flags", [(), ("--overwrite",), ("--resume",)])
 def test_a_second_command_on_a_folder_is_refused(sennit, matrix, tmp_path, monkeypatch, flags):
-    second, run_training = [], train.run_training
+    second, run_training = [], fitting.train
 
     def meanwhile(*arguments, **options):
         second.extend(sennit("train", matrix, "--out", tmp_path / "link", *flags))
         return run_training(*arguments, **options)
 
     (tmp_path / "link").symlink_to("run")
-    monkeypatch.setattr(train, "run_training", meanwhile)
+    monkeypatch.setattr(fitting, "train", meanwhile)
     assert sennit("train", matrix, "--out", tmp_path / "run", *NEW)[0] == 0
     assert (second[0], "Another command is writing" in second[1]) == (1, True)
     assert atoms_in(tmp_path / "run") == {4}
@@ -125,9 +126,9 @@ def test_a_file_system_without_locks_gets_a_warning(sennit, matrix, matrix_run, 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"atoms": "16"}, "atoms is not of type int"),
-        ({"data": [1]}, "data is not of type"),
-        ({"k": 1.5}, "k is not of type"),
+        ({"atoms": "16"}, "--atoms must be of type int"),
+        ({"data": 1.5}, "--data must be of type"),
+        ({"k": 1.5}, "--k must be of type"),
         ({"model": "pca"}, "no model pca"),
         ({"version": 99, "novelty": 1}, "newer Sennit"),
     ],

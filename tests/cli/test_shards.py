@@ -10,6 +10,7 @@ import pytest
 import sennit as sn
 from sennit.cli.main import run
 from sennit.devices import cluster
+from sennit.unsup.fit.row_samples import RowSampler
 from tests.cli.test_processes import environment, finish, on_loopback, pair, python  # noqa: F401
 from tests.models import assert_same
 
@@ -71,7 +72,7 @@ def test_shards_make_room_for_a_dictionary_that_one_card_cannot_hold(sennit, mat
     monkeypatch.setattr(cluster, "start", lambda *_: cluster.Placement(Card, [Card] * 4))
     monkeypatch.setattr(cluster, "memory_of", lambda device: 2 << 30)
     monkeypatch.setattr(cluster, "host_memory", lambda: 8 << 30)
-    monkeypatch.setattr("sennit.unsup.fit.rows.RowSampler.dataset", lambda *_: sys.exit(77))
+    monkeypatch.setattr(RowSampler, "dataset", lambda *_: sys.exit(77))
     options = ("--model", "topk", "--atoms", 1 << 22, "--batch-size", 4, "--devices", "all", "--out", tmp_path)
     assert "or pass --shard" in sennit("train", matrix, *options)[1]
     assert sennit("train", matrix, *options, "--shard")[0] == 77

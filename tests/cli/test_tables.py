@@ -9,9 +9,9 @@ import pytest
 from sklearn.datasets import load_wine
 
 import sennit as sn
-from sennit.cli import pictures
 from sennit.cli.main import run
 from sennit.data import open_data
+from sennit.unsup.fit import plots as pictures
 
 WINE = load_wine()
 NAMES = ("=1+1", "Äpfel; Säure", *WINE.feature_names[2:])

@@ -8,9 +8,8 @@ import pytest
 import sennit as sn
 from sennit.cli.main import run
 from sennit.data import open_data
-from sennit.unsup.fit.rows import RowSampler
-from sennit.unsup.fit.settings import VERSION
-from sennit.unsup.fit.table import choose
+from sennit.unsup.fit.defaults import choose
+from sennit.unsup.fit.row_samples import RowSampler
 from tests.models import assert_same
 
 RNG = np.random.default_rng(0)
@@ -46,7 +45,7 @@ def trained(folder):
 
 def test_rows_and_targets_stay_together(folder):
     sampler = RowSampler(*(open_data(folder / side, rows=True) for side in "xy"))
-    _, settings = choose({"model": "topk", "rows": True, "batch_size": 16, "version": VERSION}, sampler)
+    _, settings = choose({"model": "topk", "rows": True, "batch_size": 16}, sampler)
     dataset = sampler.dataset(settings)
     target_of = {x.tobytes(): y for x, y in zip(X.reshape(-1, 6), Y.reshape(-1, 4))}
     pairs = [*dataset.loader(settings), *zip(*[(side.held_out[:], side.fitting) for side in dataset.sides])]

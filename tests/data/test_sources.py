@@ -6,10 +6,10 @@ import skimage.data
 import tifffile
 from PIL import Image
 
-from sennit.cli import runs
 from sennit.data import DataError, Rows, open_data
 from sennit.data.folders import data_files
 from sennit.data.opening import bundled_photos, read_image
+from sennit.unsup.fit import runs
 
 STACK = np.random.default_rng(0).integers(0, 256, (5, 8, 10, 3), np.uint8)
 UNIT = np.float32(STACK / 255)

@@ -1,10 +1,8 @@
 """`sennit decode`."""
 
-import functools
 from pathlib import Path
 from typing import Annotated
 
-import jax
 from typer import Argument, Option
 
 from sennit.cli import flags, outputs
@@ -14,8 +12,7 @@ from sennit.data.folders import data_files, warn_if_out_of_order
 from sennit.data.opening import open_data
 from sennit.devices import cluster
 from sennit.devices.placement import to
-from sennit.unsup.fit.samplers import sampler_for
-from sennit.unsup.fit.sparse_rows import output_side
+from sennit.unsup.fit.encoding import Coder
 
 
 def decode(
@@ -28,18 +25,16 @@ def decode(
     cluster.keep_to(device)
     pipeline, model = open_model(model)
     pipeline = to(pipeline, device)
-    preprocess = output_side(pipeline)
+    preprocess = pipeline.output
     if len(preprocess.sample_shape) > 1:
         raise ValueError(f"{model} is a model of images, whose codes do not hold a patch's brightness and contrast.")
     files = data_files(codes, skip=files_of_models, rows=True)
     outputs.require_writable(out, files)
     warn_if_out_of_order(files)
-    sampler = sampler_for(open_data(files, rows=True))
+    opened = open_data(files, rows=True)
 
     if getattr(pipeline.model, "skip", None) is not None:
         warn("the model's skip connection needs its input, which codes do not hold, so these rows are without it.")
-    units = len(pipeline.model.atoms)
     form = outputs.RowForm(preprocess.sample_shape, "feature", preprocess.columns)
-    rows_of = functools.partial(jax.jit(type(pipeline).decode), pipeline)
-    count = outputs.write_results(out, form, rows_of, sampler.blocks((units,), None), sampler.name)
+    count = outputs.write_blocks(out, form, Coder(pipeline).decoded(opened), str(files[0]))
     say(f"Wrote rows of shape {(count, *form.shape)} to {out}, with {model}.")

@@ -9,7 +9,7 @@ from sennit.cli import flags
 from sennit.cli.messages import say
 from sennit.cli.models import open_model
 from sennit.devices import cluster
-from sennit.unsup.fit.exchange import save_sae
+from sennit.unsup.sae.exchange.conversion import save_sae
 
 
 def export(

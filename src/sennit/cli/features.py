@@ -18,11 +18,11 @@ from sennit.data.rows import Rows
 from sennit.data.tokens import require_tokens_for
 from sennit.devices import cluster
 from sennit.devices.placement import to
-from sennit.unsup.fit.census import ALWAYS_ON, Census, take_census
-from sennit.unsup.fit.datasets import first_and_count
-from sennit.unsup.fit.pipeline import Pipeline, Preprocessor
-from sennit.unsup.fit.rows import require_aligned
-from sennit.unsup.fit.transcoder_pipeline import TranscoderPipeline
+from sennit.interpret.statistics import ALWAYS_ON, Statistics, gather_statistics
+from sennit.unsup.fit.datasets import name_of
+from sennit.unsup.fit.pipeline import Pipeline, TranscoderPipeline
+from sennit.unsup.fit.preprocessor import Preprocessor
+from sennit.unsup.fit.row_samples import require_aligned
 
 # A browser holds no longer string than about 2²⁹ characters, and the page's data is one string.
 _MOST_EXAMPLES = 1 << 22
@@ -47,8 +47,8 @@ def features(
         raise ValueError(f"--out must name an .html file, got {out}.")
     cluster.keep_to(device)
     pipeline, source = open_model(model)
-    if len(pipeline.preprocess.sample_shape) > 1:
-        raise ValueError(f"{source} is a model of images, but features is for rows. See the run's filters.png.")
+    if len(pipeline.preprocess.sample_shape) > 1 or pipeline.is_for_signals:
+        raise ValueError(f"{source} is a model of images or signals, but features is for rows. See filters.png.")
     inputs, targets = _open_sides(pipeline, data, target, tokens, out)
     n_code = pipeline.model.decoder.weight.shape[0]
     shown = min(len(inputs), n_code * examples * (2 * context + 1)) if tokens else 0
@@ -59,24 +59,24 @@ def features(
         )
     warn_if_out_of_order(inputs.names)
     if tokens:
-        require_tokens_for(tokens, _name(inputs), len(inputs), inputs._sequences)
+        require_tokens_for(tokens, name_of(inputs), len(inputs), inputs._sequences)
 
     with outputs.claimed_file(out):
         progress = _lines_of_progress(len(inputs))
-        census = take_census(
+        statistics = gather_statistics(
             to(pipeline, device), inputs, targets, examples=examples, keep_outliers=keep_outliers, progress=progress
         )
         contents = {
             "model": str(model),
-            "data": _name(inputs),
+            "data": name_of(inputs),
             "sequence_length": inputs.sequence_length,
             "always_on": ALWAYS_ON,
-            "figures": census.figures(),
-            "firings": census.firings.tolist(),
-            **examples_in_context(census.leaders, inputs, tokens, context),
+            "figures": statistics.figures(),
+            "firings": statistics.firings.tolist(),
+            **examples_in_context(statistics.leaders, inputs, tokens, context),
         }
         write_page(out, contents)
-    _summarise(census)
+    _summarise(statistics)
     say(f"Wrote {out}, with {source}.")
 
 
@@ -110,12 +110,8 @@ def _open_rows(paths: list[Path], preprocess: Preprocessor, tokens: Path | None,
         raise DataError(f"{files[0]} holds images, but features is for rows.")
     (width,) = preprocess.sample_shape
     if rows.shape[1] != width:
-        raise DataError(f"{_name(rows)} has a width of {rows.shape[1]}, but the model needs {width} features.")
+        raise DataError(f"{name_of(rows)} has a width of {rows.shape[1]}, but the model needs {width} features.")
     return rows
-
-
-def _name(rows: Rows) -> str:
-    return first_and_count(rows.names[0], len(rows.names))
 
 
 def _lines_of_progress(total: int) -> Callable[[int], None]:
@@ -130,10 +126,10 @@ def _lines_of_progress(total: int) -> Callable[[int], None]:
     return show
 
 
-def _summarise(census: Census) -> None:
-    figures = census.figures()
-    if census.outliers:
-        say(f"Rows left out as outliers: {census.outliers:,}. To count them, pass --keep-outliers.")
+def _summarise(statistics: Statistics) -> None:
+    figures = statistics.figures()
+    if statistics.outliers:
+        say(f"Rows left out as outliers: {statistics.outliers:,}. To count them, pass --keep-outliers.")
     explained = figures["variance_explained"]
     fit = "there is no variance" if explained is None else f"{explained:.1%} of the variance is explained"
     say(

@@ -8,14 +8,14 @@ from typer import Argument
 
 from sennit.cli.messages import show
 from sennit.cli.models import is_foreign
-from sennit.cli.runs import model_file
 from sennit.core.summary import describe
 from sennit.core.traversal import flatten
 from sennit.data.readers.arrays import DTYPES
 from sennit.files.container import interpreting
 from sennit.files.encoding import decode, decode_array
 from sennit.files.migrate import read_current
-from sennit.unsup.fit.exchange import load_sae
+from sennit.unsup.fit.runs import model_file
+from sennit.unsup.sae.exchange.conversion import load_sae
 
 
 def inspect(model: Annotated[Path, Argument(help="A model file or a checkpoint, or the folder of a run.")]) -> None:

@@ -14,6 +14,7 @@ from sennit.cli.encode import encode
 from sennit.cli.export import export
 from sennit.cli.features import features
 from sennit.cli.fill import fill
+from sennit.cli.flags import CommandWithSubjects
 from sennit.cli.inspect import inspect
 from sennit.cli.messages import log_shown, printable, say
 from sennit.cli.restoring import denoise, inpaint
@@ -30,7 +31,7 @@ app = typer.Typer(
     help="Learn sparse codes from images, arrays and tables.",
 )
 for command in (train, encode, decode, fill, features, export, inspect, denoise, inpaint):
-    app.command()(command)
+    app.command(cls=CommandWithSubjects)(command)
 
 
 def main() -> NoReturn:

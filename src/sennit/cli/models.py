@@ -2,17 +2,15 @@
 
 from pathlib import Path
 
-from sennit.cli import runs
-from sennit.core.param import State
 from sennit.core.stateful import testmode
 from sennit.files.models import load
-from sennit.files.sae import folders
 from sennit.layers.dense import Dense
-from sennit.unsup.fit.exchange import load_sae
-from sennit.unsup.fit.pipeline import Pipeline, Preprocessor
-from sennit.unsup.fit.transcoder_pipeline import TranscoderPipeline
-from sennit.unsup.preprocessing.affine import Standardize
+from sennit.unsup.fit import runs
+from sennit.unsup.fit.pipeline import Pipeline, TranscoderPipeline
+from sennit.unsup.fit.preprocessor import Preprocessor
 from sennit.unsup.sae.autoencoders import SparseAutoEncoder
+from sennit.unsup.sae.exchange import folders
+from sennit.unsup.sae.exchange.conversion import load_sae
 
 
 def open_model(path: Path) -> tuple[Pipeline, Path]:
@@ -32,8 +30,8 @@ def open_model(path: Path) -> tuple[Pipeline, Path]:
         )
     n_in, n_out = model.encoder.weight.shape[0], model.decoder.weight.shape[-1]
     if model.transcoder or n_in != n_out:
-        return TranscoderPipeline(_unchanged(n_in), model, _unchanged(n_out)), source
-    return Pipeline(_unchanged(n_in), model), source
+        return TranscoderPipeline(Preprocessor.unchanged(n_in), model, Preprocessor.unchanged(n_out)), source
+    return Pipeline(Preprocessor.unchanged(n_in), model), source
 
 
 def is_foreign(path: Path) -> bool:
@@ -47,7 +45,3 @@ def files_of_models(folder: Path) -> list[str]:
     """The names in a folder that are a model's, and so are not data even if they lie among it."""
     has_settings = (folder / folders.SETTINGS).is_file()
     return [*runs.files_of_run(folder), *((*folders.FILES, "sparsity.safetensors") if has_settings else ())]
-
-
-def _unchanged(width: int) -> Preprocessor:
-    return Preprocessor((width,), None, None, Standardize(None, State(1.0)))

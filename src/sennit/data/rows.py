@@ -1,5 +1,6 @@
 """`Rows`: the matrices in several files as one."""
 
+import copy
 import functools
 import logging
 import os
@@ -94,6 +95,16 @@ class Rows:
             Float64 rows `(n, features)`.
         """
         return self._gather(index, np.float64)
+
+    def refusing_nan(self) -> "Rows":
+        """The same rows, of which one that holds NaN raises a `DataError` when it is read.
+
+        Returns:
+            A copy that shares the files.
+        """
+        strict = copy.copy(self)
+        strict._keeps_nan = False
+        return strict
 
     def _gather(self, index: slice | Sequence[int] | np.ndarray, dtype: type) -> np.ndarray:
         ascending, places = np.unique(row_numbers(index, len(self)), return_inverse=True)

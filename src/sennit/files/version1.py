@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sennit.core.names import named
+from sennit.core.param import State
 from sennit.files.rewriting import Part, Row, part, retired
 
 StateRow = Callable[[dict[str, Any]], None]
@@ -74,8 +75,55 @@ def _l1(nonnegative: bool) -> Part:
 
 # Autoencoders.
 
+_AUTOENCODER = "encoder decoder criterion beta normalize training terms sparsifier center skip transcoder"
+
+
+@module("TopK", "BatchTopK", "ReLU", "JumpReLU", "Gated")
+def _sparsifier(old: Part) -> None:
+    old.setdefault("lam", 0.0)
+    old["regularizer"] = None
+    old.arrange("lam regularizer")
+    if old.is_a("TopK"):
+        old["signed"] = False
+        old.arrange("lam regularizer k signed")
+
+
+@module("AutoEncoder")
+def _autoencoder(old: Part) -> None:
+    """Its flags `lam`, `penalty`, `k` and `revive_after` become a sparsifier and terms."""
+    defaults = {"training": False, "sparsifier": None, "center": False, "skip": None, "transcoder": False}
+    for name, default in defaults.items():
+        old.setdefault(name, default)
+    terms, lam, penalty = list(old.get("terms", ())), old.pop("lam"), old.pop("penalty")
+    if old.is_a("SparseAutoEncoder"):
+        k, rule = old.pop("k"), old["sparsifier"]
+        if k is not None:
+            old["sparsifier"] = part("TopK", lam=lam, regularizer=None, k=k, signed=True)
+        elif rule is None:
+            old["sparsifier"] = part("Penalized", lam=lam, regularizer=None)
+        elif isinstance(rule, Part) and rule.cls in map(named, ("sennit.ReLU", "sennit.TopK", "sennit.BatchTopK")):
+            rule["lam"] += lam
+        elif lam:
+            terms.insert(0, part("CodePenalty", lam=lam, penalty=None))
+        idle, after, _ = old.pop("idle"), old.pop("revive_after"), old.pop("worst_error")
+        if after:
+            turn = State(0.0, full_precision=True)
+            terms.append(part("DeadUnits", idle=idle, turn=turn, after=after, weight=1 / 32, training=old["training"]))
+    elif penalty is not None:
+        terms.insert(0, part("CodePenalty", lam=lam, penalty=penalty))
+    old["terms"] = tuple(terms)
+    old.arrange(_AUTOENCODER)
+
 
 # Pipelines.
+
+
+@module("Preprocessor")
+def _preprocessor(old: Part) -> None:
+    old.rename(column_names="columns")
+    for name in ("columns", "column_scale", "origin", "fill"):
+        old.setdefault(name, None)
+    old.arrange("sample_shape contrast whiten scale columns column_scale origin fill")
 
 
 # Objects that only pickles hold.
@@ -91,8 +139,15 @@ def _early_stopping(old: dict[str, Any]) -> None:
 def _dictionary_estimator(old: dict[str, Any]) -> None:
     for name, default in {"l2": 0.0, "k": None, "error": None, "nonnegative_atoms": None, "center": None}.items():
         old.setdefault(name, default)
+    old["penalty"] = None
 
 
 @pickled("PSDEstimator")
 def _psd_estimator(old: dict[str, Any]) -> None:
     old.setdefault("center", None)
+    old["penalty"] = None
+
+
+@pickled("SparseAutoEncoderEstimator")
+def _sparse_autoencoder_estimator(old: dict[str, Any]) -> None:
+    old["penalty"] = None

@@ -60,7 +60,7 @@ class Checkpoint(Callback):
         if exists and not self._resume:
             raise FileExistsError(f"{self.path} exists. Pass resume=True to go on from it, or remove it.")
         with _HeldSignals() as self._signals:
-            self._saved_step = self._restore(progress) if exists else None
+            self._saved_step = self.resume(progress) if exists else None
             if jax.process_index() == 0:
                 remove_leftovers(self.path)
             self._save(progress)
@@ -86,7 +86,7 @@ class Checkpoint(Callback):
         self._saved_step = progress.step
         self._saved_at = time.monotonic()
 
-    def _restore(self, progress: Progress[Any]) -> int:
+    def resume(self, progress: Progress[Any]) -> int | None:
         """Go on from the file, unless another `Checkpoint` has restored a later step. Returns the file's step."""
         saved = SavedRun(self.path, progress.model)
         saved.require_match(progress, self._settings)

@@ -12,9 +12,10 @@ from sennit.unsup.coding.lista import LISTA
 from sennit.unsup.coding.online import learn_dictionary
 from sennit.unsup.coding.psd import PSD, ConvPSD, LinearPSD
 from sennit.unsup.coding.stacking import train_stack
-from sennit.unsup.fit.exchange import load_sae, save_sae
-from sennit.unsup.fit.pipeline import Pipeline, Preprocessor
-from sennit.unsup.fit.transcoder_pipeline import TranscoderPipeline
+from sennit.unsup.fit.fitting import Run, fit
+from sennit.unsup.fit.pipeline import Pipeline, TranscoderPipeline
+from sennit.unsup.fit.preprocessor import Preprocessor
+from sennit.unsup.fit.runs import FitError
 from sennit.unsup.preprocessing.affine import Standardize, Whitening
 from sennit.unsup.preprocessing.components import PCA, pca
 from sennit.unsup.preprocessing.contrast import LocalContrastNorm, PatchNorm
@@ -22,12 +23,13 @@ from sennit.unsup.preprocessing.imputation import impute
 from sennit.unsup.preprocessing.patches import assemble_patches, grid_patches, sample_patches
 from sennit.unsup.preprocessing.table_filling import fill_file
 from sennit.unsup.preprocessing.whitening import pca_whitening, standardization, zca_whitening
-from sennit.unsup.sae.autoencoders import AutoEncoder, SparseAutoEncoder
+from sennit.unsup.sae import sparsifiers
+from sennit.unsup.sae.autoencoders import AutoEncoder, SparseAutoEncoder, sparse_autoencoder
+from sennit.unsup.sae.exchange.conversion import load_sae, save_sae
 from sennit.unsup.sae.passes import Pass
-from sennit.unsup.sae.sparse_codes import SparseCodes
-from sennit.unsup.sae.sparsifiers import BatchTopK, Gated, JumpReLU, ReLU, Sparsifier, TopK
+from sennit.unsup.sae.sparse_codes import Scores, SparseCodes
+from sennit.unsup.sae.sparsifiers import *  # noqa: F403
 from sennit.unsup.sae.terms import DeadUnits, Nested
-from sennit.unsup.sae.usual_autoencoder import sparse_autoencoder
 from sennit.unsup.solvers.backtracking import FistaResult, fista
 from sennit.unsup.solvers.convergence import ConvergenceWarning
 from sennit.unsup.solvers.lassos import conv_lasso, lasso
@@ -45,7 +47,6 @@ __all__ = [
     "PCA",
     "PSD",
     "AutoEncoder",
-    "BatchTopK",
     "ConvDictionary",
     "ConvOperator",
     "ConvPSD",
@@ -55,9 +56,8 @@ __all__ = [
     "Dictionary",
     "DictionaryEstimator",
     "FistaResult",
-    "Gated",
+    "FitError",
     "GroupL1",
-    "JumpReLU",
     "KMeans",
     "LinearPSD",
     "LocalContrastNorm",
@@ -71,15 +71,14 @@ __all__ = [
     "Penalty",
     "Pipeline",
     "Preprocessor",
-    "ReLU",
+    "Run",
+    "Scores",
     "SolverInfo",
     "SparseAutoEncoder",
     "SparseAutoEncoderEstimator",
     "SparseCoder",
     "SparseCodes",
-    "Sparsifier",
     "Standardize",
-    "TopK",
     "TranscoderPipeline",
     "WeightedL1",
     "Whitening",
@@ -90,6 +89,7 @@ __all__ = [
     "estimate_noise",
     "fill_file",
     "fista",
+    "fit",
     "grid_patches",
     "impute",
     "inpaint",
@@ -109,6 +109,7 @@ __all__ = [
     "train_stack",
     "zca_whitening",
 ]
+__all__ += sparsifiers.__all__
 
 
 def __dir__() -> list[str]:

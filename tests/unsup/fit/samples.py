@@ -1,16 +1,19 @@
-"""Data with a known answer, and the samples that the command line would draw from it."""
+"""Data with a known answer, and the samples that `fit` would draw from it."""
 
 import numpy as np
 
-from sennit.data import open_data
-from sennit.unsup.fit.samplers import sampler_for
-from sennit.unsup.fit.settings import VERSION
-from sennit.unsup.fit.table import choose
+from sennit.unsup.fit.defaults import choose
+from sennit.unsup.fit.training_data import open_inputs
 
 
-def dataset_of(path, **options):
-    sampler = sampler_for(open_data(path, rows=options.get("rows")))
-    _, settings = choose({"version": VERSION, **options}, sampler)
+def chosen(data, **options):
+    """The recipe, the settings and the sampler that `fit` would use."""
+    sampler = open_inputs({"data": data}, options, None).training
+    return *choose(options, sampler), sampler
+
+
+def dataset_of(data, **options):
+    _, settings, sampler = chosen(data, **options)
     return sampler.dataset(settings)
 
 

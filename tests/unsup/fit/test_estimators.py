@@ -43,6 +43,7 @@ def explained(estimator, x):
     return 1 - np.mean(error**2) / x.var(axis=0).mean()
 
 
+@pytest.mark.slow
 @every_estimator
 def test_passes_the_checks_of_scikit_learn(kind):
     results = check_estimator(kind(3, steps=3, batch_size=8), on_skip=None)
@@ -145,6 +146,7 @@ def test_greedy_codes_are_those_of_scikit_learn(ours, theirs):
         estimator.set_params(alpha=1.0).fit(x)
 
 
+@pytest.mark.slow
 def test_greedy_codes_pass_the_checks_of_scikit_learn():
     results = check_estimator(DictionaryEstimator(3, k=2, steps=3, batch_size=8), on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 40

@@ -7,18 +7,16 @@ from skimage import data as photos
 
 import sennit as sn
 from sennit.cli.main import run
-from sennit.data import open_data
-from sennit.unsup.fit.samplers import sampler_for
-from sennit.unsup.fit.settings import VERSION
-from sennit.unsup.fit.table import RECIPES, choose
-from tests.unsup.fit.samples import planted_rows
+from sennit.unsup.fit.defaults import RECIPES
+from sennit.unsup.fit.scaling import fit_preprocessor
+from tests.unsup.fit.samples import chosen, planted_rows
 
 DATA = {
     "matrix": (planted_rows(200), {}),
     "whitened matrix": (planted_rows(200), {"whiten": True}),
     "images": (photos.camera()[100:160, 200:230].reshape(2, 30, 30) / 255, {"patch": 4, "samples": 200}),
 }
-CASES = [(model, data) for model in RECIPES for data in DATA if data == "images" or not RECIPES[model].needs_images]
+CASES = [(model, data) for model in RECIPES for data in DATA if data == "images" or not RECIPES[model].slides]
 
 
 @pytest.mark.parametrize(
@@ -29,12 +27,11 @@ def test_neither_the_units_nor_the_offset_of_the_data_matter(tmp_path, model, da
 
     def outcome(scale, offset):
         np.save(tmp_path / "x.npy", scale * (values + offset))
-        sampler = sampler_for(open_data(tmp_path / "x.npy"))
-        recipe, settings = choose({"model": model, "atoms": 4, "lam": 0.3, **options}, sampler)
+        recipe, settings, sampler = chosen(tmp_path / "x.npy", model=model, atoms=4, lam=0.3, **options)
         dataset = sampler.dataset(settings)
         pipeline = recipe.pipeline(settings, dataset)
         # Every later step depends on the data only through what the model is shown.
-        shown = pipeline.prepare(dataset.training[:])
+        shown = pipeline.prepare_centered(dataset.training[:])
         restored = pipeline.preprocess.restore(shown / 2, dataset.training[:]) / scale - offset
         return shown, restored, jax.tree.leaves(pipeline.model)
 
@@ -49,11 +46,10 @@ def test_standardized_columns_may_each_have_their_own_units(tmp_path):
 
     def shown(scales):
         np.save(tmp_path / "x.npy", scales * (rows + 1))
-        sampler = sampler_for(open_data(tmp_path / "x.npy"))
-        recipe, settings = choose({"standardize": True, "version": VERSION}, sampler)
+        _, settings, sampler = chosen(tmp_path / "x.npy", standardize=True)
         dataset = sampler.dataset(settings)
         assert dataset.outliers == 1
-        return recipe.preprocessor(settings, dataset)(dataset.training[:])
+        return fit_preprocessor(dataset, settings).transform(dataset.training[:])
 
     prepared = shown(1)
     np.testing.assert_allclose(prepared.var(0), [18 / 16] * 16 + [0, 0], atol=1e-4)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import sennit as sn
 from sennit.data import DataError, open_data
-from sennit.unsup.fit.rows import Without
-from sennit.unsup.fit.samplers import sampler_for
+from sennit.unsup.fit.patch_samples import grid_blocks
+from sennit.unsup.fit.row_samples import Without
 from tests.unsup.fit.samples import dataset_of, planted_rows
 
 
@@ -64,7 +64,7 @@ def test_first_tokens_are_outliers_however_short_the_sequences(tmp_path, length)
 
 @pytest.mark.parametrize("shape", [(20_000, 1), (2, 10_000, 1)])
 def test_other_rows_are_held_out_in_blocks_from_all_over_the_data(tmp_path, shape):
-    held = dataset_of(saved(tmp_path, np.arange(20_000).reshape(shape)), rows=True).held_out[:, 0]
+    held = dataset_of(saved(tmp_path, np.arange(20_000).reshape(shape).repeat(2, -1)), rows=True).held_out[:, 0]
     assert np.bincount(held.astype(int) // 1000).tolist() == [100] * 20
     assert (np.diff(held) > 1).sum() < 20
 
@@ -100,7 +100,7 @@ def test_outliers_are_counted_and_left_out_in_any_units(tmp_path, scale, offset,
 @pytest.mark.parametrize(
     "draw",
     [
-        lambda rng: rng.normal(size=(3000, 1)),
+        lambda rng: rng.normal(size=(3000, 1)) * [1, 0],
         lambda rng: rng.laplace(size=(3000, 20)),
         lambda rng: np.eye(50)[rng.integers(50, size=3000)],
         lambda rng: rng.normal(size=(3000, 4)) * (rng.random((3000, 1)) < 0.05),
@@ -135,7 +135,7 @@ def test_an_image_that_is_all_hole_gives_no_patches(tmp_path):
 
 
 def test_the_grid_of_patches_leaves_out_those_at_a_hole(tmp_path, caplog):
-    sampler = sampler_for(open_data(terrain(tmp_path, np.s_[0, 19:21])))
-    patches = np.concatenate(list(sampler.blocks((20, 20, 1), None)))
+    images = open_data(terrain(tmp_path, np.s_[0, 19:21]))
+    patches = np.concatenate(list(grid_blocks(images, (20, 20, 1), None)))
     assert patches[:3, 0].tolist() == [41, 61, 1601]
     assert (len(patches), "2 patches of" in caplog.text) == (10, True)

@@ -5,17 +5,14 @@ import numpy as np
 import optax
 from safetensors.numpy import save_file
 
-from sennit.data import open_data
-from sennit.unsup.fit.averaging import keep_average
-from sennit.unsup.fit.first_weights import filters_and_atoms
-from sennit.unsup.fit.samplers import sampler_for
+from sennit.unsup.fit import row_samples
+from sennit.unsup.fit.autoencoder_recipes import filters_and_atoms, keep_average
 from sennit.unsup.fit.settings import Settings
-from sennit.unsup.fit.table import choose
-from tests.unsup.fit.samples import dataset_of, planted_rows
+from tests.unsup.fit.samples import chosen, dataset_of, planted_rows
 
 
 def test_batches_mix_half_precision_files_that_are_many_windows_long(tmp_path, monkeypatch):
-    monkeypatch.setattr("sennit.unsup.fit.rows._WIDE_WINDOW_VALUES", 3 * 1024)
+    monkeypatch.setattr(row_samples, "_WIDE_WINDOW_VALUES", 3 * 1024)
     places = np.stack(np.indices((16, 32, 16)), axis=-1)  # Each row holds its file, its sequence and its position.
     for number in range(0, 16, 2):
         np.save(tmp_path / f"{number:02}.npy", places[number].astype(np.float16))
@@ -50,13 +47,10 @@ def test_more_units_than_samples_all_differ_even_if_some_samples_are_zero():
     assert (np.isfinite(filters).all(), len(np.unique(atoms, axis=0))) == (True, 20)
 
 
-def test_tokens_get_more_atoms_than_features_and_few_active_ones(tmp_path):
-    np.save(tmp_path / "x.npy", np.zeros((2, 2, 768)))
-    sampler = sampler_for(open_data(tmp_path / "x.npy", rows=True))
-    chosen = [
-        choose({"model": "topk", **given}, sampler)[1] for given in ({}, {"rows": True}, {"rows": True, "atoms": 64})
-    ]
-    assert [(settings.atoms, settings.k) for settings in chosen] == [(256, 16), (3072, 32), (64, 4)]
+def test_tokens_get_more_atoms_than_features_and_few_active_ones():
+    x = np.zeros((4, 768))
+    found = [chosen(x, model="topk", **given)[1] for given in ({}, {"rows": True}, {"rows": True, "atoms": 64})]
+    assert [(settings.atoms, settings.k) for settings in found] == [(256, 16), (3072, 32), (64, 4)]
 
 
 def test_the_mean_of_the_weights_by_hand():

@@ -66,18 +66,67 @@ def test_top_k_keeps_the_largest():
     assert model.loss(x) == 0.5
 
 
-@pytest.mark.parametrize("kind", ["tied", "untied", "conv"])
-def test_dead_units_are_revived(kind):
-    bias = sn.Param(jnp.array([0.0, -100.0, -100.0]))
+@pytest.mark.parametrize("kind", ["tied", "untied", "conv", "ReLU"])
+def test_units_whose_scores_are_never_positive_are_revived(kind):
     family, shape, x = (sn.Conv, (3, 2, 2, 3), IMAGES) if kind == "conv" else (sn.Dense, (6, 3), ROWS)
-    encoder = family.from_weights(sn.Param(jnp.asarray(normal(1, *shape))), bias, jax.nn.relu)
-    model = unsup.SparseAutoEncoder(encoder, sn.Dense(3, 6) if kind == "untied" else None, revive_after=3)
-    trainer, alive = sn.Trainer(loss, model, optax.sgd(1e-3)), []
-    for _ in range(4):
-        trainer.step(x)
-        alive.append(int(np.reshape(trainer.model.encode(x), (-1, 3)).any(0).sum()))
-    assert alive == [1, 1, 2, 3]
-    assert_unit_atoms(trainer.model)
+    weight, bias = sn.Param(jnp.asarray(normal(1, *shape)) / 4), sn.Param(jnp.array([0.0, -5.0, -5.0]))
+    encoder = family.from_weights(weight, bias, None if kind == "ReLU" else jax.nn.relu)
+    rule = {"sparsifier": unsup.ReLU(0.1)} if kind == "ReLU" else {}
+
+    def alive(after):
+        decoder = sn.Dense(3, 6) if kind == "untied" else None
+        model = unsup.SparseAutoEncoder(encoder, decoder, revive_after=after, **rule)
+        model = sn.train(loss, model, [x] * 150, optax.adam(0.05)).model
+        assert_unit_atoms(model)
+        return int(np.reshape(model.encode(x), (-1, 3)).any(0).sum())
+
+    assert (alive(0), alive(3)) == (1, 3)
+
+
+@pytest.mark.parametrize("flag", [{"lam": 0.1}, {"k": 2}, {"penalty": unsup.L1()}])
+def test_a_shorthand_cannot_be_given_with_a_sparsifier(flag):
+    with pytest.raises(ValueError, match=f"give {next(iter(flag))} or a sparsifier"):
+        unsup.SparseAutoEncoder(sn.Dense(6, 8), sparsifier=unsup.ReLU(0.1), **flag)
+
+
+@pytest.mark.parametrize("activation", [None, jax.nn.relu])
+def test_k_takes_the_sparse_path_with_the_dense_gradient(activation):
+    model = unsup.SparseAutoEncoder(sn.Dense(6, 8, activation), sn.Dense(8, 6), k=2, lam=0.3, normalize=False)
+
+    def dense(model, x):
+        scores = model.encoder(x)
+        codes = jnp.where(abs(scores) >= jnp.sort(abs(scores))[:, -2:-1], scores, 0)
+        sizes = codes * jnp.sign(codes) @ jnp.linalg.norm(model.atoms, axis=1)
+        return (jnp.square(model.decoder(codes) - x).sum(1) / 2 + 0.3 * sizes).mean()
+
+    assert unsup.Pass(model, ROWS, ROWS).entries.values.shape == (2 * len(ROWS),)
+    assert_same(*(jax.jit(jax.value_and_grad(f))(model, ROWS) for f in (loss, dense)))
+
+
+def test_a_penalty_is_taken_wherever_there_is_a_lam():
+    x, eye, groups = jnp.array([[3.0, 4.0, -12.0]]), layer(np.eye(3)), unsup.GroupL1([0, 0, 1])
+    options = {"lam": 2, "penalty": groups}
+    assert unsup.AutoEncoder(eye, **options).loss(x) == unsup.SparseAutoEncoder(eye, **options).loss(x) == 2 * (5 + 12)
+    assert unsup.SparseAutoEncoder(eye, k=2, **options).loss(x) == 9 / 2 + 2 * (4 + 12)
+    expected = {unsup.ReLU: 72 + 2 * 5, unsup.Gated: 2 * 72 + 2 * 5, unsup.JumpReLU: 72 + 2 * 2**0.5}
+    for kind, value in expected.items():
+        assert unsup.SparseAutoEncoder(eye, sparsifier=kind(**options)).loss(x) == pytest.approx(value)
+
+
+def test_infer_solves_the_lasso_that_the_model_was_trained_on():
+    x, eye = jnp.array([[3.0, 0.5, -2.0]]), layer(np.eye(3))
+    np.testing.assert_allclose(unsup.SparseAutoEncoder(eye, lam=1).infer(x), [[2, 0, -1]], atol=1e-4)
+    np.testing.assert_allclose(unsup.SparseAutoEncoder(eye, sparsifier=unsup.ReLU(1)).infer(x), [[2, 0, 0]], atol=1e-4)
+    with pytest.raises(ValueError, match="exact solver"):
+        unsup.SparseAutoEncoder(eye, k=1, lam=1).infer(x)
+
+
+def test_a_subclass_that_decodes_in_its_own_way_is_trained_so():
+    class Doubled(unsup.SparseAutoEncoder):
+        def decode(self, codes, x=None):
+            return 2 * super().decode(codes, x)
+
+    assert Doubled(layer(np.eye(2)), k=1).loss(jnp.array([[3.0, 1.0]])) == (9 + 1) / 2
 
 
 def test_the_atoms_of_a_grouped_convolution_are_what_each_unit_adds():
@@ -143,7 +192,7 @@ def test_half_precision_survives_saving(name, tmp_path):
     ("attempt", "message"),
     [
         (lambda: unsup.AutoEncoder(sn.Dense(6, 8), lam=1), "lam and penalty"),
-        (lambda: unsup.SparseAutoEncoder(sn.Dense(6, 8), k=9).encode(ROWS), "only 8 units"),
+        (lambda: unsup.SparseAutoEncoder(sn.Dense(6, 8), k=9), "only 8 units"),
         (lambda: unsup.SparseAutoEncoder(sn.Dense(6, 8), k=2.5), "k must be a positive integer"),
     ],
 )

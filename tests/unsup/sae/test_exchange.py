@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 import sennit as sn
 from sennit import unsup
-from sennit.files.sae import folders
+from sennit.unsup.sae.exchange import folders
 from tests.models import assert_same
 from tests.unsup.sae.sae_by_hand import forward
 from tests.unsup.sae.sae_cases import CASES, MODELS, N_CODE, N_IN, K, X, assert_gives, usual
@@ -156,8 +156,9 @@ def test_a_bad_folder_gets_one_line(cause, make, tmp_path):
 
 
 class Doubled(unsup.TopK):
-    def __call__(self, scores):
-        return 2 * super().__call__(scores)
+    def select(self, scores):
+        entries = super().select(scores)
+        return entries.with_values(2 * entries.values)
 
 
 @pytest.mark.parametrize(

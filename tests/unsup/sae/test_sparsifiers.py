@@ -204,11 +204,45 @@ def test_a_transcoder_with_a_skip_learns_a_linear_map():
     np.testing.assert_allclose(model.decode(model.encode(X), X), model(X), atol=1e-5)
 
 
-def test_a_transcoders_dead_unit_is_revived_from_the_input():
-    encoder = sn.Dense.from_weights(sn.Param(jnp.ones((2, 1))), sn.Param(jnp.full(1, -100.0)), jax.nn.relu)
-    model = unsup.SparseAutoEncoder(encoder, sn.Dense(1, 2), revive_after=1)
-    x, target = jnp.array([[3.0, 0.0]]), jnp.array([[0.0, 5.0]])
-    np.testing.assert_allclose(sn.train(loss, model, [(x, target)], optax.sgd(0.0)).model.encode(x), [[0.6]])
+def test_a_transcoders_dead_unit_is_revived():
+    encoder = sn.Dense.from_weights(sn.Param(jnp.ones((2, 1))), sn.Param(jnp.full(1, -5.0)), jax.nn.relu)
+    decoder = sn.Dense.from_weights(sn.Param(jnp.array([[0.6, 0.8]])), bias=False)
+    model = unsup.SparseAutoEncoder(encoder, decoder, lam=0.01, revive_after=1)
+    x, target = jnp.array([[3.0, 0.0], [0.0, 0.0]]), jnp.array([[0.0, 5.0], [0.0, 0.0]])
+    np.testing.assert_allclose(sn.train(loss, model, [(x, target)] * 400, optax.adam(0.05)).model(x), target, atol=0.1)
+
+
+class BestOfEachPair(unsup.Sparsifier):
+    def select(self, scores):
+        rows, n_code = scores.shape
+        units = scores.matrix.reshape(rows, -1, 2).argmax(2) + jnp.arange(0, n_code, 2)[None]
+        entries = scores.at(jnp.arange(rows)[:, None], units)
+        return entries.with_values(jnp.tanh(entries.values))
+
+
+def test_a_sparsifier_of_ones_own_can_have_the_sparse_path():
+    class Dense(unsup.Sparsifier):
+        def __call__(self, scores):
+            return jnp.where(scores == scores.reshape(len(scores), -1, 2).max(2).repeat(2, 1), jnp.tanh(scores), 0)
+
+    own, dense = (unsup.sparse_autoencoder(6, 8, rule, key=jax.random.key(0)) for rule in (BestOfEachPair(), Dense()))
+    assert (unsup.Pass(own, X, X).entries.values.shape, unsup.Pass(dense, X, X).entries) == ((40,), None)
+    np.testing.assert_allclose(own.encode(X), dense.encode(X), atol=1e-6)
+    np.testing.assert_allclose(jax.jit(type(own).encode_sparse)(own, X).todense(), dense.encode(X), atol=1e-6)
+    found, expected = (jax.tree.leaves(jax.jit(jax.value_and_grad(loss))(model, X)) for model in (own, dense))
+    assert_same(found, expected, atol=1e-5)
+
+
+def test_a_subclass_cannot_part_the_dense_rule_from_the_sparse_one_in_silence():
+    with pytest.warns(UserWarning, match="Doubled overrides __call__ but not select"):
+
+        class Doubled(unsup.TopK):
+            def __call__(self, scores):
+                return 2 * super().__call__(scores)
+
+    assert identity_model(Doubled(1)).loss(SCORES[:1]) == (1 + 25 + 4) / 2
+    with pytest.raises(TypeError, match="inherits a __call__"):
+        type("Other", (unsup.ReLU,), {"select": BestOfEachPair.select})
 
 
 @pytest.mark.parametrize(

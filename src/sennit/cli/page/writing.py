@@ -11,7 +11,7 @@ from sennit.data.rows import Rows
 from sennit.data.tokens import read_excerpt
 from sennit.files.container import JsonObject
 from sennit.files.writing import replacing
-from sennit.unsup.fit.census import Leaders
+from sennit.interpret.statistics import Leaders
 
 
 def examples_in_context(leaders: Leaders, rows: Rows, tokens: Path | None, context: int) -> JsonObject:

@@ -1,1 +1,1 @@
-"""All that the command line knows about each `--model`, and how it draws samples from the user's data."""
+"""`fit`: from data to a trained model behind its preprocessing, with its figures and its folder."""

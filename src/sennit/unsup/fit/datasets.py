@@ -1,21 +1,27 @@
-"""`Sampler`: from the user's data to samples. Matrices have one kind of sampler, and images another."""
+"""`Sampler`: from the user's data to samples. Rows, signals and images each have their own."""
 
 import abc
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from sennit.data.rows import Rows
 from sennit.devices.processes import from_all, own_share
 from sennit.training.batches import DataLoader
-from sennit.unsup.fit.settings import Options, Settings, flag
+from sennit.unsup.fit.preprocessor import GapFiller
+from sennit.unsup.fit.settings import Options, Settings
 
 MOST_HELD_OUT = 5000
 MOST_FITTED = 20_000
-IMAGE_OPTIONS = ("patch", "color", "samples", "kernel", "stride")
-MATRIX_OPTIONS = ("keep_outliers", "standardize", "columns", "exclude", "missing", "sequences", "target")
+IMAGE_OPTIONS = (
+    "patch",
+    "color",
+    "samples",
+)
+MATRIX_OPTIONS = ("keep_outliers", "standardize", "columns", "exclude", "missing", "target", "preprocess")
 
 # The most values that the held-out and the fitting samples may each have.
 _MOST_VALUES_IN_MEMORY = 1 << 24
@@ -48,6 +54,12 @@ class Dataset(NamedTuple):
     """How many rows on disk are shuffled together."""
     outliers: int = 0
     columns: tuple[str, ...] | None = None
+    origin: tuple[float, ...] | None = None
+    """What has been subtracted from all these samples."""
+    fill: GapFiller | None = None
+    """What has filled their empty cells."""
+    with_gaps: Matrix | None = None
+    """The held-out rows as they were before that, if any has an empty cell."""
     target: "Dataset | None" = None
     """What a transcoder should give for each of these rows."""
 
@@ -70,22 +82,24 @@ class Dataset(NamedTuple):
 
 
 class Sampler(abc.ABC):
-    """Draws samples from the user's data, to train on or to encode. Each process reads only its share."""
+    """Draws samples from the user's data, to train on and to judge by. Each process reads only its share."""
 
-    defaults: ClassVar[Options]
+    kind: Literal["images", "matrix", "table", "signal"]
+    defaults: Options
     foreign_options: ClassVar[tuple[str, ...]]
     """The options that are for the other kind of data."""
     refusal: ClassVar[str]
-    """What to say of one, as a format with the fields `flag` and `data`."""
+    """What to say of one, as a format with the fields `option` and `data`."""
 
-    def __init__(self, name: str, columns: tuple[str, ...] | None = None) -> None:
+    def __init__(self, name: str, width: int = 0, columns: tuple[str, ...] | None = None) -> None:
         self.name = name
+        self.width = width
         self.columns = columns
 
     def require_use_for(self, option: str, wanted_by: str | None = None) -> None:
         """Refuse an option that means nothing for this kind of data."""
         if option in self.foreign_options:
-            raise ValueError(self.refusal.format(flag=wanted_by or flag(option), data=self.name))
+            raise ValueError(self.refusal.format(option=wanted_by or f"`{option}=`", data=self.name))
 
     @abc.abstractmethod
     def outline(self) -> object:
@@ -103,14 +117,15 @@ class Sampler(abc.ABC):
     def dataset(self, settings: Settings, validation: "Sampler | None" = None) -> Dataset:
         """Samples to train on, and others to judge by: from `validation`, or else held out from this data."""
 
-    @abc.abstractmethod
-    def blocks(self, sample_shape: tuple[int, ...], stride: int | None) -> Iterator[np.ndarray]:
-        """Every sample in order, as rows, in blocks of any length."""
-
 
 def first_and_count(first: str, count: int) -> str:
     """A name for `count` files."""
     return first if count == 1 else f"{first} and {count - 1:,} more"
+
+
+def name_of(rows: Rows) -> str:
+    """What to call the files of these rows."""
+    return first_and_count(rows.names[0], len(rows.names))
 
 
 def rows_in_memory(sample_shape: Sequence[int]) -> int:

@@ -1,20 +1,17 @@
 """Dictionary learning, PSD and the sparse autoencoder as scikit-learn transformers.
 
-Each learns on standardised rows, where one learning rate suits all data, and then rewrites its model to take the rows
-as they are.
+Each gives standardised rows to `fit`, and then rewrites the model to take the rows as they are.
 """
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags, check_array, check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -22,28 +19,27 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from sennit.core.arrays import committed_device
 from sennit.core.param import Param
 from sennit.core.surgery import replace
-from sennit.core.types import ArrayInput, Model
+from sennit.core.types import ArrayInput
 from sennit.devices.placement import to
 from sennit.files.pickles import stable_pickles
 from sennit.layers.chain import Chain
-from sennit.layers.dense import Dense
 from sennit.training.batches import in_blocks
-from sennit.training.trainer import Trainer
-from sennit.unsup.coding.coding import Dictionary, SparseCoder
-from sennit.unsup.coding.online import learn_dictionary
-from sennit.unsup.coding.psd import LinearPSD
+from sennit.unsup.coding.coding import SparseCoder
+from sennit.unsup.fit.fitting import fit
 from sennit.unsup.preprocessing.affine import Standardize
 from sennit.unsup.preprocessing.samples import require_unmasked
 from sennit.unsup.preprocessing.units import Units, natural_units
 from sennit.unsup.preprocessing.whitening import as_state
 from sennit.unsup.sae.autoencoders import SparseAutoEncoder
 from sennit.unsup.solvers.lassos import lasso
+from sennit.unsup.solvers.penalties import Penalty, is_built_in
 
 Coder: TypeAlias = SparseCoder | SparseAutoEncoder
 RandomState: TypeAlias = int | np.random.RandomState | None
 
 # Rows are coded this many at a time, so that any number of them needs one compilation.
 _BLOCK = 256
+_ROWS_TO_JUDGE_BY = 512
 # A mean this many times as long as the rows' distance from it draws every atom towards itself.
 _DOMINANT_MEAN = 5
 
@@ -53,10 +49,10 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
 
     n_components: int | None
     alpha: float | None
+    penalty: Penalty | None
     steps: int
     batch_size: int
     random_state: RandomState
-    center: bool | None = None
 
     def fit(self, X: ArrayInput, y: object = None) -> Self:
         """Learn the model.
@@ -76,11 +72,17 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         for name, count in {"n_components": n_code, "steps": self.steps, "batch_size": self.batch_size}.items():
             check_scalar(count, name, Integral, min_val=1)
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-
         device = committed_device(X)
-        with contextlib.nullcontext() if device is None else jax.default_device(device):
-            model = self._learn(rows, int(n_code), seed)
-        self.model_ = to(model, device)
+
+        def learn(units: Units, model: str, **options: Any) -> Any:
+            x = units.standardized(rows)
+            options |= {"atoms": n_code, "steps": self.steps, "batch_size": min(self.batch_size, len(x)), "seed": seed}
+            # The caller has its own held-out data, so every row is trained on.
+            options |= {"validation": x[:: math.ceil(len(x) / _ROWS_TO_JUDGE_BY)], "keep_outliers": True}
+            run = fit(x, model, preprocess=False, penalty=self.penalty, device=device, progress_bar=False, **options)
+            return to(run.model.model, device)
+
+        self.model_ = model = to(self._learn(rows, learn), device)
         self.components_ = np.array(model.atoms)
         bias = model.decoder.bias
         self.intercept_ = np.zeros_like(self.components_[0]) if bias is None else np.array(bias)
@@ -123,7 +125,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         tags.transformer_tags.preserves_dtype = [jnp.result_type(float).name]
         return tags
 
-    def _learn(self, rows: np.ndarray, n_code: int, seed: int) -> Coder:
+    def _learn(self, rows: np.ndarray, learn: Callable[..., Any]) -> Coder:
         raise NotImplementedError
 
     def _encode(self, rows: np.ndarray) -> jax.Array:
@@ -135,32 +137,24 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         _require_weight("alpha", self.alpha, may_be_zero=may_be_zero)
         return float(self.alpha)
 
-    def _units(self, rows: np.ndarray, *, keep_origin: bool = False) -> Units:
+    def _units(self, rows: np.ndarray, center: bool | None, *, keep_origin: bool = False) -> Units:
         """The rows' own units, with the origin left at zero unless they are to be centred."""
-        if self.center is not None:
-            check_scalar(self.center, "center", (bool, np.bool_))
+        if center is not None:
+            check_scalar(center, "center", (bool, np.bool_))
         mean, scale = natural_units(rows)
-        center = self.center
         if center is None:
             is_mean_dominant = np.linalg.norm(mean) > _DOMINANT_MEAN * scale * math.sqrt(len(mean))
             center = not keep_origin and (self.alpha is None or bool(is_mean_dominant))
-        return Units(mean if center else np.zeros_like(mean), scale)
+        return Units(mean if center else np.zeros_like(mean), self._scale(scale))
 
-    def _train(self, model: Model, rows: np.ndarray, units: Units, learning_rate: float, seed: int) -> Model:
-        """Adam on random batches of the standardised rows, at a rate that falls to zero."""
-        _require_weight("learning_rate", learning_rate)
-        optimizer = optax.adam(optax.cosine_decay_schedule(learning_rate, self.steps))
-        trainer = Trainer(lambda model, x: model.loss(x), model, optimizer)
-        rng = np.random.default_rng(seed)
-        for _ in range(self.steps):
-            batch = rows[rng.integers(len(rows), size=self.batch_size)]
-            trainer.step(units.standardized(batch))
-        return trainer.model
+    def _scale(self, scale: float) -> float:
+        """A penalty that is no norm would mean something else in other units."""
+        return scale if self.penalty is None or is_built_in(self.penalty) else 1.0
 
 
 @stable_pickles
 class DictionaryEstimator(_Estimator):
-    """`learn_dictionary` as a scikit-learn transformer. The code z of a row x minimises
+    """`fit(x, "dictionary")` as a scikit-learn transformer. The code z of a row x minimises
 
         ½‖x − intercept_ − z · components_‖² + alpha ‖z‖₁ + ½ l2 ‖z‖²
 
@@ -169,6 +163,7 @@ class DictionaryEstimator(_Estimator):
     Args:
         n_components: The number of atoms; by default, of features.
         alpha: The penalty's weight, in the data's units. By default it is the deviation of a feature.
+        penalty: A `Penalty` in place of the L1 norm.
         l2: The elastic net's weight, which shares a code among like atoms. It applies in `transform` alone.
         k: In place of `alpha`: the most atoms for a row.
         error: In place of `alpha`: the squared residual at which a row takes no more atoms.
@@ -192,6 +187,7 @@ class DictionaryEstimator(_Estimator):
         n_components: int | None = None,
         *,
         alpha: float | None = None,
+        penalty: Penalty | None = None,
         l2: float = 0.0,
         k: int | None = None,
         error: float | None = None,
@@ -205,6 +201,7 @@ class DictionaryEstimator(_Estimator):
     ) -> None:
         self.n_components = n_components
         self.alpha = alpha
+        self.penalty = penalty
         self.l2 = l2
         self.k = k
         self.error = error
@@ -216,53 +213,47 @@ class DictionaryEstimator(_Estimator):
         self.tol = tol
         self.random_state = random_state
 
-    def _learn(self, rows: np.ndarray, n_code: int, seed: int) -> SparseCoder:
+    def _learn(self, rows: np.ndarray, learn: Callable[..., Any]) -> SparseCoder:
         _require_weight("tol", self.tol)
         check_scalar(self.nonnegative, "nonnegative", (bool, np.bool_, Integral))
         _require_weight("l2", self.l2, may_be_zero=True)
         is_pursuit = self.k is not None or self.error is not None
         if is_pursuit and (self.alpha is not None or self.l2):
             raise ValueError("k and error give codes with no penalty, so alpha and l2 must be left out.")
-        origin, scale = self._units(rows, keep_origin=bool(self.nonnegative or self.nonnegative_atoms))
-        if origin.any():
-            rows = rows - origin.astype(rows.dtype)
-        model = learn_dictionary(
-            rows,
-            n_code,
-            None if is_pursuit else self._alpha(default=scale),
-            k=self.k,
-            error=self.error,
-            steps=self.steps,
-            batch_size=self.batch_size,
-            nonnegative=self.nonnegative,
-            nonnegative_atoms=self.nonnegative_atoms,
-            seed=seed,
-        )
-        return _with_intercept(model, origin)
+        units = self._units(rows, self.center, keep_origin=bool(self.nonnegative or self.nonnegative_atoms))
+        signs = {"nonnegative": bool(self.nonnegative), "nonnegative_atoms": self.nonnegative_atoms}
+        if is_pursuit:
+            error = None if self.error is None else self.error / units.scale**2
+            model = replace(learn(units, "dictionary", k=self.k, error=error, **signs), "error", self.error)
+        else:
+            alpha = self._alpha(default=units.scale)
+            model = replace(learn(units, "dictionary", lam=alpha / units.scale, **signs), "lam", alpha)
+        return _with_intercept(model, units.origin)
 
     def _encode(self, rows: np.ndarray) -> jax.Array:
         model = self.model_
         if not self.l2:
             return model.infer(rows, tol=self.tol)
         centred = rows - self.intercept_
-        return lasso(centred, model.atoms, model.lam, l2=self.l2, nonnegative=model.nonnegative, tol=self.tol)
+        return lasso(centred, model.atoms, model.lam, l2=self.l2, penalty=model.penalty, tol=self.tol)
 
 
 @stable_pickles
 class PSDEstimator(_Estimator):
-    """`LinearPSD` as a scikit-learn transformer. Codes come from one pass of an encoder e, which learns with
+    """`fit(x, "psd")` as a scikit-learn transformer. Codes come from one pass of an encoder e, which learns with
 
         ½‖x − intercept_ − z · components_‖² + alpha ‖z‖₁ + ½ beta ‖z − e(x)‖²
 
     Args:
         n_components: The number of atoms; by default, of features.
         alpha: The penalty's weight, in the data's units. By default it is the deviation of a feature.
+        penalty: A `Penalty` in place of the L1 norm.
         beta: The weight of the encoder's error.
         encoder: `"linear"`, `"tanh"`, `"tanh_shrink"` or `"lista"`.
         center: As for `DictionaryEstimator`.
         steps: How many steps Adam takes, on random batches.
         batch_size: Rows to a batch.
-        learning_rate: Adam's first rate, which falls to zero. It applies to standardised rows.
+        learning_rate: Adam's first rate, as `fit`'s `rate`.
         random_state: A seed or a `RandomState`, for a fit that repeats.
     """
 
@@ -271,6 +262,7 @@ class PSDEstimator(_Estimator):
         n_components: int | None = None,
         *,
         alpha: float | None = None,
+        penalty: Penalty | None = None,
         beta: float = 1.0,
         encoder: str = "tanh_shrink",
         center: bool | None = None,
@@ -281,6 +273,7 @@ class PSDEstimator(_Estimator):
     ) -> None:
         self.n_components = n_components
         self.alpha = alpha
+        self.penalty = penalty
         self.beta = beta
         self.encoder = encoder
         self.center = center
@@ -289,12 +282,13 @@ class PSDEstimator(_Estimator):
         self.learning_rate = learning_rate
         self.random_state = random_state
 
-    def _learn(self, rows: np.ndarray, n_code: int, seed: int) -> SparseCoder:
-        units = self._units(rows)
+    def _learn(self, rows: np.ndarray, learn: Callable[..., Any]) -> SparseCoder:
+        _require_weight("learning_rate", self.learning_rate)
+        units = self._units(rows, self.center)
         alpha = self._alpha(default=units.scale)
-        key = jax.random.key(seed)
-        model = LinearPSD(rows.shape[1], n_code, lam=alpha / units.scale, beta=self.beta, encoder=self.encoder, key=key)
-        model = self._train(model, rows, units, self.learning_rate, seed)
+        model = learn(
+            units, "psd", lam=alpha / units.scale, beta=self.beta, encoder=self.encoder, rate=self.learning_rate
+        )
 
         standardize = Standardize(as_state(units.origin), as_state(np.array(units.scale)))
         rescale = Standardize(None, standardize.scale).inverse()
@@ -305,7 +299,7 @@ class PSDEstimator(_Estimator):
 
 @stable_pickles
 class SparseAutoEncoderEstimator(_Estimator):
-    """An untied `SparseAutoEncoder` as a scikit-learn transformer. Its codes z = relu(xW + b) learn to lower
+    """`fit(x, "relu")`, or with `k` `fit(x, "topk")`, as a scikit-learn transformer. Its codes z learn to lower
 
         ½‖x − intercept_ − z · components_‖² + alpha ‖z‖₁
 
@@ -313,10 +307,11 @@ class SparseAutoEncoderEstimator(_Estimator):
         n_components: The number of atoms; by default, of features.
         alpha: The penalty's weight, in the data's units. By default it is a tenth of the deviation of a feature, or
             0 if `k` is given.
+        penalty: A `Penalty` in place of the L1 norm.
         k: Keep only this many of the largest entries of each code.
         steps: How many steps Adam takes, on random batches.
         batch_size: Rows to a batch.
-        learning_rate: Adam's first rate, which falls to zero. It applies to standardised rows.
+        learning_rate: Adam's first rate, as `fit`'s `rate`.
         random_state: A seed or a `RandomState`, for a fit that repeats.
     """
 
@@ -325,6 +320,7 @@ class SparseAutoEncoderEstimator(_Estimator):
         n_components: int | None = None,
         *,
         alpha: float | None = None,
+        penalty: Penalty | None = None,
         k: int | None = None,
         steps: int = 1000,
         batch_size: int = 128,
@@ -333,27 +329,25 @@ class SparseAutoEncoderEstimator(_Estimator):
     ) -> None:
         self.n_components = n_components
         self.alpha = alpha
+        self.penalty = penalty
         self.k = k
         self.steps = steps
         self.batch_size = batch_size
         self.learning_rate = learning_rate
         self.random_state = random_state
 
-    def _learn(self, rows: np.ndarray, n_code: int, seed: int) -> SparseAutoEncoder:
-        units = natural_units(rows)
-        default = 0.1 * units.scale if self.k is None else 0.0
-        alpha = self._alpha(default, may_be_zero=True)
-        atoms = Dictionary(rows.shape[1], n_code, key=jax.random.key(seed)).atoms
-        encoder = Dense.from_weights(Param(atoms.T), activation=jax.nn.relu)
-        model = SparseAutoEncoder(encoder, Dense.from_weights(Param(atoms)), lam=alpha / units.scale, k=self.k)
-        model = self._train(model, rows, units, self.learning_rate, seed)
+    def _learn(self, rows: np.ndarray, learn: Callable[..., Any]) -> SparseAutoEncoder:
+        _require_weight("learning_rate", self.learning_rate)
+        units = self._units(rows, center=True)
+        alpha = self._alpha(0.1 * units.scale if self.k is None else 0.0, may_be_zero=True)
+        # `fit` wants some penalty where there is no k.
+        lam = alpha / units.scale if alpha or self.k else float(np.finfo(np.float32).tiny)
+        model = learn(units, "relu" if self.k is None else "topk", lam=lam, k=self.k, rate=self.learning_rate)
 
-        # A rectifier commutes with a positive scale, so only the biases need the data's units.
-        encoder_bias = units.scale * np.asarray(model.encoder.bias) - units.origin @ np.asarray(model.encoder.weight)
-        decoder_bias = units.scale * np.asarray(model.decoder.bias) + units.origin
-        encoder = replace(model.encoder, "bias", Param(encoder_bias))
-        decoder = replace(model.decoder, "bias", Param(decoder_bias))
-        return SparseAutoEncoder(encoder, decoder, lam=alpha, k=self.k)
+        # Both sparsifiers commute with a positive scale, so only the biases need the data's units.
+        model = replace(model, "encoder.bias", Param(units.scale * np.asarray(model.encoder.bias)))
+        model = replace(model, "decoder.bias", Param(units.scale * np.asarray(model.decoder.bias) + units.origin))
+        return replace(model, "sparsifier.lam", alpha)
 
 
 @jax.jit

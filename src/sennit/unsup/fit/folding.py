@@ -4,15 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from sennit.files.sae.weights import Weights
-from sennit.unsup.fit.pipeline import Pipeline, Preprocessor
-from sennit.unsup.fit.sparse_rows import output_side
-from sennit.unsup.fit.transcoder_pipeline import TranscoderPipeline
+from sennit.unsup.fit.preprocessor import Preprocessor
+from sennit.unsup.sae.exchange.weights import Weights
 
 
-def folded(weights: Weights, pipeline: Pipeline) -> Weights:
-    """What the pipeline computes, given the `weights` of its model. The arithmetic is in float64."""
-    before, after = pipeline.preprocess, output_side(pipeline)
+def folded(weights: Weights, before: Preprocessor, target: Preprocessor | None) -> Weights:
+    """What a model with these `weights` computes behind its preprocessing. The arithmetic is in float64."""
+    after = target or before
     if before.contrast is not None or len(before.sample_shape) > 1:
         raise ValueError("A model of images normalises each patch's contrast, which SAELens and sparsify cannot do.")
     weights = weights.with_center(False)
@@ -22,8 +20,9 @@ def folded(weights: Weights, pipeline: Pipeline) -> Weights:
         skip, offset = _taking_raw(before, weights.skip, offset)
         skip, _ = _giving_raw(after, skip, offset)
     atoms, offset = _giving_raw(after, weights.atoms, offset)
-    raw = dataclasses.replace(weights, encoder=encoder, bias=bias, atoms=atoms, offset=offset, skip=skip)
-    if isinstance(pipeline, TranscoderPipeline):
+    raw = dataclasses.replace(weights, is_tied=weights.is_tied and np.array_equal(encoder.T, atoms))
+    raw = dataclasses.replace(raw, encoder=encoder, bias=bias, atoms=atoms, offset=offset, skip=skip)
+    if target is not None:
         return dataclasses.replace(raw, is_transcoder=True)
     # Centring first keeps the digits of data that lies far from the origin.
     return dataclasses.replace(raw.with_center(True), is_transcoder=False)
@@ -41,9 +40,9 @@ def _taking_raw(preprocess: Preprocessor, matrix: np.ndarray, bias: np.ndarray) 
             refined = refined + forward - refined @ back @ forward
         matrix = refined @ matrix
         bias = bias - _exact(whiten.mean).ravel() @ matrix
-    if hasattr(preprocess, "column_scale"):
+    if preprocess.column_scale is not None:
         matrix = matrix / _exact(preprocess.column_scale)[:, None]
-    return matrix, bias
+    return matrix, bias if preprocess.origin is None else bias - np.array(preprocess.origin) @ matrix
 
 
 def _giving_raw(preprocess: Preprocessor, matrix: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -55,10 +54,10 @@ def _giving_raw(preprocess: Preprocessor, matrix: np.ndarray, bias: np.ndarray) 
     if (whiten := preprocess.whiten) is not None:
         back = _exact(whiten.inverse_matrix)
         matrix, bias = matrix @ back, bias @ back + _exact(whiten.mean).ravel()
-    if hasattr(preprocess, "column_scale"):
+    if preprocess.column_scale is not None:
         column_scale = _exact(preprocess.column_scale)
         matrix, bias = matrix * column_scale, bias * column_scale
-    return matrix, bias
+    return matrix, bias if preprocess.origin is None else bias + np.array(preprocess.origin)
 
 
 def _exact(variable: object) -> np.ndarray:

@@ -1,14 +1,15 @@
 """The figures that judge a model on held-out samples."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from sennit.training.batches import in_blocks
-from sennit.unsup.fit.datasets import Matrix
+from sennit.unsup.fit.datasets import Dataset
 from sennit.unsup.fit.pipeline import Pipeline
 
 _MOST_ROWS_AT_ONCE = 512
@@ -27,34 +28,39 @@ class Measures(NamedTuple):
 
 
 def measures(
-    samples: jax.Array,
-    codes: jax.Array,
-    decoder: Callable[[jax.Array], jax.Array],
-    other_reconstructions: Mapping[str, jax.Array] | None = None,
-    weights: np.ndarray | None = None,
+    samples: jax.Array, codes: jax.Array, reconstructions: Mapping[str, jax.Array], weights: ArrayLike | None
 ) -> Measures:
-    """The measures of prepared samples and their codes. `weights` broadcast against one sample."""
+    """The measures of prepared samples and their codes. `weights` broadcast against the samples."""
 
     def squared_norms(values: jax.Array) -> jax.Array:
         if weights is not None:
-            values = values * weights[None]
+            values = values * jnp.broadcast_to(weights, values.shape)
         return jnp.square(values).reshape(len(values), -1).sum(1)
 
-    reconstructions = {"variance_explained": decoder(codes), **(other_reconstructions or {})}
     errors = {name: squared_norms(values - samples) for name, values in reconstructions.items()}
     is_active = (codes != 0).reshape(len(codes), -1, codes.shape[-1])
     return Measures(squared_norms(samples), errors, is_active.mean(1))
 
 
 def evaluate(
-    measure: Callable[..., Measures], pipeline: Pipeline, sides: Sequence[Matrix], code_size: int
+    measure: Callable[..., Measures], pipeline: Pipeline, dataset: Dataset, code_size: int
 ) -> dict[str, float]:
-    """The share of the variance that each reconstruction explains, and how many units are active and dead.
+    """The share of the held-out variance that each reconstruction explains, and how many units are active and dead.
 
-    `measure` takes the pipeline and a batch from each of `sides`: the samples, and then any targets.
+    `measure` takes the pipeline, which cells are known, a batch of samples and any targets.
     """
+    sides = [side.held_out for side in dataset.sides]
+    # Whitening mixes a filled cell into all the others.
+    with_gaps = [] if dataset.with_gaps is None or pipeline.preprocess.whiten else [dataset.with_gaps]
+    sides += with_gaps
     count, ends = len(sides[0]), np.cumsum([side.shape[1] for side in sides])
-    compiled = jax.jit(lambda pipeline, block: measure(pipeline, *jnp.split(block, ends[:-1], axis=1)))
+
+    @jax.jit
+    def compiled(pipeline: Pipeline, block: jax.Array) -> Measures:
+        batch = jnp.split(block, ends[:-1], axis=1)
+        known = ~jnp.isnan(batch.pop()) if with_gaps else None
+        return measure(pipeline, known, *batch)
+
     size = min(count, rows_at_once(max(code_size, int(ends[-1]))))
     totals = None
     for start in range(0, count, size):

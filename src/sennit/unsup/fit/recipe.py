@@ -1,19 +1,25 @@
-"""`Recipe`: what one `--model` means."""
+"""`Recipe`: what one `model` of `fit` means."""
 
 import abc
 import math
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterable
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import optax
 
+from sennit.training.loss import Loss
 from sennit.training.trainer import Trainer
-from sennit.unsup.fit import preprocessing
-from sennit.unsup.fit.datasets import Dataset
+from sennit.unsup.fit.datasets import Dataset, Sampler
 from sennit.unsup.fit.metrics import Measures, evaluate, measures
-from sennit.unsup.fit.pipeline import Pipeline, Preprocessor, SparseModel
+from sennit.unsup.fit.pipeline import Pipeline, SparseModel
+from sennit.unsup.fit.preprocessor import Preprocessor
+from sennit.unsup.fit.scaling import fit_preprocessor
 from sennit.unsup.fit.settings import Options, Settings
+from sennit.unsup.sae.autoencoders import AutoEncoder
 
+_TABLE_ATOMS_PER_COLUMN, _FEWEST_TABLE_ATOMS, _MOST_TABLE_ATOMS = 4, 8, 4096
 _BYTES_PER_VALUE = 4
 # Of each weight: the first one, the current one, its gradient, its update and Adam's two moments.
 _COPIES_ON_DEVICE = 6
@@ -28,45 +34,53 @@ class Memory(NamedTuple):
     host: int
 
 
+class Training(NamedTuple):
+    """The arguments of `train`, but for the model."""
+
+    loss: Loss
+    batches: Iterable[Any]
+    optimizer: optax.GradientTransformation
+
+
 class Recipe(abc.ABC):
     """A kind of model, with the settings under which it learns clean filters.
 
-    A subclass needs only `build`, and a row in `RECIPES`. The data is scaled to a mean variance of 1, and `lam` is in
-    those units.
+    A subclass needs only `build`, and a row in a table of recipes. The data is scaled to a mean variance of 1, and
+    `lam` is in those units.
     """
 
-    defaults: ClassVar[Options] = {
-        "steps": 3000,
-        "atoms": 256,
-        "patch": 12,
-        "lam": 1.2,
-        "batch_size": 256,
-        "rate": 0.003,
-    }
-    atoms_per_feature: ClassVar[int | None] = None
-    """With `--rows`, the default `atoms` is this many times the data's width."""
-    own_options: ClassVar[tuple[str, ...]] = ()
+    defaults: Options = MappingProxyType(
+        {"steps": 3000, "atoms": 256, "patch": 12, "lam": 1.2, "batch_size": 256, "rate": 0.003}
+    )
+    table_lam = 0.1
+    """A table's model should keep nearly all of each row, where a patch's should keep only its edges."""
+    own_options: tuple[str, ...] = ("rate",)
     """Settings that are an error with a model that does not list them."""
-    needs_images: ClassVar[bool] = False
-    needs_penalty: ClassVar[bool] = False
+    slides: ClassVar[bool] = False
+    """Whether the model is convolutional, so that rows are a signal to it."""
+    needs_penalty = False
     matrices: ClassVar[int] = 1
     """How many weights the size of the dictionary the model has."""
     averages: ClassVar[bool] = False
     """Whether the optimiser keeps a mean of the weights too."""
-    code_copies: ClassVar[int] = 4
+    code_copies = 4
     """How many arrays the size of a batch's codes a step holds at its peak."""
 
-    def completed(self, settings: Settings) -> Settings:
-        """The settings, checked, and with the defaults that depend on other settings."""
-        if not 0 <= settings.lam < math.inf or (self.needs_penalty and settings.lam == 0):
-            raise ValueError(f"--lam must be a positive number for --model {settings.model}, got {settings.lam}.")
-        if not 0 < settings.rate < math.inf:
-            raise ValueError(f"--rate must be a positive number, got {settings.rate}.")
-        return settings
+    def defaults_for(self, sampler: Sampler, given: Options) -> Options:
+        """The settings that the user may leave out, for this data."""
+        if sampler.kind != "table":
+            return self.defaults
+        atoms = min(max(_TABLE_ATOMS_PER_COLUMN * sampler.width, _FEWEST_TABLE_ATOMS), _MOST_TABLE_ATOMS)
+        return {**self.defaults, "atoms": atoms, "lam": self.table_lam}
 
-    def preprocessor(self, settings: Settings, dataset: Dataset) -> Preprocessor:
-        """The preprocessing, fitted to the data."""
-        return preprocessing.fit(dataset, settings)
+    def require_sound(self, settings: Settings) -> None:
+        """Refuse settings that the model cannot be trained with."""
+        if not 0 <= settings.lam < math.inf or (self.needs_penalty and settings.lam == 0):
+            raise ValueError(f"`lam=` must be a positive number for `model={settings.model!r}`, got {settings.lam}.")
+        if settings.rate is not None and not 0 < settings.rate < math.inf:
+            raise ValueError(f"`rate=` must be a positive number, got {settings.rate}.")
+        if settings.k and settings.k > settings.atoms:
+            raise ValueError(f"`k=` is {settings.k}, but there are only {settings.atoms} atoms.")
 
     @abc.abstractmethod
     def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseModel:
@@ -74,11 +88,20 @@ class Recipe(abc.ABC):
 
     def pipeline(self, settings: Settings, dataset: Dataset) -> Pipeline:
         """The untrained model behind its preprocessing."""
-        preprocess = self.preprocessor(settings, dataset)
+        preprocess = fit_preprocessor(dataset, settings)
         return Pipeline(preprocess, self.build(settings, preprocess, dataset))
+
+    def training(self, settings: Settings, pipeline: Pipeline, dataset: Dataset) -> Training:
+        """The model's own loss, on shuffled batches."""
+
+        def loss(pipeline: Pipeline, *batch: jax.Array) -> jax.Array:
+            return pipeline.model.loss(*prepared(pipeline, dataset, *batch))
+
+        return Training(loss, dataset.loader(settings), self.optimizer(settings, dataset.sample_shape))
 
     def optimizer(self, settings: Settings, sample_shape: tuple[int, ...]) -> optax.GradientTransformation:
         """Adam, at a rate whose decay does not depend on `steps`, so that a finished run can be lengthened."""
+        assert settings.rate is not None
         # The rate is for atoms of 144 entries. A longer atom of the same norm has smaller ones.
         rate = settings.rate * min(1.0, 12 / math.sqrt(self.atom_size(settings, sample_shape)))
         return optax.adam(lambda step: rate / (1 + step * rate / 6))
@@ -89,12 +112,18 @@ class Recipe(abc.ABC):
 
     def metrics(self, settings: Settings, pipeline: Pipeline, dataset: Dataset) -> dict[str, float]:
         """The figures that judge the trained model, on held-out samples."""
-        code_size = self.code_size(settings, dataset.sample_shape)
-        return evaluate(self.measure, pipeline, [side.held_out for side in dataset.sides], code_size)
 
-    def measure(self, pipeline: Pipeline, x: jax.Array) -> Measures:
-        """What the figures are made of, for a batch of raw samples."""
-        return measures(pipeline.prepare(x), pipeline.encode(x), pipeline.model.decoder)
+        def measure(pipeline: Pipeline, known: jax.Array | None, *batch: jax.Array) -> Measures:
+            return self.measure(pipeline, known, *prepared(pipeline, dataset, *batch))
+
+        return evaluate(measure, pipeline, dataset, self.code_size(settings, dataset.sample_shape))
+
+    def measure(self, pipeline: Pipeline, known: jax.Array | None, x: jax.Array, *target: jax.Array) -> Measures:
+        """What the figures are made of, for a batch of prepared samples, of which only the `known` entries count."""
+        model = pipeline.model
+        codes = model.encode(x)
+        output = model.decode(codes, x) if isinstance(model, AutoEncoder) else model.decoder(codes)
+        return measures((x, *target)[-1], codes, {"variance_explained": output}, known)
 
     def atom_size(self, settings: Settings, sample_shape: tuple[int, ...]) -> int:
         """The number of entries in one atom."""
@@ -116,3 +145,8 @@ class Recipe(abc.ABC):
         on_device = (_COPIES_ON_DEVICE + self.averages) * weights // shards + codes
         on_host = (_COPIES_ON_HOST + 2 * self.averages) * weights
         return Memory(_BYTES_PER_VALUE * on_device, _BYTES_PER_VALUE * on_host)
+
+
+def prepared(pipeline: Pipeline, dataset: Dataset, x: Any, *target: Any) -> list[jax.Array]:
+    """A batch of a dataset, and of its target if it has one, as the model sees them."""
+    return [pipeline.prepare_centered(x.reshape(-1, *dataset.sample_shape)), *map(pipeline.output.transform, target)]

@@ -1,20 +1,27 @@
-"""The settings of a training run. Each is named as its flag is."""
+"""The settings of a training run. Each is named as its argument of `fit` and its flag are."""
 
 import dataclasses
+import difflib
+import math
+import numbers
 import typing
 from collections.abc import Mapping
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
-Value: TypeAlias = str | int | float | bool | list[str]
-Options: TypeAlias = Mapping[str, Value]
+import numpy as np
+
+from sennit.unsup.solvers.penalties import Penalty
+
+Options: TypeAlias = Mapping[str, Any]
 """Some of the settings, by name."""
 
-VERSION = 2
-"""Version 1 holds out single rows, shuffles less widely, trains on outliers, and has a simpler `topk`."""
-
 PATHS = ("data", "validation", "target", "validation_target")
+IN_MEMORY = "(in memory)"
+"""What stands for a path where the data was no file."""
 MAY_CHANGE = ("steps", "deterministic", *PATHS)
 """When a run is resumed. The data may have moved, and the checkpoint checks its contents."""
+
+_RANGES = {"seed": (0, 2**32 - 1), "patch": (2, math.inf), "samples": (10, math.inf), "steps": (1, 10**9)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,19 +35,25 @@ class Settings:
     atoms: int
     lam: float
     batch_size: int
-    rate: float
     whiten: bool
+    rate: float | None = None
     validation: list[str] | None = None
     rows: bool | None = None
+    preprocess: bool | None = None
     deterministic: bool | None = None
-    version: int | None = None
     # For some models:
+    penalty: Penalty | None = None
     k: int | None = None
+    error: float | None = None
+    nonnegative: bool | None = None
+    nonnegative_atoms: bool | None = None
+    beta: float | None = None
+    encoder: str | None = None
     kernel: int | None = None
     target: list[str] | None = None
     validation_target: list[str] | None = None
     skip: bool | None = None
-    # For images:
+    # For images, and the first for signals too:
     patch: int | None = None
     color: bool | None = None
     samples: int | None = None
@@ -51,39 +64,54 @@ class Settings:
     exclude: list[str] | None = None
     missing: bool | None = None
 
-    def options(self) -> dict[str, Value]:
+    def options(self) -> dict[str, Any]:
         """The settings that are in use."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+        return as_json(vars(self))
 
-    def fixed(self) -> dict[str, Value]:
+    def fixed(self) -> dict[str, Any]:
         """The settings that a resumed run must share with its checkpoint."""
         return {name: value for name, value in self.options().items() if name not in MAY_CHANGE}
 
-    def replace(self, **changes: Value | None) -> Self:
+    def replace(self, **changes: Any) -> Self:
         """A copy with these settings changed."""
-        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
+        return dataclasses.replace(self, **changes)
 
 
-def require_types(options: Mapping[str, object]) -> None:
-    """Raise a `TypeError` unless each of these is a setting, with a value of its type."""
+def as_json(options: Options) -> dict[str, Any]:
+    """The options that are not None. Of a penalty, JSON holds only the name."""
+    named = {name: type(value).__name__ if isinstance(value, Penalty) else value for name, value in options.items()}
+    return {name: value for name, value in named.items() if value is not None}
+
+
+def checked(options: Options) -> dict[str, Any]:
+    """The options that are not None, each as its setting's own type."""
     annotations = typing.get_type_hints(Settings)
+    result = {}
     for name, value in options.items():
         if name not in annotations:
-            raise TypeError(f"{name} is not a setting")
-        is_text_list = isinstance(value, list) and all(isinstance(item, str) for item in value)
-        found = list[str] if is_text_list else type(value)
-        if found | annotations[name] != annotations[name]:
-            raise TypeError(f"{name} is not of type {getattr(annotations[name], '__name__', annotations[name])}")
+            alike = difflib.get_close_matches(name, annotations, 1)
+            raise TypeError(f"{name} is not a setting." + (f" Did you mean {alike[0]}?" if alike else ""))
+        if value is not None:
+            annotation = annotations[name]
+            kind = typing.get_args(annotation)[0] if type(None) in typing.get_args(annotation) else annotation
+            result[name] = _as_type(name, value, kind)
+    return result
 
 
-def flag(name: str) -> str:
-    """The flag for a setting."""
-    return "--" + name.replace("_", "-")
-
-
-def options_among(arguments: Mapping[str, typing.Any]) -> dict[str, Value]:
-    """Those of a command's arguments that are settings and were given, with paths that hold from any folder."""
-    given = {name: arguments.get(name) for name in typing.get_type_hints(Settings)}
-    for name in PATHS:
-        given[name] = [str(path.absolute()) for path in arguments[name] or ()] or None
-    return {name: value for name, value in given.items() if value is not None}
+def _as_type(name: str, value: Any, kind: Any) -> Any:
+    is_flag = isinstance(value, bool | np.bool_)
+    if kind == list[str]:
+        items = [value] if isinstance(value, str | numbers.Integral) else value
+        if isinstance(items, typing.Iterable) and not is_flag:
+            return list(map(str, items))
+    elif kind is int and isinstance(value, numbers.Integral) and not is_flag:
+        least, most = _RANGES.get(name, (1, math.inf))
+        if not least <= int(value) <= most:
+            limit = f"at least {least}" if int(value) < least else f"at most {most:,}"
+            raise ValueError(f"`{name}=` must be {limit}, got {value}.")
+        return int(value)
+    elif (kind is bool and is_flag) or (kind is float and isinstance(value, numbers.Real) and not is_flag):
+        return kind(value)
+    elif kind in (str, Penalty) and isinstance(value, kind):
+        return value if kind is Penalty else str(value)
+    raise TypeError(f"`{name}=` must be of type {kind.__name__}, not {value!r}.")

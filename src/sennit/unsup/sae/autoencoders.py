@@ -1,4 +1,4 @@
-"""Autoencoders: an encoder, a sparsifier, a decoder and a list of loss terms."""
+"""The autoencoder: an encoder, a sparsifier, a decoder and a list of loss terms."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,22 +12,24 @@ from jax import Array
 from sennit.core.arrays import committed_device, is_traced
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
-from sennit.core.param import State, as_array
+from sennit.core.param import Param, as_array
+from sennit.core.random import next_key
 from sennit.core.types import ArrayInput
-from sennit.devices.placement import on_device_of
+from sennit.devices.placement import on_device_of, to
 from sennit.layers.conv import ConvTranspose
 from sennit.layers.dense import Dense
-from sennit.unsup.coding.atoms import Linear, as_dictionary, atom_layer, normalise_atoms, on_sphere
-from sennit.unsup.sae import revival
+from sennit.unsup.coding.atoms import Linear, as_dictionary, atom_layer, atom_norms, normalise_atoms, on_sphere
 from sennit.unsup.sae.passes import Pass, along_units, difference
-from sennit.unsup.sae.sparse_codes import SparseCodes, decode_entries, is_plain_dense, known_entries
-from sennit.unsup.sae.sparsifiers import BatchTopK, Sparsifier
-from sennit.unsup.sae.terms import Term
+from sennit.unsup.sae.sparse_codes import DenseScores, SparseCodes, decode_entries, is_plain_dense
+from sennit.unsup.sae.sparsifiers import Penalized, ReLU, Sparsifier, TopK, selects
+from sennit.unsup.sae.terms import CodePenalty, DeadUnits, Nested, Term, can_revive
+from sennit.unsup.solvers.lassos import lasso
+from sennit.unsup.solvers.penalties import Penalty, is_built_in
 
 Criterion = Callable[[Array, Array], Array]
 
-DEFAULT_LAM = 0.1
-DEFAULT_IDLE_STEPS = 200
+_DEFAULT_LAM = 0.1
+_DEFAULT_IDLE_STEPS = 200
 # `encode_sparse` holds about this many scores at a time.
 _SCORES_AT_ONCE = 1 << 22
 
@@ -41,7 +43,8 @@ class AutoEncoder(Module):
         loss: `loss(reconstruction, target)`, a function or a module, in place of the mean of ½‖·‖² over samples.
         beta: β.
         lam: λ.
-        penalty: A function or a module that gives one number for a batch of codes.
+        penalty: A `Penalty`, which is averaged over the samples. Or a function or a module that gives one number for a
+            batch of codes.
         normalize: Keep the decoder's atoms at unit norm under `train`.
         terms: Further terms of the loss: functions or modules that take a `Pass` and return one number.
 
@@ -51,9 +54,6 @@ class AutoEncoder(Module):
         ([['encoder.weight', 'decoder.weight']], (2, 10))
     """
 
-    # A field that older files lack has its default here.
-    terms: tuple[Term, ...] = ()
-
     def __init__(
         self,
         encoder: Any,
@@ -62,7 +62,7 @@ class AutoEncoder(Module):
         loss: Criterion | None = None,
         beta: float = 1.0,
         lam: float = 0.0,
-        penalty: Callable[[Array], Array] | None = None,
+        penalty: Penalty | Callable[[Array], Array] | None = None,
         normalize: bool = False,
         terms: Sequence[Term] = (),
     ) -> None:
@@ -73,20 +73,21 @@ class AutoEncoder(Module):
             decoder = encoder.transposed()
         if not (0 <= beta < math.inf and 0 <= lam < math.inf):
             raise ValueError(f"{name}: beta and lam must be zero or positive, got {beta} and {lam}.")
-        if type(self) is AutoEncoder and bool(lam) != (penalty is not None):
-            raise ValueError("AutoEncoder: give both lam and penalty, or neither. SparseAutoEncoder has an L1 penalty.")
+        if bool(lam) != (penalty is not None):
+            raise ValueError(f"{name}: give both lam and penalty, or neither. SparseAutoEncoder has an L1 penalty.")
         if normalize and atom_layer(decoder) is None:
             raise TypeError(f"{name}: only a decoder that starts with a Dense or a convolution has atoms to normalize.")
         self.encoder = encoder
         self.decoder = decoder
         self.criterion = loss
-        self.penalty = penalty
         self.beta = float(beta)
-        self.lam = float(lam)
         self.normalize = bool(normalize)
         self.training = False
-        if terms:
-            self.terms = tuple(terms)
+        self.terms = tuple(terms) if penalty is None else (CodePenalty(lam, penalty), *terms)
+        self.sparsifier: Sparsifier | None = None
+        self.center = False
+        self.skip: Callable[[Array], Array] | None = None
+        self.transcoder = False
 
     @property
     def atoms(self) -> Array:
@@ -102,21 +103,90 @@ class AutoEncoder(Module):
         Returns:
             Dense codes, `(..., n_code)`.
         """
-        return self.encoder(x)
+        return self.sparsify(self.scores(_as_input(x)))
 
-    def decode(self, codes: ArrayInput | SparseCodes, x: ArrayInput | None = None) -> Array:
+    def encode_sparse(self, x: ArrayInput) -> SparseCodes:
+        """Find codes a block of rows at a time, and keep only their entries. `decode` takes the result.
+
+        Under `jit` this needs a sparsifier that selects a fixed number of entries, such as `TopK`.
+
+        Args:
+            x: Rows `(..., n_in)`, for a `Dense` encoder.
+
+        Returns:
+            The codes, without ever an array `(rows, n_code)`.
+        """
+        if not isinstance(self.encoder, Dense):
+            raise TypeError("encode_sparse needs a Dense encoder. Use encode.")
+        x = as_array(x)
+        rows, n_code = x.reshape(-1, x.shape[-1]), self.encoder.weight.shape[1]
+        # In training mode, a sparsifier may rank the whole batch.
+        size = max(1, len(rows) if getattr(self.sparsifier, "training", False) else _SCORES_AT_ONCE // n_code)
+        parts = []
+        for first in range(0, max(len(rows), 1), size):
+            block = rows[first : first + size]
+            entries = self.select(block) or nonzero_entries(self.encode(block))
+            parts.append((entries.rows + first, entries.units, entries.values))
+        of_rows, units, values = map(jnp.concatenate, zip(*parts))
+        return SparseCodes(of_rows, units, values, (*x.shape[:-1], n_code))
+
+    def infer(self, x: ArrayInput, *, known: ArrayInput | None = None) -> Array:
+        """Solve for the codes that the encoder was trained to approach, with `lasso`.
+
+        Args:
+            x: Rows `(n, features)`.
+            known: Which of their entries to fit. The others may hold anything.
+
+        Returns:
+            Codes `(n, n_code)`, which are never negative if those of `encode` are not.
+
+        Raises:
+            ValueError: Unless the model has a linear `Dense` decoder, and a penalty is all that makes it sparse.
+        """
+        rule = self.sparsifier
+        is_lasso = type(rule) in (Penalized, ReLU) and is_plain_dense(self.decoder) and self.skip is None
+        if not (isinstance(rule, Penalized | ReLU) and is_lasso and rule.lam and not self.transcoder):
+            raise ValueError(
+                "Only an autoencoder that an L1 penalty alone makes sparse has an exact solver. One with a top-k rule, "
+                "a threshold or a gate has none, and a folder of SAELens or sparsify holds no penalty."
+            )
+        penalty = None if rule.regularizer is None else rule.regularizer.unpacked()
+        is_rectified = isinstance(rule, ReLU) or getattr(self.encoder, "activation", None) is jax.nn.relu
+        norms = atom_norms(self.decoder)
+        norms = jnp.where(norms > 0, norms, 1)
+        x = on_device_of(x, norms)
+        if self.decoder.bias is not None:
+            x = x - self.decoder.bias[None]
+        nonnegative = is_rectified and (penalty is None or is_built_in(penalty))
+        atoms, lam = self.atoms / norms[:, None], rule.lam / self.beta
+        return lasso(x, atoms, lam, mask=known, nonnegative=nonnegative, penalty=penalty) / norms[None]
+
+    def decode(
+        self, codes: ArrayInput | SparseCodes, x: ArrayInput | None = None, *, like: ArrayInput | None = None
+    ) -> Array:
         """Find what codes stand for.
 
         Args:
             codes: Dense codes `(..., n_code)`, or `SparseCodes`.
-            x: The input that they were made from. Without it a skip connection is left out, and a strided convolution
-                gives the least size that fits.
+            x: The input that they were made from. Without it a skip connection is left out.
+            like: An array of the size that a strided convolution should give. By default `x`, or else the least size
+                that fits.
 
         Returns:
             The reconstruction.
         """
-        x = None if x is None else as_array(x)
-        return self._decode(codes if isinstance(codes, SparseCodes) else as_array(codes), x, x)
+        like = x if like is None else like
+        if isinstance(codes, SparseCodes) and is_plain_dense(self.decoder):
+            output = decode_entries(self.decoder, jax.tree.map(lambda a: on_device_of(a, self.decoder.weight), codes))
+        else:
+            dense = codes.todense() if isinstance(codes, SparseCodes) else _as_input(codes)
+            is_strided = isinstance(self.decoder, ConvTranspose) and max(self.decoder.stride) > 1
+            output = (
+                self.decoder(dense, np.shape(like)[1:-1]) if is_strided and like is not None else self.decoder(dense)
+            )
+        if self.skip is None or x is None:
+            return output
+        return output + on_device_of(self.skip(_as_input(x)), output)
 
     def __call__(self, x: ArrayInput) -> Array:
         """The reconstruction of `x`."""
@@ -136,7 +206,8 @@ class AutoEncoder(Module):
         model = on_sphere(self) if self.normalize else self
         batch = model._pass(x, target)
         total = self.beta * batch.misfit(batch.reconstruction)
-        for term in model._terms():
+        terms = model.terms if model.sparsifier is None else (model.sparsifier.penalty, *model.terms)
+        for term in terms:
             value = term(batch)
             if np.shape(value) != ():
                 raise TypeError(f"A loss term must return one number, but {term!r:.80} gave shape {np.shape(value)}.")
@@ -166,59 +237,63 @@ class AutoEncoder(Module):
         if self.normalize:
             normalise_atoms(self.decoder)
 
-    # The parts of a `Pass`.
+    # The stages of `encode`, which a `Pass` computes once each.
+
+    def centered(self, x: Array) -> Array:
+        if not self.center:
+            return x
+        bias = self.decoder.bias
+        if x.shape[-1] != len(bias):
+            raise ValueError(f"The autoencoder needs {len(bias)} features on the last axis, but got shape {x.shape}.")
+        return on_device_of(x, bias) - along_units(bias.value, x)
+
+    def scores(self, x: Array) -> Array:
+        return self.encoder(self.centered(x))
+
+    def sparsify(self, scores: Array) -> Array:
+        return scores if self.sparsifier is None else self.sparsifier(scores)
+
+    def select(self, x: Array) -> SparseCodes | None:
+        # The sparse path, on which only the encoder's one product is dense. None where the parts do not allow it.
+        if self.sparsifier is None or not selects(self.sparsifier) or self.overrides("encode"):
+            return None
+        if not is_plain_dense(self.encoder, may_rectify=True) or x.shape[-1] != self.encoder.weight.shape[0]:
+            return None
+        return self.sparsifier.select(DenseScores(self.encoder, on_device_of(self.centered(x), self.encoder.weight)))
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(AutoEncoder, method)
 
     def _pass(self, x: ArrayInput, target: ArrayInput | None) -> Pass:
         batch = _as_input(x)
-        return Pass(self, batch, batch if target is None or target is x else _as_input(target))
-
-    def _terms(self) -> list[Term]:
-        if self.penalty is None:
-            return list(self.terms)
-        penalty = self.penalty
-        return [lambda batch: self.lam * penalty(batch.codes), *self.terms]
-
-    def _centred(self, x: Array) -> Array:
-        return x
-
-    def _scores(self, x: Array) -> Array:
-        return self.encoder(self._centred(x))
-
-    def _codes(self, batch: Pass) -> Array:
-        return self.encode(batch.input)
-
-    def _entries(self, x: Array) -> SparseCodes | None:
-        return None
-
-    def _decode(self, codes: Array | SparseCodes, x: Array | None, like: Array | None) -> Array:
-        if isinstance(codes, SparseCodes):
-            if is_plain_dense(self.decoder):
-                return decode_entries(self.decoder, jax.tree.map(lambda a: on_device_of(a, self.decoder.weight), codes))
-            codes = codes.todense()
-        # With a stride, only the image says which size it had.
-        if like is not None and isinstance(self.decoder, ConvTranspose) and max(self.decoder.stride) > 1:
-            return self.decoder(codes, like.shape[1:-1])
-        return self.decoder(codes)
+        wanted = batch if target is None or target is x else _as_input(target)
+        if self.sparsifier is None or not isinstance(self.encoder, Dense):
+            return Pass(self, batch, wanted)
+        if batch.shape[:-1] != wanted.shape[:-1]:
+            raise ValueError(f"The input has shape {batch.shape}, but the target {wanted.shape}.")
+        rows = batch.reshape(-1, batch.shape[-1])
+        return Pass(self, rows, rows if wanted is batch else wanted.reshape(len(rows), -1))
 
 
 class SparseAutoEncoder(AutoEncoder):
-    """An autoencoder whose codes are z = sparsifier(e(x)). `sparse_autoencoder` builds the usual one.
+    """An `AutoEncoder` whose codes are z = sparsifier(e(x)). `sparse_autoencoder` builds the usual one.
 
-    Without a sparsifier, `lam` adds the penalty λ‖z‖₁, and `k` keeps the entries that are largest in magnitude.
+    `lam`, `k` and `penalty` are short for a sparsifier, so they cannot be given with one: `lam=` alone builds
+    `Penalized(lam)`, and `k=` builds `TopK(k, signed=True)`. With a `Dense` encoder, every leading axis counts as rows.
 
     Args:
         encoder: Any layer.
         decoder: Any layer. By default `encoder.transposed()`, which is tied to the encoder.
-        lam: λ. By default 0.1, or 0 if there is a `k` or a sparsifier.
-        k: How many entries along the last axis to keep.
+        sparsifier: Such as `TopK(32)`.
+        lam: The weight of an L1 penalty. By default 0.1, or 0 with `k`.
+        k: How many entries along the last axis to keep, the largest in magnitude.
+        penalty: A `Penalty` in place of L1.
         loss: `loss(reconstruction, target)`, in place of the mean of ½‖·‖² over samples.
         beta: The weight of that loss.
         normalize: Keep the atoms at unit norm; this is the default for a decoder that has atoms. Otherwise each
-            entry's L1 penalty is weighted by its atom's norm, so that scaling cannot evade it.
-        revive_after: A unit that has been zero for this many steps is pointed at the batch's worst error, or at that
-            sample's input if there is a separate target, one unit a step. It needs one `Dense` or convolution on each
-            side, for which the default without a sparsifier is 200. 0 turns it off.
-        sparsifier: Such as `TopK(32)`. With a `Dense` encoder, every leading axis then counts as rows.
+            entry's penalty is weighted by its atom's norm, so that scaling cannot evade it.
+        revive_after: Short for the term `DeadUnits(n_code, after=revive_after)`. Without `sparsifier` it is 200 by
+            default, if the layers allow that term. 0 leaves it out.
         terms: Further terms of the loss: functions or modules that take a `Pass` and return one number.
         center: Subtract the decoder's bias from the input before encoding it.
         skip: A layer whose output for the input is added to the decoder's.
@@ -231,94 +306,43 @@ class SparseAutoEncoder(AutoEncoder):
         [3, 3, 3, 3, 3, 3]
     """
 
-    sparsifier: Sparsifier | None = None
-    center: bool = False
-    skip: Callable[[Array], Array] | None = None
-    transcoder: bool = False
+    sparsifier: Sparsifier
 
     def __init__(
         self,
         encoder: Any,
         decoder: Any = None,
         *,
+        sparsifier: Sparsifier | None = None,
         lam: float | None = None,
         k: int | None = None,
+        penalty: Penalty | None = None,
         loss: Criterion | None = None,
         beta: float = 1.0,
         normalize: bool | None = None,
         revive_after: int | None = None,
-        sparsifier: Sparsifier | None = None,
         terms: Sequence[Term] = (),
         center: bool = False,
         skip: Callable[[Array], Array] | None = None,
         transcoder: bool = False,
     ) -> None:
-        if lam is None:
-            lam = DEFAULT_LAM if k is None and sparsifier is None else 0.0
         if normalize is None:
             normalize = atom_layer(encoder if decoder is None else decoder) is not None
-        super().__init__(encoder, decoder, loss=loss, beta=beta, lam=lam, normalize=normalize, terms=terms)
-        if k is not None:
-            require_sizes("SparseAutoEncoder", k=k)
-        self.k = k
-        self._set_up_revival(revive_after, by_default=sparsifier is None)
-        if sparsifier is not None:
-            self.sparsifier = self._fitted(sparsifier)
-        if center:
-            if getattr(self.decoder, "bias", None) is None:
-                raise ValueError("SparseAutoEncoder: center=True needs a decoder that has a bias.")
-            self.center = True
-        if skip is not None:
-            self.skip = skip
-        if transcoder:
-            self.transcoder = True
+        super().__init__(encoder, decoder, loss=loss, beta=beta, normalize=normalize, terms=terms)
+        if center and getattr(self.decoder, "bias", None) is None:
+            raise ValueError("SparseAutoEncoder: center=True needs a decoder that has a bias.")
+        self.terms += self._revival(revive_after, by_default=sparsifier is None)
+        self.sparsifier = self._for_own_units(_chosen_sparsifier(sparsifier, lam, k, penalty))
+        self.center = bool(center)
+        self.skip = skip
+        self.transcoder = bool(transcoder)
 
-    def encode(self, x: ArrayInput) -> Array:
-        """Find codes.
+    @property
+    def lam(self) -> float:
+        """The weight of the sparsifier's penalty, or 0 if it has none."""
+        return getattr(self.sparsifier, "lam", 0.0)
 
-        Args:
-            x: A batch of what the encoder takes.
-
-        Returns:
-            Dense codes, `(..., n_code)`.
-        """
-        return self._sparsified(self._scores(_as_input(x)))
-
-    def encode_sparse(self, x: ArrayInput) -> SparseCodes:
-        """Find codes a block of rows at a time, and keep only their entries. `decode` takes the result.
-
-        Under `jit` this needs `TopK`, since for other rules the number of entries depends on the data.
-
-        Args:
-            x: Rows `(..., n_in)`, for a `Dense` encoder.
-
-        Returns:
-            The codes, without ever an array `(rows, n_code)`.
-        """
-        if not isinstance(self.encoder, Dense):
-            raise TypeError("encode_sparse needs a Dense encoder. Use encode.")
-        x = as_array(x)
-        rows, n_code = x.reshape(-1, x.shape[-1]), self.encoder.weight.shape[1]
-        goes_by_batch = isinstance(self.sparsifier, BatchTopK) and self.sparsifier.training
-        size = max(1, len(rows) if goes_by_batch else _SCORES_AT_ONCE // n_code)
-        parts = []
-        for first in range(0, max(len(rows), 1), size):
-            block = self._entries(rows[first : first + size]) or _nonzero(self.encode(rows[first : first + size]))
-            parts.append((block.rows + first, block.units, block.values))
-        of_rows, units, values = map(jnp.concatenate, zip(*parts))
-        return SparseCodes(of_rows, units, values, (*x.shape[:-1], n_code))
-
-    def after_step(self) -> None:
-        if self.idle is not None and self.worst_error is not None:
-            direction, competes = self.worst_error.value, self.k is not None
-            revival.revive(self.encoder, self.decoder, self.idle, direction, after=self.revive_after, competes=competes)
-        super().after_step()
-
-    def _fitted(self, sparsifier: Sparsifier) -> Sparsifier:
-        if not isinstance(sparsifier, Sparsifier):
-            raise TypeError(f"The sparsifier must be an unsup.Sparsifier, such as unsup.TopK(32), not {sparsifier!r}.")
-        if self.k is not None:
-            raise ValueError("SparseAutoEncoder: give k or a sparsifier, not both.")
+    def _for_own_units(self, sparsifier: Sparsifier) -> Sparsifier:
         if atom_layer(self.decoder) is not None:
             atoms = jax.eval_shape(as_dictionary, self.decoder)
             return sparsifier.for_units(atoms.shape[0] if atoms.ndim == 2 else atoms.shape[-1])
@@ -326,105 +350,134 @@ class SparseAutoEncoder(AutoEncoder):
             return sparsifier.for_units(self.encoder.weight.shape[-1])
         return sparsifier
 
-    def _set_up_revival(self, revive_after: int | None, *, by_default: bool) -> None:
-        can_revive = revival.can_revive(self.encoder, self.decoder)
-        if revive_after is None:
-            revive_after = DEFAULT_IDLE_STEPS if can_revive and by_default else 0
-        if revive_after < 0:
-            raise ValueError(f"SparseAutoEncoder: revive_after must not be negative, got {revive_after}.")
-        if revive_after and not can_revive:
+    def _revival(self, after: int | None, *, by_default: bool) -> tuple[Term, ...]:
+        has_term = any(isinstance(term, DeadUnits) for term in self.terms)
+        is_possible = can_revive(self.encoder, self.decoder)
+        if after is None:
+            after = _DEFAULT_IDLE_STEPS if by_default and is_possible and not has_term else 0
+        if after < 0:
+            raise ValueError(f"SparseAutoEncoder: revive_after must not be negative, got {after}.")
+        if not after:
+            return ()
+        if has_term:
+            raise ValueError("SparseAutoEncoder: revive_after is short for a DeadUnits term. Give one or the other.")
+        if not is_possible:
             raise TypeError("SparseAutoEncoder: revive_after needs one plain Dense or convolution on each side.")
-        self.revive_after = revive_after
-        self.idle: State | None = None
-        self.worst_error: State | None = None
-        if revive_after:
-            *filter_shape, n_code = self.encoder.weight.shape
-            device = committed_device(self.encoder.weight.stored)
-            self.idle = State(jnp.zeros(n_code, device=device), full_precision=True)
-            self.worst_error = State(jnp.zeros(filter_shape, device=device), full_precision=True)
+        term, device = (
+            DeadUnits(self.encoder.weight.shape[-1], after=after),
+            committed_device(self.encoder.weight.stored),
+        )
+        return (term if device is None else to(term, device),)
 
-    def _sparsified(self, scores: Array) -> Array:
-        if self.sparsifier is not None:
-            return self.sparsifier(scores)
-        if self.k is None:
-            return scores
-        if self.k > scores.shape[-1]:
-            raise ValueError(f"SparseAutoEncoder: k is {self.k}, but the code has only {scores.shape[-1]} units.")
-        _, kept = jax.lax.top_k(jax.lax.stop_gradient(jnp.abs(scores)), self.k)
-        return scores * jnp.put_along_axis(jnp.zeros_like(scores), kept, 1, axis=-1, inplace=False)
 
-    # The parts of a `Pass`.
+def _chosen_sparsifier(
+    sparsifier: Sparsifier | None, lam: float | None, k: int | None, penalty: Penalty | None
+) -> Sparsifier:
+    if sparsifier is None:
+        if k is None:
+            return Penalized(_DEFAULT_LAM if lam is None else lam, penalty=penalty)
+        return TopK(k, signed=True, lam=lam or 0.0, penalty=penalty)
+    if not isinstance(sparsifier, Sparsifier):
+        raise TypeError(f"The sparsifier must be an unsup.Sparsifier, such as unsup.TopK(32), not {sparsifier!r}.")
+    for name, value in {"lam": lam, "k": k, "penalty": penalty}.items():
+        if value is not None:
+            raise ValueError(
+                f"SparseAutoEncoder: give {name} or a sparsifier, not both. Each built-in sparsifier takes its own, "
+                "as in TopK(32, lam=0.1)."
+            )
+    return sparsifier
 
-    def _pass(self, x: ArrayInput, target: ArrayInput | None) -> Pass:
-        batch = super()._pass(x, target)
-        if self.sparsifier is None or not isinstance(self.encoder, Dense):
-            return batch
-        if batch.input.shape[:-1] != batch.target.shape[:-1]:
-            raise ValueError(f"The input has shape {batch.input.shape}, but the target {batch.target.shape}.")
-        rows = batch.input.reshape(-1, batch.input.shape[-1])
-        return Pass(self, rows, rows if batch.target is batch.input else batch.target.reshape(len(rows), -1))
 
-    def _terms(self) -> list[Term]:
-        terms: list[Term] = []
-        if self.lam:
-            terms.append(lambda batch: self.lam * batch.l1(batch.codes))
-        if self.sparsifier is not None:
-            terms.append(self.sparsifier.penalty)
-        if self.training and self.revive_after:
-            terms.append(self._observe)
-        return [*terms, *self.terms]
+def sparse_autoencoder(
+    n_in: int,
+    n_code: int,
+    sparsifier: Sparsifier,
+    *,
+    n_out: int | None = None,
+    tied: bool = False,
+    skip: bool = False,
+    nested: Sequence[int] = (),
+    dead_after: int | None = 100,
+    key: Array | None = None,
+) -> SparseAutoEncoder:
+    """Build a sparse autoencoder: z = sparsifier((x − c) E + b), and the output is z D + c.
 
-    def _observe(self, batch: Pass) -> float:
-        assert self.idle is not None
-        assert self.worst_error is not None
-        revival.observe(batch, self.idle, self.worst_error)
-        return 0.0
+    The atoms, which are the rows of D, stay at unit norm, and E starts as Dᵀ. Every leading axis counts as rows.
 
-    def _centred(self, x: Array) -> Array:
-        if not self.center:
-            return x
-        bias = self.decoder.bias
-        if x.shape[-1] != len(bias):
-            raise ValueError(f"The autoencoder needs {len(bias)} features on the last axis, but got shape {x.shape}.")
-        return on_device_of(x, bias) - along_units(bias.value, x)
+    Args:
+        n_in: The width of the input.
+        n_code: The number of units.
+        sparsifier: `TopK`, `BatchTopK`, `JumpReLU`, `Gated`, `ReLU`, or your own `Sparsifier`.
+        n_out: The width of the output of a transcoder, which is trained by `.loss(x, target)`. Give it even if it
+            equals `n_in`. A transcoder does not subtract c from its input.
+        tied: Keep E = Dᵀ.
+        skip: Add a linear map of the input to the output. It starts at zero.
+        nested: The sizes of smaller dictionaries, made of the first units, that should also reconstruct; see `Nested`.
+        dead_after: The steps without use after which `DeadUnits` trains a unit; None leaves that term out.
+        key: A random key for the atoms. By default, the next of `sn.seed`'s stream.
 
-    def _codes(self, batch: Pass) -> Array:
-        return self._sparsified(batch.scores) if self._encodes_as_usual else self.encode(batch.input)
+    Returns:
+        The untrained model.
 
-    @property
-    def _encodes_as_usual(self) -> bool:
-        return type(self).encode is SparseAutoEncoder.encode
+    Example:
+        >>> x = jax.random.normal(jax.random.key(0), (4, 8, 6))
+        >>> model = sn.unsup.sparse_autoencoder(6, 24, sn.unsup.TopK(3))
+        >>> model = sn.train(lambda m, x: m.loss(x), model, [x] * 5, optax.adam(0.01)).model
+        >>> model.encode(x).shape, model.decode(model.encode_sparse(x)).shape
+        ((4, 8, 24), (4, 8, 6))
+    """
+    is_transcoder = n_out is not None
+    if n_out is None:
+        n_out = n_in
+    require_sizes("sparse_autoencoder", n_in=n_in, n_code=n_code, n_out=n_out)
+    if tied and n_out != n_in:
+        raise ValueError(f"sparse_autoencoder: a tie needs n_out to equal n_in, but they are {n_out} and {n_in}.")
+    if skip and not is_transcoder:
+        raise ValueError("sparse_autoencoder: a skip would copy the input. It is for a transcoder, which has an n_out.")
+    if isinstance(nested, int):
+        raise TypeError(f"sparse_autoencoder: nested is a list of sizes, such as [{nested}].")
+    if any(size > n_code for size in nested):
+        raise ValueError(f"sparse_autoencoder: nested sizes {list(nested)} go past n_code, which is {n_code}.")
 
-    def _entries(self, x: Array) -> SparseCodes | None:
-        """Only the encoder's one product is dense, and it is not differentiated."""
-        sparsifier, encoder = self.sparsifier, self.encoder
-        if sparsifier is None or not (is_plain_dense(encoder) and self._encodes_as_usual):
-            return None
-        n_in, n_code = encoder.weight.shape
-        if x.shape[-1] != n_in or sparsifier._entry_count(math.prod(x.shape[:-1]), n_code) is None:
-            return None
-        rows = on_device_of(self._centred(x), encoder.weight).reshape(-1, n_in)
-        filters = encoder.weight.T.value
-        bias = None if encoder.bias is None else encoder.bias.value
-        of_rows, units, values = sparsifier._choose_scores(rows, filters, bias)
-        scores = known_entries(values, rows, filters, bias, of_rows, units)
-        return SparseCodes(of_rows, units, jax.nn.relu(scores), (*x.shape[:-1], n_code))
+    atom_key, filter_key = jax.random.split(next_key(key))
+    atoms = Param(_unit_rows(atom_key, n_code, n_out))
+    if tied:
+        filters = atoms
+    elif is_transcoder:
+        filters = Param(_unit_rows(filter_key, n_code, n_in))
+    else:
+        filters = Param(atoms.value)
+    terms: list[Term] = []
+    if smaller := [size for size in nested if size < n_code]:
+        terms.append(Nested(smaller))
+    if dead_after is not None:
+        terms.append(DeadUnits(n_code, after=dead_after))
+    return SparseAutoEncoder(
+        Dense.from_weights(filters.T),  # Each unit's filter lies in one piece, as its sparse gradient needs.
+        Dense.from_weights(atoms),
+        sparsifier=sparsifier,
+        terms=terms,
+        center=not is_transcoder,
+        skip=Dense.from_weights(Param(jnp.zeros((n_in, n_out))), bias=False) if skip else None,
+        transcoder=is_transcoder,
+    )
 
-    def _decode(self, codes: Array | SparseCodes, x: Array | None, like: Array | None) -> Array:
-        output = super()._decode(codes, x, like)
-        if self.skip is None or x is None:
-            return output
-        return output + on_device_of(self.skip(x), output)
+
+def _unit_rows(key: Array, count: int, width: int) -> Array:
+    rows = jax.random.normal(key, (count, width))
+    return rows / jnp.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def nonzero_entries(codes: Array) -> SparseCodes:
+    """The entries of dense codes `(..., n_code)` that are not zero."""
+    if is_traced(codes):
+        raise TypeError("Under jit, encode_sparse needs the TopK sparsifier. Call it outside, or use encode.")
+    dense = np.asarray(codes).reshape(-1, codes.shape[-1])
+    rows, units = np.nonzero(dense)
+    entries = jnp.asarray(rows, jnp.int32), jnp.asarray(units, jnp.int32), jnp.asarray(dense[rows, units])
+    return SparseCodes(*entries, codes.shape)
 
 
 def _as_input(x: Any) -> Any:
     """An encoder of the user's may take a tuple or a dict of arrays."""
     return x if isinstance(x, tuple | dict) else as_array(x)
-
-
-def _nonzero(codes: Array) -> SparseCodes:
-    if is_traced(codes):
-        raise TypeError("Under jit, encode_sparse needs the TopK sparsifier. Call it outside, or use encode.")
-    dense = np.asarray(codes)
-    rows, units = np.nonzero(dense)
-    return SparseCodes(jnp.asarray(rows, jnp.int32), jnp.asarray(units, jnp.int32), jnp.asarray(dense[rows, units]), ())

@@ -1,8 +1,7 @@
 """One pass of a batch through an autoencoder, as its loss terms see it."""
 
-import dataclasses
 import functools
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +11,7 @@ from sennit.core.arrays import widened
 from sennit.devices.placement import on_device_of
 from sennit.unsup.coding.atoms import atom_layer, atom_norms
 from sennit.unsup.sae.sparse_codes import SparseCodes
-
-if TYPE_CHECKING:
-    from sennit.unsup.sae.autoencoders import AutoEncoder
+from sennit.unsup.solvers.penalties import Penalty, require_atoms
 
 
 class Pass:
@@ -28,7 +25,7 @@ class Pass:
         target: What the reconstruction should be.
     """
 
-    def __init__(self, model: "AutoEncoder", input: Array, target: Array) -> None:
+    def __init__(self, model: Any, input: Array, target: Array) -> None:
         self.model = model
         self.input = input
         self.target = target
@@ -36,17 +33,19 @@ class Pass:
     @functools.cached_property
     def scores(self) -> Array:
         """The encoder's output before the sparsifier, `(rows, ..., n_code)`."""
-        return self.model._scores(self.input)
+        return self.model.scores(self.input)
 
     @functools.cached_property
     def entries(self) -> SparseCodes | None:
         """The codes as a list of entries, if the model can work on those alone; otherwise None."""
-        return self.model._entries(self.input)
+        return self.model.select(self.input)
 
     @functools.cached_property
     def codes(self) -> Array:
         """The dense codes, `(rows, ..., n_code)`."""
-        return self.model._codes(self) if self.entries is None else self.entries.todense()
+        if self.entries is not None:
+            return self.entries.todense()
+        return self.model.encode(self.input) if self.model.overrides("encode") else self.model.sparsify(self.scores)
 
     @functools.cached_property
     def reconstruction(self) -> Array:
@@ -75,7 +74,9 @@ class Pass:
         Returns:
             An array in the shape of `target`.
         """
-        return self.model._decode(codes, self.input, self.target)
+        if self.model.overrides("decode"):
+            return self.model.decode(codes.todense() if isinstance(codes, SparseCodes) else codes, self.input)
+        return self.model.decode(codes, self.input, like=self.target)
 
     def misfit(self, output: Array) -> Array:
         """The model's own measure of how far an output is from the target.
@@ -90,7 +91,7 @@ class Pass:
             return self.model.criterion(output, self.target)
         return mean_of_sums(jnp.square(jnp.abs(difference(output, self.target)))) / 2
 
-    def l1(self, codes: Array) -> Array:
+    def l1(self, codes: Array | SparseCodes) -> Array:
         """The mean over samples of Σᵢ |zᵢ| ‖atomᵢ‖, which scaling the atoms cannot evade.
 
         Args:
@@ -99,11 +100,21 @@ class Pass:
         Returns:
             One number.
         """
-        sizes = codes * jnp.sign(codes)  # sign(0) is 0, where the gradient of abs is 1.
-        layer = atom_layer(self.model.decoder)
-        if layer is not None and not self.model.normalize:
-            sizes *= jnp.broadcast_to(on_device_of(atom_norms(layer), sizes), sizes.shape)
-        return mean_of_sums(sizes)
+        sizes = self._in_unit_atoms(codes)
+        total = widened(sizes * jnp.sign(sizes)).sum()  # sign(0) is 0, where the gradient of abs is 1.
+        return total / codes.shape[0]
+
+    def penalty(self, penalty: Penalty, codes: Array) -> Array:
+        """The mean over samples of another penalty than `l1`, likewise on the codes that unit atoms would have.
+
+        Args:
+            penalty: An `unsup.Penalty`.
+            codes: In the shape of `codes`.
+
+        Returns:
+            One number.
+        """
+        return mean_penalty(penalty, self._in_unit_atoms(codes))
 
     def first_units(self, count: int) -> Array | SparseCodes:
         """The codes with all but the first `count` units at zero.
@@ -116,7 +127,21 @@ class Pass:
         """
         if self.entries is None:
             return jnp.where(along_units(jnp.arange(self.codes.shape[-1]) < count, self.codes), self.codes, 0)
-        return dataclasses.replace(self.entries, values=jnp.where(self.entries.units < count, self.entries.values, 0))
+        return self.entries.with_values(jnp.where(self.entries.units < count, self.entries.values, 0))
+
+    def _in_unit_atoms(self, codes: Array | SparseCodes) -> Array:
+        values = codes.values if isinstance(codes, SparseCodes) else codes
+        layer = atom_layer(self.model.decoder)
+        if layer is None or self.model.normalize:
+            return values
+        norms = on_device_of(atom_norms(layer), values)
+        return values * (norms[codes.units] if isinstance(codes, SparseCodes) else along_units(norms, values))
+
+
+def mean_penalty(penalty: Penalty, codes: Array) -> Array:
+    """The mean of a penalty over the first axis."""
+    require_atoms(penalty, codes.shape[-1])
+    return jax.vmap(penalty.value)(widened(codes)).mean()
 
 
 def along_units(values: Array, like: Array) -> Array:

@@ -1,7 +1,8 @@
 """Sparsifiers: the rules that turn an encoder's scores into sparse codes."""
 
 import math
-from typing import Self
+import warnings
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,23 @@ from sennit.core.maps import clone
 from sennit.core.module import Module
 from sennit.core.param import Param, State
 from sennit.core.surgery import replace
-from sennit.unsup.sae.passes import Pass, along_units, mean_of_sums
-from sennit.unsup.solvers.top_k import largest, largest_scores
+from sennit.unsup.sae.passes import Pass, along_units, mean_of_sums, mean_penalty
+from sennit.unsup.sae.sparse_codes import Scores, SparseCodes
+from sennit.unsup.solvers.penalties import Penalty, StoredPenalty, chosen_penalty
+from sennit.unsup.solvers.top_k import largest
+
+# `sennit.unsup` exports these.
+__all__ = ["BatchTopK", "Gated", "JumpReLU", "Penalized", "ReLU", "Sparsifier", "TopK"]
 
 # The share of BatchTopK's running threshold that each step replaces, once there have been many.
 _THRESHOLD_RATE = 0.01
 
 
 class Sparsifier(Module):
-    """The part of a `SparseAutoEncoder` between its encoder and its decoder. Subclass it and write `__call__`.
+    """The part of an autoencoder that turns the encoder's scores into codes.
+
+    Subclass it and write one of two methods. `__call__` maps dense scores to dense codes. `select` picks a fixed number
+    of entries, and puts the model on the sparse path: decoding and all gradients then use those entries alone.
 
     Example:
         >>> class Shrink(sn.unsup.Sparsifier):
@@ -33,8 +42,19 @@ class Sparsifier(Module):
         (2, 16)
     """
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "select" in vars(cls) and "__call__" not in vars(cls) and cls.__call__ is not Sparsifier.__call__:
+            raise TypeError(f"{cls.__name__} overrides select, but inherits a __call__ that would give other codes.")
+        if "__call__" in vars(cls) and "select" not in vars(cls) and cls.select is not Sparsifier.select:
+            warnings.warn(
+                f"{cls.__name__} overrides __call__ but not select, so it trains on dense codes, which is far slower. "
+                "Put the change in select.",
+                stacklevel=3,
+            )
+
     def __call__(self, scores: Array) -> Array:
-        """Make codes.
+        """Make dense codes. By default they are those of `select`.
 
         Args:
             scores: The encoder's output, `(..., n_code)`.
@@ -42,7 +62,21 @@ class Sparsifier(Module):
         Returns:
             Codes of the same shape.
         """
-        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, scores), which returns codes.")
+        entries = self.select(Scores(jnp.asarray(scores)))
+        if entries is None:
+            raise NotImplementedError(f"{type(self).__name__} must define __call__ or select, which return codes.")
+        return entries.todense()
+
+    def select(self, scores: Scores) -> SparseCodes | None:
+        """Make codes as a list of entries.
+
+        Args:
+            scores: The encoder's output, to pick from with its `top` or `at`.
+
+        Returns:
+            The entries, whose values `with_values` can change. None, the default, leaves the codes to `__call__`.
+        """
+        return None
 
     def penalty(self, batch: Pass) -> Array | float:
         """The sparsifier's own term of the loss. By default there is none.
@@ -66,60 +100,90 @@ class Sparsifier(Module):
         """
         return self
 
-    def _entry_count(self, rows: int, n_code: int) -> int | None:
-        """The length of what `_choose` gives; None if the codes are not the positive part of some chosen scores."""
-        return None
 
-    def _choose(self, products: Array, bias: Array | None) -> tuple[Array, Array]:
-        """The rows and the units of the chosen entries of `products + bias`."""
-        raise NotImplementedError
-
-    def _choose_scores(self, x: Array, filters: Array, bias: Array | None) -> tuple[Array, Array, Array]:
-        """The rows, the units and the values of the chosen entries of `x @ filters.T + bias`, with no derivative."""
-        x, filters, bias = jax.lax.stop_gradient((x, filters, bias))
-        products = x @ filters.T
-        rows, units = self._choose(products, bias)
-        return rows, units, products[rows, units] + (0 if bias is None else bias[units])
+def selects(sparsifier: Sparsifier) -> bool:
+    """Whether `select` has the last word, and no subclass has since given the sparsifier another `__call__`."""
+    latest = next(vars(cls) for cls in type(sparsifier).__mro__ if {"__call__", "select"} & vars(cls).keys())
+    return latest.get("select", Sparsifier.select) is not Sparsifier.select
 
 
-class TopK(Sparsifier):
-    """Keep the k largest scores of each row, if they are positive.
+class _WithPenalty(Sparsifier):
+    """A sparsifier that charges λ times a penalty, which is L1 unless another is given."""
+
+    def __init__(self, lam: float, *, penalty: Penalty | None = None) -> None:
+        name = type(self).__name__
+        if not 0 <= lam < math.inf:
+            raise ValueError(f"{name}: lam must be zero or positive, got {lam}.")
+        if penalty is not None and not lam:
+            raise ValueError(f"{name}: a penalty needs a weight. Pass lam too.")
+        self.lam = float(lam)
+        self.regularizer = None if penalty is None else StoredPenalty(chosen_penalty(penalty))
+
+    def penalty(self, batch: Pass) -> Array | float:
+        if self.regularizer is None and batch.entries is not None:
+            return self.lam and self.lam * batch.l1(batch.entries)
+        return self.lam and self._charge(batch, batch.codes)
+
+    def _charge(self, batch: Pass, codes: Array) -> Array:
+        if self.regularizer is None:
+            return self.lam * batch.l1(codes)
+        return self.lam * batch.penalty(self.regularizer.unpacked(), codes)
+
+
+class Penalized(_WithPenalty):
+    """z = scores, with the penalty λ Σᵢ |zᵢ| ‖atomᵢ‖. Exact zeros must come from the encoder's own activation.
+
+    Args:
+        lam: λ, in the units of the data.
+        penalty: A `Penalty` in place of L1.
+    """
+
+    def __call__(self, scores: Array) -> Array:
+        return scores
+
+
+class ReLU(_WithPenalty):
+    """z = max(scores, 0), with the penalty λ Σᵢ zᵢ ‖atomᵢ‖.
+
+    Args:
+        lam: λ, in the units of the data.
+        penalty: A `Penalty` in place of L1.
+    """
+
+    def __call__(self, scores: Array) -> Array:
+        return jax.nn.relu(scores)
+
+
+class TopK(_WithPenalty):
+    """Keep the k largest scores of each row, if they are positive. Of equal scores, the lowest unit wins.
 
     Args:
         k: The most units that a row uses.
+        signed: Keep the largest in magnitude, with their signs.
+        lam: The weight of an L1 penalty on the entries that are kept.
+        penalty: A `Penalty` in place of L1.
 
     Example:
         >>> sn.unsup.TopK(1)(jnp.array([[1.0, -5.0, 2.0]])).tolist()
         [[0.0, 0.0, 2.0]]
     """
 
-    def __init__(self, k: int) -> None:
+    def __init__(self, k: int, *, signed: bool = False, lam: float = 0.0, penalty: Penalty | None = None) -> None:
         require_sizes(type(self).__name__, k=k)
+        super().__init__(lam, penalty=penalty)
         self.k = int(k)
+        self.signed = bool(signed)
 
-    def __call__(self, scores: Array) -> Array:
-        return _positive_at_chosen(self, jnp.asarray(scores))
+    def select(self, scores: Scores) -> SparseCodes:
+        _require_room(self, scores.shape[1])
+        return scores.top(self.k, signed=self.signed)
 
     def for_units(self, n_code: int) -> Self:
         _require_room(self, n_code)
         return self
 
-    def _entry_count(self, rows: int, n_code: int) -> int | None:
-        # A subclass that has its own rule must be asked for its dense codes.
-        return rows * self.k if type(self).__call__ is TopK.__call__ else None
 
-    def _choose(self, products: Array, bias: Array | None) -> tuple[Array, Array]:
-        _require_room(self, products.shape[1])
-        units = largest(products, bias, self.k)
-        return jax.lax.broadcasted_iota(jnp.int32, units.shape, 0).ravel(), units.ravel()
-
-    def _choose_scores(self, x: Array, filters: Array, bias: Array | None) -> tuple[Array, Array, Array]:
-        _require_room(self, len(filters))
-        units, values = largest_scores(x, filters, bias, self.k)
-        return jax.lax.broadcasted_iota(jnp.int32, units.shape, 0).ravel(), units.ravel(), values.ravel()
-
-
-class BatchTopK(Sparsifier):
+class BatchTopK(_WithPenalty):
     """In training, keep the k · rows largest scores of the whole batch, so that rows use k units on average.
 
     In test mode a row's codes depend on that row alone: they are the scores above `threshold`, a running mean of
@@ -127,10 +191,13 @@ class BatchTopK(Sparsifier):
 
     Args:
         k: The mean number of units that a row uses.
+        lam: The weight of an L1 penalty on the entries that are kept.
+        penalty: A `Penalty` in place of L1.
     """
 
-    def __init__(self, k: int) -> None:
+    def __init__(self, k: int, *, lam: float = 0.0, penalty: Penalty | None = None) -> None:
         require_sizes(type(self).__name__, k=k)
+        super().__init__(lam, penalty=penalty)
         self.k = int(k)
         self.threshold = State(0.0, full_precision=True)
         self.updates = State(0.0, full_precision=True)
@@ -139,14 +206,17 @@ class BatchTopK(Sparsifier):
     def __call__(self, scores: Array) -> Array:
         scores = jnp.asarray(scores)
         if self.training:
-            return _positive_at_chosen(self, scores)
+            return self._largest_of_batch(Scores(scores)).todense()
         return jax.lax.cond(
             self.updates.value > 0,
             lambda: jnp.where(scores <= self.threshold.value, 0, scores),
-            lambda: _positive_at_chosen(self, scores),
+            lambda: self._largest_of_batch(Scores(scores)).todense(),
         )
 
-    def penalty(self, batch: Pass) -> float:
+    def select(self, scores: Scores) -> SparseCodes | None:
+        return self._largest_of_batch(scores) if self.training else None
+
+    def penalty(self, batch: Pass) -> Array | float:
         if self.training:
             values = batch.codes if batch.entries is None else batch.entries.values
             least = jax.lax.stop_gradient(jnp.min(values, where=values > 0, initial=jnp.inf))
@@ -155,55 +225,37 @@ class BatchTopK(Sparsifier):
             change = jnp.where(jnp.isfinite(least), least - self.threshold.value, 0)
             self.threshold.value += rate * change
             self.updates.value += 1
-        return 0.0
+        return super().penalty(batch)
 
     def for_units(self, n_code: int) -> Self:
         _require_room(self, n_code)
         return clone(self)
 
-    def _entry_count(self, rows: int, n_code: int) -> int | None:
-        return rows * self.k if self.training and type(self).__call__ is BatchTopK.__call__ else None
-
-    def _choose(self, products: Array, bias: Array | None) -> tuple[Array, Array]:
-        rows, n_code = products.shape
+    def _largest_of_batch(self, scores: Scores) -> SparseCodes:
+        rows, n_code = scores.shape
         _require_room(self, n_code)
         if isinstance(rows, int) and rows * n_code >= 1 << 31:
             raise ValueError(f"BatchTopK ranks at most 2³¹ scores, not {rows} rows of {n_code}. Use smaller batches.")
-        scores = products if bias is None else products + bias[None]
-        return jnp.divmod(largest(scores.reshape(1, -1), None, rows * self.k)[0], n_code)
+        places = largest(scores.matrix.reshape(1, -1), None, rows * self.k)[0]
+        entries = scores.at(*jnp.divmod(places, n_code))
+        return entries.with_values(jax.nn.relu(entries.values))
 
 
-class ReLU(Sparsifier):
-    """z = max(scores, 0), with the penalty λ Σᵢ zᵢ ‖atomᵢ‖.
-
-    Args:
-        lam: λ, in the units of the data.
-    """
-
-    def __init__(self, lam: float) -> None:
-        self.lam = _checked_weight(self, lam)
-
-    def __call__(self, scores: Array) -> Array:
-        return jax.nn.relu(scores)
-
-    def penalty(self, batch: Pass) -> Array:
-        return self.lam * batch.l1(batch.codes)
-
-
-class JumpReLU(Sparsifier):
+class JumpReLU(_WithPenalty):
     """z = scores where they pass a learned threshold θ of each unit, and 0 elsewhere. The penalty is λ for each zᵢ > 0.
 
     A step has no slope, so training uses that of a ramp of width √(2λ), for the scores and for θ alike.
 
     Args:
         lam: λ, in the units of the data squared. A unit is worth using where its score passes about √(2λ).
+        penalty: A `Penalty` in place of the count. It sees 1 for each active unit, and 0 for the others.
 
     Attributes:
         threshold: θ, `(n_code,)`, once an autoencoder has been built with it.
     """
 
-    def __init__(self, lam: float) -> None:
-        self.lam = _checked_weight(self, lam)
+    def __init__(self, lam: float, *, penalty: Penalty | None = None) -> None:
+        super().__init__(lam, penalty=penalty)
         self.threshold: Param | None = None
 
     def __call__(self, scores: Array) -> Array:
@@ -214,7 +266,10 @@ class JumpReLU(Sparsifier):
         return is_on * scores + height * (passes - is_on)
 
     def penalty(self, batch: Pass) -> Array:
-        return self.lam * mean_of_sums(self._passes(batch.scores))
+        passes = self._passes(batch.scores)
+        if self.regularizer is None:
+            return self.lam * mean_of_sums(passes)
+        return self.lam * mean_penalty(self.regularizer.unpacked(), passes)
 
     def for_units(self, n_code: int) -> Self:
         if self.threshold is not None:
@@ -240,21 +295,22 @@ class JumpReLU(Sparsifier):
         return is_on + jnp.where(jnp.isfinite(ramp), ramp - jax.lax.stop_gradient(ramp), 0)
 
 
-class Gated(Sparsifier):
+class Gated(_WithPenalty):
     """z = max(scores · exp(r) + b, 0) where the score is positive, and 0 elsewhere, with r and b for each unit.
 
     The penalty is λ‖g‖₁ + misfit(d(g)) on the gates g = max(scores, 0). It shrinks the gates and not the codes.
 
     Args:
         lam: λ, in the units of the data.
+        penalty: A `Penalty` in place of L1.
 
     Attributes:
         log_gain: r, `(n_code,)`, once an autoencoder has been built with it.
         shift: b, `(n_code,)`, likewise.
     """
 
-    def __init__(self, lam: float) -> None:
-        self.lam = _checked_weight(self, lam)
+    def __init__(self, lam: float, *, penalty: Penalty | None = None) -> None:
+        super().__init__(lam, penalty=penalty)
         self.log_gain: Param | None = None
         self.shift: Param | None = None
 
@@ -266,7 +322,7 @@ class Gated(Sparsifier):
 
     def penalty(self, batch: Pass) -> Array:
         gates = jax.nn.relu(batch.scores)
-        return self.lam * batch.l1(gates) + batch.misfit(batch.decode(gates))
+        return self._charge(batch, gates) + batch.misfit(batch.decode(gates))
 
     def for_units(self, n_code: int) -> Self:
         if self.log_gain is not None:
@@ -274,18 +330,6 @@ class Gated(Sparsifier):
         return replace(replace(self, "log_gain", Param(jnp.zeros(n_code))), "shift", Param(jnp.zeros(n_code)))
 
 
-def _positive_at_chosen(sparsifier: Sparsifier, scores: Array) -> Array:
-    matrix = scores.reshape(-1, scores.shape[-1])
-    is_chosen = jnp.zeros(matrix.shape, bool).at[sparsifier._choose(matrix, None)].set(True)
-    return jnp.where(is_chosen, jax.nn.relu(matrix), 0).reshape(scores.shape)
-
-
 def _require_room(sparsifier: TopK | BatchTopK, n_code: int) -> None:
     if sparsifier.k > n_code:
         raise ValueError(f"{type(sparsifier).__name__}: k is {sparsifier.k}, but the code has only {n_code} units.")
-
-
-def _checked_weight(sparsifier: Sparsifier, lam: float) -> float:
-    if not 0 <= lam < math.inf:
-        raise ValueError(f"{type(sparsifier).__name__}: lam must be zero or positive, got {lam}.")
-    return float(lam)

@@ -8,13 +8,31 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from sennit.core.arrays import widened
 from sennit.core.errors import require_sizes
 from sennit.core.module import Module
 from sennit.core.param import State
-from sennit.unsup.sae.passes import Pass, mean_of_sums
-from sennit.unsup.sae.sparse_codes import is_plain_dense
+from sennit.core.surgery import replace
+from sennit.devices.placement import on_device_of
+from sennit.layers.conv import Conv, ConvTranspose
+from sennit.layers.dense import Dense
+from sennit.unsup.sae.passes import Pass, mean_of_sums, mean_penalty
+from sennit.unsup.solvers.penalties import Penalty, StoredPenalty
 
 Term: TypeAlias = Callable[[Pass], Array | float]
+
+
+class CodePenalty(Module):
+    """The term λ · penalty(codes), which `AutoEncoder(lam=, penalty=)` builds. None stands for `Pass.l1`."""
+
+    def __init__(self, lam: float, penalty: Penalty | Callable[[Array], Array] | None) -> None:
+        self.lam = float(lam)
+        self.penalty = StoredPenalty(penalty) if isinstance(penalty, Penalty) else penalty
+
+    def __call__(self, batch: Pass) -> Array:
+        if isinstance(self.penalty, StoredPenalty):
+            return self.lam * mean_penalty(self.penalty.unpacked(), batch.codes)
+        return self.lam * (batch.l1 if self.penalty is None else self.penalty)(batch.codes)
 
 
 class Nested(Module):
@@ -39,8 +57,10 @@ class Nested(Module):
 class DeadUnits(Module):
     """A loss term that has dead units explain what the live ones leave: weight · ½‖d(max(dead scores, 0)) + error‖².
 
+    A unit with no positive score in the batch would get no gradient, so it is charged for how far its best score
+    lies below zero, times the error's root mean square.
     Each step takes as many dead units as half the target's width, in turn, and costs next to nothing while there are
-    none. It counts only in training mode, and needs a plain `Dense` encoder and decoder.
+    none. The term counts only in training mode, and needs one `Dense` or one convolution on each side.
 
     Args:
         n_code: The number of units.
@@ -57,20 +77,26 @@ class DeadUnits(Module):
         self.training = False
 
     def __call__(self, batch: Pass) -> Array | float:
-        encoder, decoder = batch.model.encoder, batch.model.decoder
-        if not (is_plain_dense(encoder) and is_plain_dense(decoder)):
-            raise TypeError("DeadUnits needs an encoder and a decoder that are each a Dense with no activation.")
+        model = batch.model
+        if not can_revive(model.encoder, model.decoder):
+            raise TypeError("DeadUnits needs one Dense or one convolution on each side, with real, dense weights.")
         if not self.training:
             return 0.0
-        self.idle.value = jnp.where(batch.is_active, 0, self.idle.value + 1)
-        units, is_dead = self._take_turn(max(1, min(batch.target.shape[-1] // 2, self.idle.size)))
-        bias = jnp.zeros(len(units)) if encoder.bias is None else encoder.bias.value[units]
-        filters, atoms = encoder.weight.T.value[units], decoder.weight.value[units]
-        x, error = jax.lax.stop_gradient((batch.model._centred(batch.input), batch.error))
+        self.idle.value = jnp.where(on_device_of(batch.is_active, self.idle), 0, self.idle.value + 1)
+        x, error = jax.lax.stop_gradient((model.centered(batch.input), batch.error))
+        if isinstance(model.encoder, Dense):
+            units, is_dead = self._take_turn(max(1, min(batch.target.shape[-1] // 2, self.idle.size)))
+            encode, decode = _some_units(model.encoder, model.decoder, units)
+        else:
+            is_dead = self.idle.value >= self.after
+            encode, decode = _linear_parts(model.encoder, model.decoder, error.shape[1:-1])
 
         def misfit() -> Array:
-            codes = jnp.where(is_dead[None], jax.nn.relu(x @ filters.T + bias[None]), 0)
-            return mean_of_sums(jnp.square(codes @ atoms + error)).astype(error.dtype) / 2
+            scores = widened(encode(x))
+            codes = jnp.where(jnp.broadcast_to(is_dead, scores.shape), jax.nn.relu(scores), 0)
+            shortfalls = jnp.where(is_dead, jax.nn.relu(-scores.reshape(-1, len(is_dead)).max(0)), 0)
+            lift = jnp.sqrt(jnp.square(error).mean()) * on_device_of(shortfalls.sum(), error)
+            return (mean_of_sums(jnp.square(decode(codes) + error)) / 2 + lift).astype(error.dtype)
 
         return self.weight * is_dead.mean() * jax.lax.cond(is_dead.any(), misfit, lambda: jnp.zeros((), error.dtype))
 
@@ -83,3 +109,34 @@ class DeadUnits(Module):
         units = order[places]
         self.turn.value = (units[-1] + 1).astype(jnp.float32)
         return units, jnp.arange(count) < is_dead.sum()
+
+
+Map: TypeAlias = Callable[[Array], Array]
+
+
+def can_revive(encoder: object, decoder: object) -> bool:
+    """Whether `DeadUnits` can tell each unit's filter and atom."""
+    is_dense = isinstance(encoder, Dense) and isinstance(decoder, Dense)
+    if not (is_dense or (isinstance(encoder, Conv) and isinstance(decoder, ConvTranspose))):
+        return False
+    weights = [layer.weight for layer in (encoder, decoder)]  # type: ignore[attr-defined]
+    are_plain = all(not weight.pattern and jnp.issubdtype(weight.dtype, jnp.floating) for weight in weights)
+    return are_plain and not (is_dense and weights[0].ndim > 2)
+
+
+def _some_units(encoder: Dense, decoder: Dense, units: Array) -> tuple[Map, Map]:
+    """The two layers for these units alone, without their activations or the decoder's bias."""
+    filters, atoms = encoder.weight.T.value[units], decoder.weight.value[on_device_of(units, decoder.weight)]
+    bias = jnp.zeros(len(units)) if encoder.bias is None else encoder.bias.value[units]
+
+    def encode(x: Array) -> Array:
+        scores = on_device_of(x, filters) @ filters.T
+        return scores + jnp.broadcast_to(bias, scores.shape)
+
+    return encode, lambda codes: on_device_of(codes, atoms) @ atoms
+
+
+def _linear_parts(encoder: Conv, decoder: ConvTranspose, size: tuple[int, ...]) -> tuple[Map, Map]:
+    """The two layers without their activations or the decoder's bias."""
+    linear = replace(replace(decoder, "activation", None), "bias", None)
+    return replace(encoder, "activation", None), lambda codes: linear(codes, size)

@@ -3,8 +3,9 @@
 import numpy as np
 
 from sennit.files.container import JsonObject, Tensors
-from sennit.files.sae.reading import Arrays, Settings
-from sennit.files.sae.weights import Weights
+from sennit.unsup.sae.exchange.reading import Arrays, Settings
+from sennit.unsup.sae.exchange.weights import Weights
+from sennit.unsup.sae.sparsifiers import TopK
 
 FILE = "sae.safetensors"
 
@@ -24,7 +25,7 @@ def read(settings: Settings, arrays: Arrays) -> Weights:
     k = settings.k(32, n_code)
     settings.finish(_OF_TRAINING)
     return Weights(
-        "TopK",
+        TopK(k),
         arrays.take("encoder.weight", n_code, width).T,
         arrays.take("encoder.bias", n_code),
         arrays.take("W_dec", n_code, width),
@@ -32,7 +33,6 @@ def read(settings: Settings, arrays: Arrays) -> Weights:
         center=not is_transcoder,
         is_transcoder=is_transcoder,
         skip=arrays.take("W_skip", width, width).T if has_skip else None,
-        k=k,
     )
 
 
@@ -40,8 +40,10 @@ def written(weights: Weights) -> tuple[JsonObject, Tensors]:
     """The settings and the tensors of a folder."""
     n_in, n_code = weights.encoder.shape
     n_out = len(weights.offset)
-    if weights.rule != "TopK":
-        raise ValueError(f"The sparsify format holds only TopK, but this model has {weights.rule}. Use saelens.")
+    rule = weights.sparsifier
+    if type(rule) is not TopK or rule.signed:
+        name = "top-k by magnitude" if type(rule) is TopK else type(rule).__name__
+        raise ValueError(f"The sparsify format holds only TopK, but this model has {name}. Use saelens.")
     if n_in != n_out:
         raise ValueError(
             f"The sparsify format needs an output as wide as the input, but they have {n_out} and {n_in} features. "
@@ -52,7 +54,7 @@ def written(weights: Weights) -> tuple[JsonObject, Tensors]:
         "d_in": n_in,
         "num_latents": n_code,
         "activation": "topk",
-        "k": weights.k,
+        "k": rule.k,
         "transcode": weights.is_transcoder,
         "skip_connection": weights.skip is not None,
         # Otherwise further training would begin by rescaling the atoms, which changes the output.

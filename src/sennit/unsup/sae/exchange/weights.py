@@ -1,19 +1,19 @@
 """A sparse autoencoder as plain arrays, which every format is read into and written from."""
 
 import dataclasses
-from typing import Literal, Self, TypeAlias
+from typing import Self
 
 import numpy as np
 
-Rule: TypeAlias = Literal["ReLU", "TopK", "BatchTopK", "JumpReLU", "Gated", "top-k by magnitude"]
+from sennit.unsup.sae.sparsifiers import Sparsifier
 
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """z = rule((x − c) · encoder + bias), and the output is z · atoms + offset + x · skip.
+    """z = sparsifier((x − c) · encoder + bias), and the output is z · atoms + offset + x · skip.
 
     Attributes:
-        rule: The sparsifier.
+        sparsifier: A built-in one.
         encoder: `(n_in, n_code)`.
         bias: `(n_code,)`.
         atoms: `(n_code, n_out)`.
@@ -22,13 +22,9 @@ class Weights:
         is_transcoder: Whether the output is known to stand for something other than the input.
         is_tied: Whether the encoder and the atoms are one parameter.
         skip: `(n_in, n_out)`.
-        k: For the rules that keep the largest scores.
-        threshold: `(n_code,)` for JumpReLU, and `()` for BatchTopK.
-        log_gain: `(n_code,)`, for Gated.
-        shift: `(n_code,)`, for Gated. It is added to the scores after their gain.
     """
 
-    rule: Rule
+    sparsifier: Sparsifier
     encoder: np.ndarray
     bias: np.ndarray
     atoms: np.ndarray
@@ -37,10 +33,6 @@ class Weights:
     is_transcoder: bool = False
     is_tied: bool = False
     skip: np.ndarray | None = None
-    k: int | None = None
-    threshold: np.ndarray | None = None
-    log_gain: np.ndarray | None = None
-    shift: np.ndarray | None = None
 
     def with_center(self, center: bool) -> Self:
         """The same function, with the offset subtracted from the input, or with that folded into the bias."""

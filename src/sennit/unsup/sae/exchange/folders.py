@@ -9,10 +9,10 @@ import numpy as np
 import safetensors
 
 from sennit.files.container import FormatError, JsonObject, Tensors, write_tensors
-from sennit.files.sae import saelens, sparsify
-from sennit.files.sae.reading import Arrays, Settings
-from sennit.files.sae.weights import Weights
 from sennit.files.writing import PathLike, new_folder, write_json
+from sennit.unsup.sae.exchange import saelens, sparsify
+from sennit.unsup.sae.exchange.reading import Arrays, Settings
+from sennit.unsup.sae.exchange.weights import Weights
 
 SETTINGS = "cfg.json"
 

@@ -1,20 +1,18 @@
-"""The folder of a run of `sennit train`."""
+"""The folder of a run."""
 
 import contextlib
-import json
+import logging
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from sennit.cli.messages import say
 from sennit.data.folders import is_among
 from sennit.files.locks import claimed
-from sennit.files.models import load
-from sennit.files.writing import remove_leftovers, sync_folder, write_json
+from sennit.files.run_settings import read_settings, write_settings
+from sennit.files.writing import remove_leftovers, replacing, sync_folder
 from sennit.training.trainer import NonFiniteError
-from sennit.unsup.fit.pipeline import Pipeline
-from sennit.unsup.fit.settings import MAY_CHANGE, VERSION, Options, Settings, flag, require_types
-from sennit.unsup.fit.table import RECIPES
+from sennit.unsup.fit.defaults import RECIPES
+from sennit.unsup.fit.settings import MAY_CHANGE, Options, Settings, as_json, checked
 
 MODEL = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
@@ -27,6 +25,8 @@ METRICS = "metrics.json"
 RESULTS = (MODEL, FILTERS, RECONSTRUCTIONS, LOSS, METRICS)
 # In the order in which they are written. The metrics come last, and so mark a finished run.
 FILES = (CHECKPOINT, SETTINGS, *RESULTS)
+
+_log = logging.getLogger("sennit")
 
 _LOCK = ".lock"
 # A run that is to replace another grows in the first of these, which takes the second name once it is whole.
@@ -44,22 +44,18 @@ def model_file(path: Path) -> Path:
     return path / MODEL
 
 
-def load_pipeline(file: Path) -> Pipeline:
-    """The model in a file that `sennit train` wrote."""
-    pipeline = load(file)
-    if not isinstance(pipeline, Pipeline):
-        raise ValueError(f"{file} holds a {type(pipeline).__name__}, not a model from `sennit train`.")
-    return pipeline
-
-
 def files_of_run(folder: Path) -> Sequence[str]:
     """The names in a folder that are a run's, and so are not data even if they lie among it."""
     is_run = (folder / SETTINGS).exists() and model_file(folder).exists()
     return FILES if is_run else ()
 
 
-class Run:
-    """One command's work in the folder `out`.
+class FitError(ValueError):
+    """Training ended in a model that is no better than the mean. No model is saved, and any earlier run stands."""
+
+
+class RunFolder:
+    """One call's work in the folder `out`.
 
     Attributes:
         folder: Where its files go: `out`, or a hidden folder in it until they can replace an earlier run's.
@@ -73,14 +69,22 @@ class Run:
         self.is_writer = is_writer
         earlier = [name for name in (*RESULTS, CHECKPOINT, SETTINGS) if (out / name).exists()]
         if is_writer and earlier and not (resume or overwrite):
-            raise ValueError(f"{out} already holds a run's {earlier[0]}. Pass --resume, another --out, or --overwrite.")
+            raise ValueError(
+                f"{out} already holds a run's {earlier[0]}. Pass `resume=True`, another `out=`, or `overwrite=True`."
+            )
         is_replacement = (overwrite and bool(earlier)) or (resume and _goes_on_with_replacement(out, given))
         self.folder = out / _NEXT if is_replacement else out
-        self.options: Options = {"version": VERSION, **given}
+        self.options: Options = given
         if resume and (self.folder / SETTINGS).exists():
             self.options = _resumed_options(self.folder, given)
         if is_writer and resume and (self.folder / MODEL).exists() and not self.checkpoint.exists():
-            raise ValueError(f"{out} holds a model but no checkpoint to resume from. Pass --overwrite to replace it.")
+            raise ValueError(
+                f"{out} holds a model but no checkpoint to resume from. Pass `overwrite=True` to replace it."
+            )
+        # A finished run is lengthened in a copy, so that it stands if that fails.
+        self._lengthens = resume and self.folder == out and all((out / name).exists() for name in (METRICS, CHECKPOINT))
+        if self._lengthens and not (out / _NEXT).exists():
+            self.folder = out / _NEXT
 
     @property
     def checkpoint(self) -> Path:
@@ -91,7 +95,7 @@ class Run:
         """Refuse to write over any of these files."""
         for name in FILES:
             if is_among(self.out / name, data):
-                raise ValueError(f"The run would overwrite the data in {self.out / name}. Choose another --out.")
+                raise ValueError(f"The run would overwrite the data in {self.out / name}. Choose another `out=`.")
 
     def prepare(self) -> None:
         """Make the folder ready for a first checkpoint."""
@@ -102,16 +106,19 @@ class Run:
         self.folder.mkdir(exist_ok=True)
         for name in FILES:
             remove_leftovers(self.folder / name)
+        if self._lengthens and self.folder != self.out:
+            with replacing(self.checkpoint) as copy:
+                shutil.copyfile(self.out / CHECKPOINT, copy)
 
     def begin(self, settings: Settings) -> None:
         """Record that the run is under way. Call this once its checkpoint, if it has one, has been accepted."""
         if not self.is_writer:
             return
         if self.folder == self.out and (self.out / _NEXT).exists():
-            say(f"The unfinished run in {self.out / _NEXT} is dropped, since these options are the earlier run's.")
+            _log.info(f"The unfinished run in {self.out / _NEXT} is dropped: these options are the earlier run's.")
             _discard_replacement(self.out)
         (self.folder / METRICS).unlink(missing_ok=True)
-        write_json(self.folder / SETTINGS, settings.options())
+        write_settings(self.folder / SETTINGS, settings.options())
 
     def finish(self) -> None:
         """Put a finished run in the place of the earlier one."""
@@ -121,30 +128,33 @@ class Run:
 
 
 @contextlib.contextmanager
-def opened(out: Path, given: Options, *, resume: bool, overwrite: bool, is_writer: bool) -> Iterator[Run]:
-    """The run in `out`, which no other command may write until the block ends."""
+def opened(out: Path, given: Options, *, resume: bool, overwrite: bool, is_writer: bool) -> Iterator[RunFolder]:
+    """The run in `out`, which no other call may write until the block ends."""
     if resume and overwrite:
-        raise ValueError("Give --resume or --overwrite, not both.")
+        raise ValueError("Give `resume=True` or `overwrite=True`, not both.")
     nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
     if not nearest.is_dir():
-        raise ValueError(f"--out must be a folder, but {nearest} is a file.")
+        raise ValueError(f"`out=` must be a folder, but {nearest} is a file.")
     with contextlib.ExitStack() as stack:
         if is_writer:
             stack.enter_context(claimed(out, out / _LOCK))
             # A crash or Ctrl-C among the moves is made good by the next command, or by this one as it ends.
             _move_into_place(out)
             stack.callback(_move_into_place, out)
-        run = Run(out, given, resume=resume, overwrite=overwrite, is_writer=is_writer)
+        run = RunFolder(out, given, resume=resume, overwrite=overwrite, is_writer=is_writer)
         try:
             yield run
-        except NonFiniteError:
+        except (NonFiniteError, FitError):
             if is_writer:
                 _discard_replacement(out)  # Resuming it would only fail again.
             raise
         except (KeyboardInterrupt, SystemExit):
             if (run.folder / SETTINGS).exists() and run.checkpoint.exists():
-                say(f"The run is saved in {run.checkpoint}. Pass --resume to go on.")
+                _log.info(f"The run is saved in {run.checkpoint}. Pass `resume=True` to go on.")
             raise
+        finally:
+            if is_writer and not (out / _NEXT / SETTINGS).exists():
+                _discard_replacement(out)  # It never began.
 
 
 def _move_into_place(out: Path) -> None:
@@ -163,7 +173,7 @@ def _discard_replacement(out: Path) -> None:
 
 
 def _goes_on_with_replacement(out: Path, given: Options) -> bool:
-    """Whether `--resume` means a stopped `--overwrite`. It does, unless the options fit only the earlier run."""
+    """Whether resuming means a replacement that was stopped. It does, unless the options fit only the earlier run."""
     if not (out / _NEXT / SETTINGS).exists():
         return False
     if not (out / SETTINGS).exists() or not _conflicts(_saved_options(out / _NEXT), given):
@@ -174,28 +184,25 @@ def _goes_on_with_replacement(out: Path, given: Options) -> bool:
 def _resumed_options(folder: Path, given: Options) -> Options:
     saved = _saved_options(folder)
     for name in _conflicts(saved, given):
-        was = f"with {flag(name)} {saved[name]}, not {given[name]}" if name in saved else f"without {flag(name)}"
+        was = f"with `{name}={saved[name]}`, not {given[name]}" if name in saved else f"without `{name}=`"
         raise ValueError(f"Cannot resume {folder}: it was run {was}.")
+    if "penalty" in saved and "penalty" not in given:
+        raise ValueError(f"Cannot resume {folder} without its `penalty=`, a {saved['penalty']}. Give it again.")
     return {**saved, **given}
 
 
 def _conflicts(saved: Options, given: Options) -> list[str]:
-    conflicts = [name for name, value in given.items() if name not in MAY_CHANGE and saved.get(name) != value]
-    # With a new --validation the rows that were held out would be trained on, and a new --target makes another model.
+    conflicts = [name for name, value in as_json(given).items() if name not in MAY_CHANGE and saved.get(name) != value]
+    # With new validation data the rows that were held out would be trained on, and a new target makes another model.
     return conflicts + [name for name in ("validation", "target") if name in given and name not in saved]
 
 
 def _saved_options(folder: Path) -> Options:
     path = folder / SETTINGS
+    saved = read_settings(path)
     try:
-        saved = dict(json.loads(path.read_bytes()))
-        is_newer = saved.get("version", 1) > VERSION
-        if not is_newer:
-            require_types(saved)
-            if saved["model"] not in RECIPES:
-                raise ValueError(f"there is no model {saved['model']}")
+        if saved["model"] not in RECIPES:
+            raise ValueError(f"there is no model {saved['model']}")
+        return saved | checked({name: value for name, value in saved.items() if name != "penalty"})
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"{path} is damaged ({error!r}). Remove it and give the options again.") from None
-    if is_newer:
-        raise ValueError(f"{folder} was written by a newer Sennit. Upgrade Sennit to resume it.")
-    return saved

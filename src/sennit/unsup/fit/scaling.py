@@ -8,7 +8,7 @@ import numpy as np
 from sennit.core.param import State
 from sennit.data.errors import DataError
 from sennit.unsup.fit.datasets import Dataset
-from sennit.unsup.fit.pipeline import Preprocessor
+from sennit.unsup.fit.preprocessor import Preprocessor
 from sennit.unsup.fit.settings import Settings
 from sennit.unsup.preprocessing.contrast import PatchNorm
 from sennit.unsup.preprocessing.whitening import standardization, zca_whitening
@@ -19,26 +19,30 @@ _FLAT = 0.1 / 144
 
 
 def require_possible(settings: Settings, sample_shape: tuple[int, ...]) -> None:
-    """Refuse, before any data is read, what `fit` could not do."""
+    """Refuse, before any data is read, what `fit_preprocessor` could not do."""
     features = math.prod(sample_shape)
     if settings.whiten and features > _MOST_WHITENED_FEATURES:
-        repair = "Pass --no-whiten, or lower --patch." if settings.patch else "Pass --no-whiten."
+        repair = "Pass `whiten=False`, or lower `patch=`." if settings.patch else "Pass `whiten=False`."
         raise ValueError(
             f"Whitening takes at most {_MOST_WHITENED_FEATURES} features, but a sample has {features}. {repair}"
         )
 
 
-def fit(dataset: Dataset, settings: Settings) -> Preprocessor:
+def fit_preprocessor(dataset: Dataset, settings: Settings) -> Preprocessor:
     """Contrast normalisation for patches, what the settings ask for, and then a mean variance of 1."""
-    rows = dataset.fitting
+    if settings.preprocess is False:
+        return Preprocessor.unchanged(dataset.features)
+    # A signal is preprocessed a moment at a time, so that it may have any length.
+    shape = dataset.sample_shape[1:] if len(dataset.sample_shape) == 2 else dataset.sample_shape
+    rows = dataset.fitting.reshape(-1, math.prod(shape))
     contrast = whitening = column_scale = None
     if settings.standardize:
         column_scale = State(_deviations(rows), full_precision=True)
         rows = rows / np.asarray(column_scale)
-    elif dataset.columns:
-        _warn_if_one_column_rules(dataset.name, dataset.columns, rows)
+    elif len(shape) == 1 and settings.standardize is None and not settings.rows:
+        _warn_if_one_column_rules(dataset, rows)
     try:
-        if len(dataset.sample_shape) > 1:
+        if len(shape) > 1:
             contrast = _contrast(rows)
             rows = np.asarray(contrast(rows))
         if settings.whiten:
@@ -48,9 +52,8 @@ def fit(dataset: Dataset, settings: Settings) -> Preprocessor:
         scale = standardization(rows)
     except ValueError as error:
         raise DataError(f"{dataset.name}, read as float32: {error}") from None
-    return Preprocessor(
-        dataset.sample_shape, contrast, whitening, scale, columns=dataset.columns, column_scale=column_scale
-    )
+    of_rows = {"columns": dataset.columns, "column_scale": column_scale, "origin": dataset.origin, "fill": dataset.fill}
+    return Preprocessor(shape, contrast, whitening, scale, **of_rows)  # type: ignore[arg-type]
 
 
 def pixel_range(preprocess: Preprocessor) -> float | None:
@@ -66,12 +69,13 @@ def _deviations(rows: np.ndarray) -> np.ndarray:
     return np.where(deviations > 0, deviations, 1).astype(np.float32)
 
 
-def _warn_if_one_column_rules(name: str, columns: tuple[str, ...], rows: np.ndarray) -> None:
+def _warn_if_one_column_rules(dataset: Dataset, rows: np.ndarray) -> None:
     variances = rows.var(0, dtype=float)
-    if len(columns) > 1 and variances.max() > 0.9 * variances.sum():
+    if len(variances) > 2 and variances.max() > 0.9 * variances.sum():
+        column = (dataset.columns or range(len(variances)))[variances.argmax()]
         logging.getLogger("sennit").warning(
-            f"The column {columns[variances.argmax()]!r} of {name} has {variances.max() / variances.sum():.1%} of the "
-            "variance, so the model will learn little else. If the columns have different units, pass --standardize."
+            f"The column {column!r} of {dataset.name} has {variances.max() / variances.sum():.1%} of the "
+            "variance, so the model will learn little else. If their units differ, pass `standardize=True`."
         )
 
 

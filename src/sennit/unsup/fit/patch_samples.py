@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import ClassVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -14,7 +13,7 @@ from sennit.data.images import Images
 from sennit.devices.processes import from_all, own_share
 from sennit.unsup.fit import datasets
 from sennit.unsup.fit.datasets import Dataset, Sampler
-from sennit.unsup.fit.settings import Options, Settings
+from sennit.unsup.fit.settings import Settings
 from sennit.unsup.preprocessing.patches import grid_patches, sample_patches
 
 _MOST_PATCH_VALUES = 1 << 30
@@ -23,15 +22,16 @@ _MANY_IMAGES = 20
 
 
 class PatchSampler(Sampler):
-    """Random patches to train on, equally many from each image, and patches on a grid to encode."""
+    """Random patches to train on, equally many from each image."""
 
-    defaults: ClassVar[Options] = {"whiten": True, "color": False, "samples": 50_000}
+    kind = "images"
     foreign_options = datasets.MATRIX_OPTIONS
-    refusal = "{flag} is for a matrix, but {data} holds images."
+    refusal = "{option} is for a matrix, but {data} holds images."
 
     def __init__(self, images: Images, name: str | None = None) -> None:
         super().__init__(name or datasets.first_and_count(images.name(0), len(images)))
         self.images = images
+        self.defaults = {"whiten": True, "color": False, "samples": 50_000}
 
     def outline(self) -> object:
         return [PurePath(self.images.name(index)).name for index in range(len(self.images))]
@@ -46,7 +46,7 @@ class PatchSampler(Sampler):
         shape, count = self.sample_shape(settings), settings.samples
         if count * math.prod(shape) > _MOST_PATCH_VALUES:
             side = shape[0]
-            raise ValueError(f"{count:,} patches of {side}×{side} take more than 4 GiB. Lower --samples or --patch.")
+            raise ValueError(f"{count:,} patches of {side}×{side} take more than 4 GiB. Lower `samples=` or `patch=`.")
         most = datasets.rows_in_memory(shape)
         held_count = max(16, min(datasets.MOST_HELD_OUT, count // 5, most))
         if validation is None:
@@ -59,28 +59,10 @@ class PatchSampler(Sampler):
         fitting = training[:: math.ceil(len(training) / min(datasets.MOST_FITTED, most))]
         return Dataset(self.name, shape, training, held_out, fitting, datasets.checksum(training))
 
-    def blocks(self, sample_shape: tuple[int, ...], stride: int | None) -> Iterator[np.ndarray]:
-        features = math.prod(sample_shape)
-        if len(sample_shape) == 1:
-            raise DataError(f"{self.name}: the model was trained on a matrix of width {features}, not on images.")
-        side = sample_shape[0]
-        for index in range(len(self.images)):
-            image = self._read(index, sample_shape)
-            left_out = 0
-            for top in range(0, len(image) - side + 1, stride or side):
-                patches = grid_patches(image[top : top + side], side, stride).reshape(-1, features)
-                whole = _without_holes(patches)
-                left_out += len(patches) - len(whole)
-                yield whole
-            if left_out:
-                logging.getLogger("sennit").warning(
-                    f"{left_out:,} patches of {self.images.name(index)} touch a hole, and are left out of its grid."
-                )
-
     def _draw(self, shape: tuple[int, ...], count: int, seed: int) -> np.ndarray:
         patches = _Quota(shape, count, np.ones(len(self.images), bool))
         for index in own_share(len(self.images)):
-            patches.fill(index, self._read(index, shape), np.random.default_rng([seed, index]))
+            patches.fill(index, _read(self.images, index, shape), np.random.default_rng([seed, index]))
         return patches.gathered(self.name)
 
     def _draw_and_hold_out(
@@ -95,11 +77,11 @@ class PatchSampler(Sampler):
             is_trained = ~is_held
         else:
             side = shape[0]
-            raise DataError(f"{self.name} is too small to hold out a patch of {side}×{side}. Lower --patch.")
+            raise DataError(f"{self.name} is too small to hold out a patch of {side}×{side}. Lower `patch=`.")
         training = _Quota(shape, count, is_trained)
         held_out = _Quota(shape, held_count, is_held)
         for index in own_share(images):
-            image = self._read(index, shape)
+            image = _read(self.images, index, shape)
             rng = np.random.default_rng([seed, index])
             trained_part, held_part = _strips(image, shape[0]) if by_strips else (image, image)
             training.fill(index, trained_part, rng)
@@ -107,18 +89,39 @@ class PatchSampler(Sampler):
         return training.gathered(self.name), held_out.gathered(self.name)
 
     def _all_have_two_strips(self, shape: tuple[int, ...]) -> bool:
-        lengths = (max(self._read(index, shape).shape[:2]) for index in own_share(len(self.images)))
+        lengths = (max(_read(self.images, index, shape).shape[:2]) for index in own_share(len(self.images)))
         own_do = all(length >= 2 * shape[0] for length in lengths)
         return bool(from_all(np.array(own_do)).all())
 
-    def _read(self, index: int, shape: tuple[int, ...]) -> np.ndarray:
-        side, _, channels = shape
-        image = self.images.read(index, color=channels == 3)
-        height, width, _ = image.shape
-        if min(height, width) < side:
-            name = self.images.name(index)
-            raise DataError(f"{name} is {width}×{height} pixels, smaller than a patch of {side}×{side} (see --patch).")
-        return image
+
+def grid_blocks(images: Images, sample_shape: tuple[int, ...], stride: int | None) -> Iterator[np.ndarray]:
+    """The patches on a grid over each image, in order, as rows, in blocks of any length."""
+    features, side = math.prod(sample_shape), sample_shape[0]
+    if len(sample_shape) == 1:
+        name = datasets.first_and_count(images.name(0), len(images))
+        raise DataError(f"{name}: the model was trained on a matrix of width {features}, not on images.")
+    for index in range(len(images)):
+        image = _read(images, index, sample_shape)
+        left_out = 0
+        for top in range(0, len(image) - side + 1, stride or side):
+            patches = grid_patches(image[top : top + side], side, stride).reshape(-1, features)
+            whole = _without_holes(patches)
+            left_out += len(patches) - len(whole)
+            yield whole
+        if left_out:
+            logging.getLogger("sennit").warning(
+                f"{left_out:,} patches of {images.name(index)} touch a hole, and are left out of its grid."
+            )
+
+
+def _read(images: Images, index: int, shape: tuple[int, ...]) -> np.ndarray:
+    side, _, channels = shape
+    image = images.read(index, color=channels == 3)
+    height, width, _ = image.shape
+    if min(height, width) < side:
+        name = images.name(index)
+        raise DataError(f"{name} is {width}×{height} pixels, smaller than a patch of {side}×{side} (see `patch=`).")
+    return image
 
 
 class _Quota:
@@ -137,7 +140,7 @@ class _Quota:
     def gathered(self, name: str) -> np.ndarray:
         patches = _without_holes(from_all(self._patches).sum(0))
         if not len(patches):
-            raise DataError(f"{name} has too few patches of {self._side}×{self._side} between holes. Lower --patch.")
+            raise DataError(f"{name} has too few patches of {self._side}×{self._side} between holes. Lower `patch=`.")
         return patches
 
 

@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,11 +11,11 @@ from sennit.data.folders import warn_if_out_of_order
 from sennit.data.rows import Rows, row_numbers
 from sennit.devices.processes import from_all, from_first, own_share
 from sennit.unsup.fit import datasets
-from sennit.unsup.fit.datasets import Dataset, Matrix, Sampler
+from sennit.unsup.fit.centering import Centering
+from sennit.unsup.fit.datasets import Dataset, Matrix, Sampler, name_of
 from sennit.unsup.fit.outliers import Fence
-from sennit.unsup.fit.settings import Options, Settings
+from sennit.unsup.fit.settings import Settings
 
-_VALUES_AT_ONCE = 1 << 21
 # Narrow rows are shuffled within windows of this many values, so that reads stay close together.
 _WINDOW_VALUES = 1 << 23
 # A row of this many features is worth a read of its own, so its window is what a system's cache can hold.
@@ -37,12 +36,13 @@ class _Survey(NamedTuple):
 class RowSampler(Sampler):
     """Each row is a sample. With a `target`, whatever is done to a row is done to the target's row of that number."""
 
-    defaults: ClassVar[Options] = {"whiten": False}
     foreign_options = datasets.IMAGE_OPTIONS
-    refusal = "{flag} is for images, but {data} is a matrix."
+    refusal = "{option} is for images, but {data} is a matrix."
 
     def __init__(self, rows: Rows, target: Rows | None = None) -> None:
-        super().__init__(_name(rows), rows.columns)
+        super().__init__(name_of(rows), rows.shape[1], rows.columns)
+        self.kind = "table" if rows.is_table else "matrix"
+        self.defaults = {"whiten": False, "standardize": rows.is_table or None}
         self.rows = rows
         self.target = target
         self._sides = [rows] if target is None else [rows, target]
@@ -60,72 +60,82 @@ class RowSampler(Sampler):
         return None if self.target is None else self.target.shape[1]
 
     def dataset(self, settings: Settings, validation: Sampler | None = None) -> Dataset:
-        rows, sides = self.rows, self._sides
-        if len(rows) < 3:
+        rows = self.rows
+        if not validation and len(rows) < 3:
             raise DataError(f"{self.name} has {len(rows)} rows, but training and holding out need at least 3.")
-        if validation:
-            validation = self._alike(validation)
-        most = min(datasets.rows_in_memory(side.shape[1:]) for side in sides)
-        held = _NO_ROWS if validation else _rows_to_hold_out(rows, settings, min(datasets.MOST_HELD_OUT, most))
+        judged = self._alike(validation) if validation else None
+        most = min(datasets.rows_in_memory(side.shape[1:]) for side in self._sides)
+        held = _NO_ROWS if judged else _rows_to_hold_out(rows, min(datasets.MOST_HELD_OUT, most))
         training = Without(rows, held)
         fitted = training.numbers(_some_of(len(training), min(datasets.MOST_FITTED, most)))
+        centerings = [Centering.of(side, fitted, settings) for side in self._sides]
+        sides = [centering.applied(side) for centering, side in zip(centerings, self._sides)]
+
         fitting = [_shared(side, fitted) for side in sides]
         are_first = rows._sequences.are_first(fitted) if rows._sequences else None
         by_column = bool(settings.standardize)
         fences = [from_first(Fence.around(sample, by_column=by_column, are_first=are_first)) for sample in fitting]
-        survey = self._survey(fences, settings)
+        survey = self._survey(sides, fences, settings)
         if len(survey.left_out):
             is_outlier = np.any([fence.excludes(sample) for fence, sample in zip(fences, fitting)], axis=0)
             fitting = [sample[~is_outlier] for sample in fitting]
 
         outliers = survey.outliers
+        with_gaps = [(judged or self).rows] if centerings[0].has_gaps((judged or self).rows) else []
         held_out: list[Matrix]
-        if isinstance(validation, RowSampler):
-            other = validation._survey(fences, settings)
-            held_out = [Without(side, other.left_out) for side in validation._sides]
+        if judged:
+            other_sides = [centering.applied(side) for centering, side in zip(centerings, judged._sides)]
+            other = judged._survey(other_sides, fences, settings)
+            held_out = [Without(side, other.left_out) for side in other_sides + with_gaps]
             outliers += other.outliers
         else:
-            held_out = [_shared(side, _at_most(np.setdiff1d(held, survey.left_out), most)) for side in sides]
+            numbers = _at_most(np.setdiff1d(held, survey.left_out), most)
+            held_out = [_shared(side, numbers) for side in sides + with_gaps]
         if not len(held_out[0]):
-            name = (validation or self).name
-            raise DataError(f"{name}: every held-out row is an outlier. Check its units, or pass --keep-outliers.")
+            name = (judged or self).name
+            raise DataError(f"{name}: every held-out row is an outlier. Check its units, or pass `keep_outliers=True`.")
 
         unused, window = np.union1d(held, survey.left_out), _window(rows, settings)
         inputs, *targets = (
-            Dataset(_name(side), side.shape[1:], Without(side, unused), *samples, total, window, outliers, side.columns)
-            for side, total, samples in zip(sides, survey.checksums, zip(held_out, fitting))
+            Dataset(
+                name_of(raw),
+                raw.shape[1:],
+                # A table is usually small, and is then far quicker to draw from in memory.
+                Without(side, unused)[:] if raw.is_table and len(raw) <= most else Without(side, unused),
+                held_out[number],
+                fitting[number],
+                survey.checksums[number],
+                window,
+                outliers,
+                raw.columns,
+                *centerings[number],
+            )
+            for number, (raw, side) in enumerate(zip(self._sides, sides))
         )
-        return inputs._replace(target=targets[0]) if targets else inputs
-
-    def blocks(self, sample_shape: tuple[int, ...], stride: int | None) -> Iterator[np.ndarray]:
-        width, features = self.rows.shape[1], math.prod(sample_shape)
-        if width != features:
-            raise DataError(f"{self.name} has a width of {width}, but the model takes {features} features.")
-        step = max(1, _VALUES_AT_ONCE // width)
-        for start in range(0, len(self.rows), step):
-            yield self.rows[start : start + step]
+        return inputs._replace(with_gaps=held_out[-1] if with_gaps else None, target=targets[0] if targets else None)
 
     def _alike(self, other: Sampler) -> "RowSampler":
         if not isinstance(other, RowSampler):
             raise DataError(f"{other.name} is no matrix of width {self.rows.shape[1]}, as {self.name} is.")
         for own, others in zip(self._sides, other._sides, strict=True):
             if own.shape[1] != others.shape[1]:
-                raise DataError(f"{_name(others)} is no matrix of width {own.shape[1]}, as {_name(own)} is.")
+                raise DataError(f"{name_of(others)} is no matrix of width {own.shape[1]}, as {name_of(own)} is.")
         return other
 
-    def _survey(self, fences: list[Fence], settings: Settings) -> _Survey:
+    def _survey(self, sides: list[Rows], fences: list[Fence], settings: Settings) -> _Survey:
         """One pass over every row, which also checks that every value is finite."""
         checksums, outliers = [], _NO_ROWS
-        leaves_out = not settings.keep_outliers and settings.version is not None
+        leaves_out = not settings.keep_outliers
         fate = "They are kept, so they may set the scale and flatter the figures."
         if leaves_out:
-            fate = "They are left out of training and of the figures, unless you pass --keep-outliers."
-        for side, fence in zip(self._sides, fences):
+            fate = "They are left out of training and the figures, unless you pass `keep_outliers=True`."
+        for side, fence in zip(sides, fences):
             checksum, found = _checksum_and_outliers(side, fence)
             if len(found):
-                logging.getLogger("sennit").warning(
-                    f"{len(found):,} of the {len(side):,} rows of {_name(side)} are outliers, far from all the rest. "
-                    f"The first is row {found[0]}, counting from 0. {fate}"
+                logging.getLogger("sennit").log(
+                    logging.WARNING if leaves_out else logging.INFO,
+                    f"{len(found):,} of the {len(side):,} rows of {name_of(side)} are outliers, far from all the rest. "
+                    f"The first is row {found[0]}, counting from 0. {fate}",
                 )
             checksums.append(checksum)
             outliers = np.union1d(outliers, found)
@@ -152,21 +162,17 @@ class Without:
         return kept + np.searchsorted(self._kept_before, kept, side="right")
 
 
-def _name(rows: Rows) -> str:
-    return datasets.first_and_count(rows.names[0], len(rows.names))
-
-
 def require_aligned(rows: Rows, target: Rows) -> None:
     """A transcoder's target must have a row for each row, and the same sequences if both have any."""
     if len(rows) != len(target):
         raise DataError(
-            f"{_name(rows)} has {len(rows):,} rows, but its target {_name(target)} has {len(target):,}. "
+            f"{name_of(rows)} has {len(rows):,} rows, but its target {name_of(target)} has {len(target):,}. "
             "Give one target for each row, in the same order."
         )
     if rows._sequences and target._sequences and (lengths := rows._sequences.first_difference(target._sequences)):
         raise DataError(
-            f"{_name(rows)} has sequences of {lengths[0]:,} rows, but its target {_name(target)} of {lengths[1]:,}. "
-            "Save both as (sequences, positions, width)."
+            f"{name_of(rows)} has sequences of {lengths[0]:,} rows, but its target {name_of(target)} of "
+            f"{lengths[1]:,}. Save both as (sequences, positions, width)."
         )
     if len(rows.names) != len(target.names):  # Otherwise a wrong order is the same on both sides.
         warn_if_out_of_order([*rows.names, *target.names])
@@ -185,15 +191,13 @@ def _checksum_and_outliers(rows: Rows, fence: Fence) -> tuple[int, np.ndarray]:
 def _window(rows: Rows, settings: Settings) -> int:
     """How many rows are shuffled together. Neighbouring tokens are alike, and should not meet in a batch."""
     width = rows.shape[1]
-    if settings.version and (settings.rows or width >= _WIDE):
+    if settings.rows or width >= _WIDE:
         return min(_MOST_WINDOW_ROWS, _WIDE_WINDOW_VALUES // width)
     return max(1, _WINDOW_VALUES // width)
 
 
-def _rows_to_hold_out(rows: Rows, settings: Settings, most: int) -> np.ndarray:
+def _rows_to_hold_out(rows: Rows, most: int) -> np.ndarray:
     """Whole sequences, or else blocks of rows: a row whose neighbours are trained on would flatter the model."""
-    if settings.version is None:
-        return _one_in_each_stretch(len(rows), most)
     if (sequences := rows._sequences) and sequences.count >= 10:
         most_sequences = max(_HELD_OUT_BLOCKS, most * sequences.count // len(rows))
         return sequences.rows_of(_one_in_each_stretch(sequences.count, most_sequences))

@@ -1,7 +1,6 @@
 """PNG pictures of what a model has learned."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,8 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
-
-from sennit.cli.messages import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,6 +19,9 @@ _MOST_CURVES = 64
 _MOST_CHARTS = 32
 _CHARTS_ACROSS = 8
 _MOST_POINTS = 1000
+_LONGEST_LABEL = 30
+# These come with Matplotlib, and draw placeholders or mathematics in the places of other characters.
+_SYMBOL_FONTS = ("Last Resort", "cm", "STIX")
 _LEGEND = ("original", "reconstruction")
 _COLORS = ("0.2", "tab:orange")
 
@@ -46,16 +46,17 @@ def save_pairs(path: str | Path, originals: ArrayLike, reconstructions: ArrayLik
 
 
 def save_curves(path: str | Path, rows: ArrayLike, reconstructions: ArrayLike | None = None) -> None:
-    """A small line plot for each of the first 64 `(n, features)` rows, with its reconstruction over it."""
+    """A line plot for each of the first 64 rows, `(n, length)` or `(n, length, channels)`, with its reconstruction."""
     series = _series(rows, reconstructions)
-    count, features = series[0].shape
+    count, features, *_ = series[0].shape
     figure, plots = _small_plots(min(count, _MOST_CURVES))
     marker = "." if features <= 16 else ""
     for number, axes in enumerate(plots):
         for values, color in zip(series, _COLORS):
-            axes.plot(values[number], color=color, linewidth=1, marker=marker)
+            is_by_channel = len(series) == 1 and values[number].size > features
+            axes.plot(values[number], color=None if is_by_channel else color, linewidth=1, marker=marker)
     if reconstructions is not None:
-        figure.legend(plots[0].lines, _LEGEND, loc="upper left", ncols=2, frameon=False)
+        figure.legend([plots[0].lines[0], plots[0].lines[-1]], _LEGEND, loc="upper left", ncols=2, frameon=False)
     if len(plots) < count:
         top = 1 - 0.1 / figure.get_figheight()
         figure.suptitle(f"first {len(plots)} of {count}", x=0.99, y=top, ha="right", fontsize="medium")
@@ -73,6 +74,7 @@ def save_bars(
     figure = _figure(figsize=(2.5 + 1.3 * columns, 0.5 + lines * (0.4 + 0.17 * len(labels))), layout="constrained")
     grid = figure.add_gridspec(lines, columns)
     places = np.arange(len(labels))
+    names, fonts = _legible(labels)
     thickness = 0.8 / len(series)
     reach = 1.05 * max(np.abs(values[:count]).max() for values in series) or 1
     for number in range(count):
@@ -84,14 +86,12 @@ def save_bars(
             axes.barh(places + level * thickness, values[number], thickness, align="edge", color=color)
         if number % columns == 0:
             # A name with dollar signs is no formula.
-            axes.set_yticks(places + 0.4, [printable(label[:30]) for label in labels], fontsize=8, parse_math=False)
+            axes.set_yticks(places + 0.4, names, fontsize=8, fontfamily=fonts, parse_math=False)
     if reconstructions is not None:
         figure.legend(axes.patches[:: len(labels)], _LEGEND, loc="outside upper left", ncols=2, frameon=False)
     if count < len(series[0]):
         figure.suptitle(f"first {count} of {len(series[0])}", x=0.99, ha="right", fontsize="medium")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure.savefig(path, format="png", dpi=100)
+    figure.savefig(path, format="png", dpi=100)
 
 
 def save_loss_curve(path: str | Path, losses: ArrayLike) -> None:
@@ -119,6 +119,26 @@ def save_loss_curve(path: str | Path, losses: ArrayLike) -> None:
     figure.savefig(path, format="png", dpi=120)
 
 
+def _legible(labels: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Each label if the machine's fonts can draw it, or else its column's number; and those fonts."""
+    from matplotlib import font_manager
+
+    labels = [label[:_LONGEST_LABEL] for label in labels]
+    lacking = {ord(character) for label in labels for character in label}
+    fonts = []
+    for family in dict.fromkeys(["DejaVu Sans", *sorted(font.name for font in font_manager.fontManager.ttflist)]):
+        if not lacking:
+            break
+        if family.startswith(_SYMBOL_FONTS):
+            continue
+        font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family])))
+        if font.scalable and (found := lacking & font.get_charmap().keys()):
+            fonts.append(family)
+            lacking -= found
+    are_legible = [label.isprintable() and lacking.isdisjoint(map(ord, label)) for label in labels]
+    return [label if are_legible[number] else f"column {number}" for number, label in enumerate(labels)], fonts
+
+
 def _side_of_square(count: int) -> int:
     return math.ceil(math.sqrt(count))
 
@@ -134,7 +154,7 @@ def _images(name: str, images: ArrayLike) -> np.ndarray:
 
 def _series(rows: ArrayLike, reconstructions: ArrayLike | None) -> list[np.ndarray]:
     rows = np.asarray(rows, float)
-    if rows.ndim != 2 or not rows.size:
+    if rows.ndim not in (2, 3) or not rows.size:
         raise ValueError(f"rows must have shape (n, features), got {rows.shape}.")
     if reconstructions is None:
         return [rows]

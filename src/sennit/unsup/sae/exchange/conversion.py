@@ -1,25 +1,29 @@
 """Sparse autoencoders from and to the folders of SAELens and sparsify."""
 
-from typing import Any, Literal
+from typing import Literal, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 
 from sennit.core.maps import ties
-from sennit.core.param import Param, State
-from sennit.core.surgery import replace
-from sennit.files.sae.folders import read_folder, write_folder
-from sennit.files.sae.weights import Weights
+from sennit.core.param import Param
 from sennit.files.writing import PathLike
 from sennit.layers.conv import dense_value
 from sennit.layers.dense import Dense
-from sennit.unsup.fit.folding import folded
-from sennit.unsup.fit.pipeline import Pipeline
 from sennit.unsup.sae.autoencoders import SparseAutoEncoder
-from sennit.unsup.sae.sparsifiers import BatchTopK, Gated, JumpReLU, ReLU, Sparsifier, TopK
+from sennit.unsup.sae.exchange.folders import read_folder, write_folder
+from sennit.unsup.sae.exchange.weights import Weights
+from sennit.unsup.sae.sparsifiers import Penalized, ReLU, Sparsifier, TopK
 
-# A BatchTopK that has had this many steps moves its threshold at its slowest rate.
-_MANY_UPDATES = 10_000.0
+
+@runtime_checkable
+class Preprocessed(Protocol):
+    """A model behind preprocessing that it can fold into the model's weights, as a `Pipeline` is."""
+
+    @property
+    def model(self) -> object: ...
+
+    def fold(self, weights: Weights) -> Weights: ...
 
 
 def load_sae(folder: PathLike) -> SparseAutoEncoder:
@@ -41,7 +45,7 @@ def load_sae(folder: PathLike) -> SparseAutoEncoder:
 
 
 def save_sae(
-    folder: PathLike, model: SparseAutoEncoder | Pipeline, format: Literal["saelens", "sparsify"] = "saelens"
+    folder: PathLike, model: SparseAutoEncoder | Preprocessed, format: Literal["saelens", "sparsify"] = "saelens"
 ) -> None:
     """Save a sparse autoencoder or a transcoder for SAELens or sparsify, which then give its outputs in test mode.
 
@@ -64,10 +68,7 @@ def save_sae(
         >>> bool(jnp.allclose(loaded(jnp.eye(6)), model(jnp.eye(6))))
         True
     """
-    if isinstance(model, Pipeline):
-        weights = folded(weights_of(model.model), model)
-    else:
-        weights = weights_of(model)
+    weights = model.fold(weights_of(model.model)) if isinstance(model, Preprocessed) else weights_of(model)
     write_folder(folder, weights, format)
 
 
@@ -75,39 +76,18 @@ def model_of(weights: Weights) -> SparseAutoEncoder:
     """The model that computes what `weights` describe."""
     atoms = _param(weights.atoms)
     filters = atoms if weights.is_tied else _param(weights.encoder.T)
-    sparsifier = _sparsifier_of(weights)
     return SparseAutoEncoder(
         Dense.from_weights(filters.T, _param(weights.bias)),
         Dense.from_weights(atoms, _param(weights.offset)),
-        sparsifier=sparsifier,
-        k=weights.k if sparsifier is None else None,
+        sparsifier=weights.sparsifier,
         normalize=False,  # Rescaling the atoms alone would change the output.
-        revive_after=0,
         center=weights.center,
         skip=None if weights.skip is None else Dense.from_weights(_param(weights.skip), bias=False),
         transcoder=weights.is_transcoder,
     )
 
 
-def _sparsifier_of(weights: Weights) -> Sparsifier | None:
-    if weights.rule == "ReLU":
-        return ReLU(0.0)
-    if weights.rule == "JumpReLU":
-        return replace(JumpReLU(0.0), "threshold", _param(weights.threshold))
-    if weights.rule == "Gated":
-        return replace(replace(Gated(0.0), "log_gain", _param(weights.log_gain)), "shift", _param(weights.shift))
-    assert weights.k is not None
-    if weights.rule == "TopK":
-        return TopK(weights.k)
-    if weights.rule == "BatchTopK":
-        assert weights.threshold is not None
-        updates = State(_MANY_UPDATES if weights.threshold > 0 else 0.0, full_precision=True)
-        threshold = State(weights.threshold, full_precision=True)
-        return replace(replace(BatchTopK(weights.k), "threshold", threshold), "updates", updates)
-    return None
-
-
-def _param(array: np.ndarray | None) -> Param:
+def _param(array: np.ndarray) -> Param:
     return Param(np.asarray(array, np.float32))
 
 
@@ -129,6 +109,7 @@ def weights_of(model: object) -> Weights:
             raise _no_such_part("bias in a skip")
     is_shared = any({"encoder.weight", "decoder.weight"} <= set(paths) for paths in ties(model))
     return Weights(
+        sparsifier=_rule_of(model),
         encoder=encoder,
         bias=bias,
         atoms=atoms,
@@ -137,7 +118,6 @@ def weights_of(model: object) -> Weights:
         is_transcoder=model.transcoder or len(encoder) != len(offset),
         is_tied=is_shared and np.array_equal(encoder.T, atoms),
         skip=skip,
-        **_rule_of(model),
     )
 
 
@@ -153,29 +133,14 @@ def _affine(role: str, layer: object, *, may_rectify: bool = False) -> tuple[np.
     return matrix, np.zeros(matrix.shape[1], np.float32) if layer.bias is None else _array(layer.bias)
 
 
-def _rule_of(model: SparseAutoEncoder) -> dict[str, Any]:
-    """The fields of `Weights` that describe the sparsifier. A ReLU before a built-in one changes nothing."""
-    sparsifier = model.sparsifier
-    if sparsifier is None:
-        is_rectified = model.encoder.activation is not None
-        if model.k is not None:
-            return {"rule": "TopK" if is_rectified else "top-k by magnitude", "k": int(model.k)}
-        if is_rectified:
-            return {"rule": "ReLU"}
-        raise _no_such_part("linear encoder without a sparsifier")
-    if type(sparsifier) is ReLU:
-        return {"rule": "ReLU"}
-    if type(sparsifier) is TopK:
-        return {"rule": "TopK", "k": sparsifier.k}
-    if type(sparsifier) is BatchTopK:
-        if not sparsifier.updates.value > 0:
-            raise ValueError("A BatchTopK is saved as the threshold that it learns, and has none yet. Train it first.")
-        return {"rule": "BatchTopK", "k": sparsifier.k, "threshold": _array(sparsifier.threshold)}
-    if type(sparsifier) is JumpReLU:
-        return {"rule": "JumpReLU", "threshold": _array(sparsifier.threshold)}
-    if type(sparsifier) is Gated:
-        return {"rule": "Gated", "log_gain": _array(sparsifier.log_gain), "shift": _array(sparsifier.shift)}
-    raise _no_such_part(f"sparsifier {type(sparsifier).__name__}")
+def _rule_of(model: SparseAutoEncoder) -> Sparsifier:
+    """The sparsifier, together with a ReLU that comes before it. That changes nothing for the other built-in ones."""
+    rule, is_rectified = model.sparsifier, model.encoder.activation is not None
+    if type(rule) is Penalized:
+        if not is_rectified:
+            raise _no_such_part("linear encoder without a sparsifier")
+        return ReLU(rule.lam)
+    return TopK(rule.k) if type(rule) is TopK and is_rectified else rule
 
 
 def _array(value: object) -> np.ndarray:

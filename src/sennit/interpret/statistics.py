@@ -3,17 +3,17 @@
 import dataclasses
 from collections.abc import Callable
 
-import jax
 import numpy as np
 from scipy.sparse import csr_array
 
 from sennit.data.errors import DataError
 from sennit.data.rows import Rows
-from sennit.unsup.fit.datasets import first_and_count
+from sennit.unsup.fit.datasets import name_of
+from sennit.unsup.fit.encoding import Coder
 from sennit.unsup.fit.metrics import rows_at_once
 from sennit.unsup.fit.outliers import Fence
-from sennit.unsup.fit.pipeline import Pipeline, Preprocessor
-from sennit.unsup.fit.sparse_rows import as_csr, codes_and_output, output_side, padded
+from sennit.unsup.fit.pipeline import Pipeline
+from sennit.unsup.fit.preprocessor import Preprocessor
 
 ALWAYS_ON = 0.9
 """A unit is always on if it is active in more than this share of the rows."""
@@ -65,7 +65,7 @@ class Spread:
 
 
 @dataclasses.dataclass
-class Census:
+class Statistics:
     """What was found. Outliers are in nothing but their own count.
 
     Attributes:
@@ -102,7 +102,7 @@ class Census:
         }
 
 
-def take_census(
+def gather_statistics(
     pipeline: Pipeline,
     rows: Rows,
     target: Rows | None,
@@ -110,38 +110,39 @@ def take_census(
     examples: int,
     keep_outliers: bool,
     progress: Callable[[int], object] = lambda done: None,
-) -> Census:
+) -> Statistics:
     """Run a model over `rows`, in memory that does not grow with their number. A transcoder needs its `target`."""
     sides = (
-        [(rows, pipeline.preprocess)]
-        if target is None
-        else [(rows, pipeline.preprocess), (target, output_side(pipeline))]
+        [(rows, pipeline.preprocess)] if target is None else [(rows, pipeline.preprocess), (target, pipeline.output)]
     )
     fences = [] if keep_outliers else [_fence(*side) for side in sides]
     n_code, n_out = pipeline.model.decoder.weight.shape
-    census = Census(np.zeros(n_code, np.int64), Leaders(n_code, examples), Spread(n_out))
-    run = jax.jit(codes_and_output)
+    statistics = Statistics(np.zeros(n_code, np.int64), Leaders(n_code, examples), Spread(n_out))
+    coder = Coder(pipeline)
     size = min(len(rows), rows_at_once(max(n_code, n_out, rows.shape[1])))
-    name = first_and_count(rows.names[0], len(rows.names))
+    name = name_of(rows)
     for first in range(0, len(rows), size):
-        blocks = [side[first : first + size] for side, _ in sides]
+        blocks = [(side.precise if own.origin else side.__getitem__)(slice(first, first + size)) for side, own in sides]
         is_outlier = np.zeros(len(blocks[0]), bool)
         for fence, block in zip(fences, blocks):
             is_outlier |= fence.excludes(block)
-        census.outliers += int(is_outlier.sum())
+        statistics.outliers += int(is_outlier.sum())
         if len(kept := np.flatnonzero(~is_outlier)):
-            codes, output = run(pipeline, padded(blocks[0][kept], size))
-            output = np.asarray(output)[: len(kept)]
+            codes, output = coder.reconstruct(blocks[0][kept])
             if not np.isfinite(output).all():
                 row = first + kept[np.argwhere(~np.isfinite(output))[0, 0]]
                 raise DataError(f"{name}: sample {row} has values too large for the model.")
-            census.add(first + kept, as_csr(codes)[: len(kept)], output, blocks[-1][kept])
+            statistics.add(first + kept, codes, output, blocks[-1][kept])
         progress(first + len(is_outlier))
-    return census
+    return statistics
 
 
 def _fence(rows: Rows, preprocess: Preprocessor) -> Fence:
     # Evenly spaced rows could all be first tokens.
     some = np.random.default_rng(0).choice(len(rows), min(len(rows), _ROWS_FOR_THE_FENCE), replace=False)
     are_first = rows._sequences.are_first(some) if rows._sequences else None
-    return Fence.around(rows[some], by_column=hasattr(preprocess, "column_scale"), are_first=are_first)
+    return Fence.around(
+        rows.precise(some) if preprocess.origin else rows[some],
+        by_column=preprocess.column_scale is not None,
+        are_first=are_first,
+    )

@@ -1,0 +1,241 @@
+"""`fit`: the training of `sennit train`."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from sennit.core.traversal import flatten, unflatten
+from sennit.devices import cluster
+from sennit.devices.placement import to
+from sennit.devices.processes import from_first
+from sennit.files.run_settings import carried_over
+from sennit.training.callbacks import AtStart, Callback, throttle
+from sennit.training.checkpoints import Checkpoint
+from sennit.training.loop import train
+from sennit.training.progress import Progress
+from sennit.unsup.fit import resources, runs, scaling
+from sennit.unsup.fit.continuing import CheckpointAfter, require_same_data, with_weights_of
+from sennit.unsup.fit.datasets import Dataset
+from sennit.unsup.fit.defaults import DEFAULT_MODEL, choose
+from sennit.unsup.fit.pipeline import Pipeline
+from sennit.unsup.fit.results import write_results
+from sennit.unsup.fit.settings import PATHS, Settings, checked
+from sennit.unsup.fit.training_data import open_inputs, recorded
+
+_SECONDS_BETWEEN_CHECKPOINTS = 5
+_SECONDS_BETWEEN_LINES = 2
+_STEPS_IN_LAST_LOSS = 100
+_NEXT_TO_NOTHING = 0.01
+
+_log = logging.getLogger("sennit")
+
+
+class _LeftOut(str):
+    """A default that gives way to the setting of a run that is resumed."""
+
+
+_DEFAULT_MODEL = _LeftOut(DEFAULT_MODEL)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What `fit` returns.
+
+    Attributes:
+        model: The trained model behind its preprocessing, as `sn.load` gives it from `model.safetensors`.
+        metrics: The figures on held-out data, as in `metrics.json`.
+        losses: The loss at each step.
+        settings: Every option that was in use, as in `settings.json`.
+    """
+
+    model: Pipeline = dataclasses.field(repr=False)
+    metrics: dict[str, float]
+    losses: np.ndarray = dataclasses.field(repr=False)
+    settings: dict[str, Any]
+
+
+def fit(
+    data: Any = None,
+    model: str = _DEFAULT_MODEL,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    checkpoint_every: int | None = None,
+    device: Any = None,
+    devices: Any = None,
+    shard: bool = False,
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    progress_bar: bool | None = None,
+    **options: Any,
+) -> Run:
+    """Learn a sparse autoencoder or a dictionary, with preprocessing and defaults that suit the data.
+
+    This is `sennit train`, whose flags are these arguments. It reports to the logger `"sennit"`.
+
+    Args:
+        data: An array, a data frame, one path or several, or what `open_data` returns. By default, six photos.
+        model: `"tied"`, `"topk"`, `"batch-topk"`, `"jumprelu"`, `"gated"`, `"relu"`, `"dictionary"`, `"psd"` or
+            `"conv-psd"`.
+        out: A folder for the model, its figures, pictures and checkpoints. Without one, nothing is written.
+        resume: Go on with the run in `out`, with its own settings for those that are left out.
+        overwrite: Replace the run in `out`, once this one has ended well.
+        checkpoint_every: Steps between checkpoints, besides one every five seconds.
+        device: Where to train, such as `"cpu"` or `"gpu:1"`. By default, a GPU if there is one.
+        devices: Devices to split each batch over, or `"all"`.
+        shard: Split the weights and the optimiser's state over them too.
+        coordinator: For several machines, `HOST:PORT` of process 0.
+        num_processes: For several machines, how many processes there are.
+        process_id: For several machines, this one's number.
+        progress_bar: By default there is one if standard error is a terminal.
+        **options: The settings that `sennit train --help` lists, such as `atoms`, `lam`, `k`, `steps`, `rows`,
+            `columns` and `seed`. `validation`, `target` and `validation_target` take what `data` takes. `penalty` takes
+            a `Penalty` in place of L1.
+
+    Returns:
+        The finished run, with its `.model` and `.metrics`.
+
+    Raises:
+        FitError: If the model ends no better than the mean on held-out data.
+        DataError: If the data cannot be used.
+
+    Example:
+        >>> x = jax.random.normal(jax.random.key(0), (500, 2)) @ jnp.array([[1.0, 2, 3, 4], [4, -3, 2, -1]])
+        >>> run = sn.unsup.fit(x, "topk", atoms=8, k=2, steps=200)
+        >>> run.metrics["variance_explained"] > 0.9, run.model.encode(x).shape
+        (True, (500, 8))
+    """
+    options |= {"data": data, "model": None if isinstance(model, _LeftOut) else model}
+    sources = {name: options[name] for name in PATHS if options.get(name) is not None}
+    given = checked(options | {name: recorded(source) for name, source in sources.items()})
+    if out is None and (resume or overwrite or checkpoint_every):
+        raise ValueError("`resume=True`, `overwrite=True` and `checkpoint_every=` need a folder. Pass `out=`.")
+
+    with contextlib.ExitStack() as stack:
+        folder = None
+        if out is not None:
+            opened = runs.opened(Path(out), given, resume=resume, overwrite=overwrite, is_writer=not process_id)
+            folder = stack.enter_context(opened)
+        options = dict(folder.options) if folder else given
+        inputs = open_inputs(sources, options, folder)
+        recipe, settings = choose(options, inputs.training)
+        scaling.require_possible(settings, inputs.training.sample_shape(settings))
+
+        if settings.deterministic:
+            cluster.make_deterministic()
+        placement = resources.start_devices(device, devices, coordinator, num_processes, process_id)
+        cluster.require_agreement([settings.fixed(), settings.steps, checkpoint_every, shard, inputs.outline()])
+        shards = resources.count_shards(settings, placement, bool(devices or coordinator)) if shard else 1
+        resources.require_room(recipe, settings, inputs.training, placement, shards)
+        if shards > 1:  # No card need hold the whole model, so it is made, gathered and judged in the machine's memory.
+            placement = placement._replace(home=resources.host(placement))
+            stack.enter_context(jax.default_device(placement.home))
+
+        dataset = inputs.training.dataset(settings, inputs.validation)
+        resources.warn_of_batch_size(given, settings, dataset, placement)
+        pipeline, callbacks = recipe.pipeline(settings, dataset), []
+        if folder:
+            pipeline, checkpoint = _with_checkpoint(folder, pipeline, settings, dataset, checkpoint_every)
+            callbacks.append(checkpoint)
+        pipeline = _of_first_process(pipeline)
+        loss, batches, optimizer = recipe.training(settings, pipeline, dataset)
+        result = train(
+            loss,
+            pipeline if placement.spread else to(pipeline, placement.home),
+            batches,
+            optimizer,
+            steps=settings.steps,
+            callbacks=[*callbacks, *_announcements(folder, settings, dataset, progress_bar)],
+            progress_bar=progress_bar,
+            devices=placement.spread,
+            shard=shards > 1,
+        )
+
+        trained = to(recipe.trained(settings, result.trainer), placement.home)
+        metrics = recipe.metrics(settings, trained, dataset) | {
+            "loss": float(result.losses[-_STEPS_IN_LAST_LOSS:].mean()),
+            "steps": result.step,
+            "training_samples": len(dataset.training),
+            "held_out_samples": len(dataset.held_out),
+            "outliers": dataset.outliers,
+        }
+        _judge(metrics, settings)
+        if folder and folder.is_writer:
+            write_results(folder, trained, metrics, result.losses, dataset)
+            _log.info(f"Wrote {', '.join(runs.RESULTS)} in {folder.out}.")
+    if device is None and not placement.spread:  # As `load` gives it, so that it goes wherever its input lies.
+        trained = _of_first_process(trained)
+    return Run(trained, metrics, result.losses, settings.options())
+
+
+def _of_first_process(pipeline: Pipeline) -> Pipeline:
+    """Different machines may round the preprocessing differently."""
+    flat = flatten(pipeline)
+    return unflatten(flat.layout, jax.device_put(from_first(jax.device_get(flat.arrays))))
+
+
+def _with_checkpoint(
+    folder: runs.RunFolder, pipeline: Pipeline, settings: Settings, dataset: Dataset, every: int | None
+) -> tuple[Pipeline, Callback]:
+    """The model to begin with, and the callback that saves the run and resumes it."""
+    checksums = {f"the checksum of the {name}": side.checksum for name, side in zip(("data", "target"), dataset.sides)}
+    options: dict[str, Any] = {"seconds": _SECONDS_BETWEEN_CHECKPOINTS, "settings": settings.fixed() | checksums}
+    folder.prepare()
+    earlier = carried_over(folder.checkpoint) if folder.resumes and folder.is_writer else None
+    if not from_first(np.array(earlier is not None)):
+        return pipeline, Checkpoint(folder.checkpoint, every, resume=folder.resumes, **options)
+    if earlier:
+        if dataset.origin is None:  # The checksum is of the centred rows.
+            require_same_data(earlier, checksums, folder.checkpoint)
+        pipeline = with_weights_of(pipeline, earlier.model)
+    return pipeline, CheckpointAfter(earlier, folder.checkpoint, every, resume=True, **options)
+
+
+def _announcements(
+    folder: runs.RunFolder | None, settings: Settings, dataset: Dataset, progress_bar: bool | None
+) -> list[Callback]:
+    def begin(progress: Progress[Pipeline]) -> None:
+        news = f"Training {settings.model} on {len(dataset.training):,} samples from {dataset.name}"
+        if folder:
+            if progress.step > settings.steps:
+                raise ValueError(
+                    f"Cannot resume {folder.out} to `steps={settings.steps}`: it has taken {progress.step}."
+                )
+            folder.begin(settings)
+            if progress.step:
+                news += f", from step {progress.step}"
+            elif folder.resumes:
+                news += ", with nothing to resume"
+            if folder.folder != folder.out:
+                news += f", to replace the run in {folder.out}"
+        _log.info(f"{news}.")
+
+    def line(progress: Progress[Pipeline]) -> None:
+        _log.info(f"step {progress.step}/{progress.total}, loss {progress.loss:.4g}")
+
+    has_bar = sys.stderr.isatty() if progress_bar is None else progress_bar
+    return [AtStart(begin)] if has_bar else [AtStart(begin), throttle(line, _SECONDS_BETWEEN_LINES)]
+
+
+def _judge(metrics: dict[str, float], settings: Settings) -> None:
+    explained = metrics["variance_explained"]
+    advice = "Try more `steps=`, or a lower `lam=`" + ("." if settings.rate is None else " or `rate=`.")
+    if not explained > 0:
+        raise runs.FitError(
+            f"The model is no better than the mean: it explains {explained:.1%} of the held-out variance. {advice}"
+        )
+    _log.info(
+        f"On held-out data: {explained:.1%} of the variance explained, with {metrics['active_units']:.1f} active units "
+        f"a sample. {metrics['dead_fraction']:.1%} of the units are dead."
+    )
+    if explained < _NEXT_TO_NOTHING:
+        _log.warning(f"The model explains next to nothing. {advice}")

@@ -56,6 +56,7 @@ def planted():
 
 
 @pytest.mark.parametrize("way", ["train", "online"])
+@pytest.mark.slow
 def test_a_planted_dictionary_is_recovered(way):
     atoms, x = planted()
     if way == "train":
@@ -67,6 +68,7 @@ def test_a_planted_dictionary_is_recovered(way):
     assert_unit_atoms(model)
 
 
+@pytest.mark.slow
 def test_psd_trains_a_decoder_with_dropout():
     model = unsup.PSD(sn.Dense(6, 8), sn.Chain(sn.Dense(8, 7), sn.Dropout(0.2), sn.Dense(7, 6)))
     trained = sn.train(loss, model, [ROWS], optax.sgd(0.01)).model
@@ -74,6 +76,7 @@ def test_psd_trains_a_decoder_with_dropout():
     assert (trained.decoder[1].random_state != model.decoder[1].random_state).any()
 
 
+@pytest.mark.slow
 def test_planted_filters_are_recovered():
     rng, filters = np.random.default_rng(0), normal(1, 3, 3, 1, 2)
     filters /= np.sqrt((filters**2).sum((0, 1, 2)))
@@ -173,6 +176,7 @@ def test_curvature_of_a_dictionary_is_the_mean_squared_code():
     assert_same(sn.diag_hessian(model, ROWS).atoms, np.outer(squares, np.ones(6)), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_full_table_changes_nothing():
     @jax.jit
     def facts(model):
@@ -217,11 +221,13 @@ def test_encoder_and_decoder_may_lie_on_different_devices(device):
 
 
 @pytest.mark.parametrize(("name", "shard"), [("psd", True), ("conv_dictionary", False), ("conv_psd", True)])
+@pytest.mark.slow
 def test_training_on_a_mesh_equals_one_device(name, shard):
     checks.check_training_on_a_mesh_equals_one_device(*built(name), shard)
 
 
 @pytest.mark.parametrize("name", ["psd", "conv_psd"])
+@pytest.mark.slow
 def test_a_moved_model_flattens_trains_and_has_curvature(name, device):
     checks.check_a_moved_model_flattens_trains_and_has_curvature(*built(name), device)
 
@@ -265,6 +271,7 @@ def test_a_convolutional_decoder_of_any_rank_finds_its_codes(shape, options):
     assert_stationary(lambda codes: jnp.sum((decoder(codes) - x) ** 2) / 2, codes, 0.2)
 
 
+@pytest.mark.slow
 def test_planted_filters_are_recovered_from_signals():
     rng, filters = np.random.default_rng(0), normal(1, 6, 1, 2)
     filters /= np.linalg.norm(filters, axis=0)
@@ -276,6 +283,7 @@ def test_planted_filters_are_recovered_from_signals():
 
 
 @pytest.mark.parametrize(("size", "steps"), [((3,), 3), ((2, 2, 2), None)], ids=str)
+@pytest.mark.slow
 def test_psd_learns_on_signals_and_volumes(size, steps):
     model, x = unsup.ConvPSD(size, 2, 3, lam=0.2, steps=steps), normal(0, 2, *[4] * len(size), 2)
     result = sn.train(loss, model, [x] * 20, optax.adam(0.03))

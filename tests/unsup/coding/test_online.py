@@ -40,6 +40,7 @@ def test_planted_atoms_are_recovered_with_omp_codes_which_the_saved_model_keeps(
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.slow
 def test_nonnegative_atoms_fit_noisy_data_as_well_as_scikit_learns():
     atoms, x = planted(nonnegative=True)
     x = x[:256] + np.float32(np.random.default_rng(1).normal(0, 0.02, (256, 24)))

@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 from sennit.cli.models import open_model
 from sennit.restoration.files import denoise_files, inpaint_file
-from sennit.unsup.fit import runs
 
 Axes = Annotated[str | None, Option(help="A letter for each axis of a .npy file, such as ZCYX.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Allow a result to replace an input.")]
@@ -26,7 +25,7 @@ def denoise(
 ) -> None:
     """Remove the noise from pictures and stacks, keeping their type, axes and metadata."""
     pipeline = None if model is None else open_model(model)[0]
-    denoise_files(images, out, sigma, model=pipeline, axes=axes, overwrite=overwrite, skip=runs.files_of_run)
+    denoise_files(images, out, sigma, model=pipeline, axes=axes, overwrite=overwrite)
 
 
 def inpaint(

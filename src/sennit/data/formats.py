@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from sennit.data.errors import DataError, reading
-from sennit.data.pictures.loading import Pictures
 from sennit.data.readers.arrays import open_npy, open_npz, open_safetensors, open_wav
 from sennit.data.readers.delimited import open_delimited
 from sennit.data.readers.excel import open_excel
@@ -31,19 +30,25 @@ class Format(NamedTuple):
     has_members: bool = False
 
 
+def _read_pictures(path: Path) -> ImageSource:
+    from sennit.data.pictures.loading import Pictures  # The decoders are slow to import.
+
+    return Pictures(path)
+
+
 FORMATS = {
-    ".png": Format(Pictures, "images"),
-    ".jpg": Format(Pictures, "images"),
-    ".jpeg": Format(Pictures, "images"),
-    ".jfif": Format(Pictures, "images"),
-    ".tif": Format(Pictures, "images"),
-    ".tiff": Format(Pictures, "images"),
-    ".webp": Format(Pictures, "images"),
-    ".bmp": Format(Pictures, "images"),
-    ".gif": Format(Pictures, "images"),
-    ".ppm": Format(Pictures, "images"),
-    ".pgm": Format(Pictures, "images"),
-    ".pbm": Format(Pictures, "images"),
+    ".png": Format(_read_pictures, "images"),
+    ".jpg": Format(_read_pictures, "images"),
+    ".jpeg": Format(_read_pictures, "images"),
+    ".jfif": Format(_read_pictures, "images"),
+    ".tif": Format(_read_pictures, "images"),
+    ".tiff": Format(_read_pictures, "images"),
+    ".webp": Format(_read_pictures, "images"),
+    ".bmp": Format(_read_pictures, "images"),
+    ".gif": Format(_read_pictures, "images"),
+    ".ppm": Format(_read_pictures, "images"),
+    ".pgm": Format(_read_pictures, "images"),
+    ".pbm": Format(_read_pictures, "images"),
     ".npy": Format(open_npy, "arrays"),
     ".npz": Format(open_npz, "arrays", has_members=True),
     ".safetensors": Format(open_safetensors, "arrays", has_members=True),

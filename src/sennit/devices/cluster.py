@@ -56,8 +56,8 @@ def start(
     platforms = {name.partition(":")[0].replace("cuda", "gpu") for name in names}
     if device is not None and devices is not None and (device not in ("cpu", "gpu") or platforms != {device}):
         raise ValueError("Give `device=` or `devices=`, not both.")
-    keep_to(device)
     if (coordinator, processes, process_id) != (None, None, None):
+        keep_to(device)
         join(coordinator, processes, process_id, _gpu_numbers(names) if processes != 1 else None)
     if jax.process_count() > 1:
         return Placement(jax.local_devices()[0], jax.devices())

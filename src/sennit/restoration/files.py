@@ -12,7 +12,7 @@ import numpy as np
 from sennit.core.module import Module
 from sennit.core.types import ArrayInput
 from sennit.data.errors import DataError
-from sennit.data.folders import Skip, data_files, is_among
+from sennit.data.folders import data_files, is_among
 from sennit.data.formats import format_of, split_member
 from sennit.data.pictures.loading import load_array, load_picture, map_array
 from sennit.data.pictures.saving import WRITABLE, require_format_for, save_picture
@@ -26,6 +26,7 @@ from sennit.restoration.inpainting import inpaint_plane
 from sennit.restoration.masks import Mask
 from sennit.restoration.pictures import default_axes
 from sennit.restoration.tiles import Advance, progress
+from sennit.unsup.fit.runs import files_of_run
 
 _LOG = logging.getLogger("sennit")
 # A mask that asks for more than this share of the pixels is probably the wrong way round.
@@ -41,7 +42,6 @@ def denoise_files(
     axes: str | None = None,
     overwrite: bool = False,
     progress_bar: bool | None = None,
-    skip: Skip = lambda folder: (),
 ) -> list[Path]:
     """`denoise` picture files and stacks, keeping their axes, type, alpha and metadata.
 
@@ -53,7 +53,6 @@ def denoise_files(
         axes: A letter for each axis of a `.npy` file, such as `"ZCYX"`. Other files name their own.
         overwrite: Whether a result may replace an input.
         progress_bar: By default there is one if standard error is a terminal.
-        skip: From a folder to the names in it that are to be passed over.
 
     Returns:
         The files that were written.
@@ -74,8 +73,8 @@ def denoise_files(
     out = Path(out)
 
     def skipped(folder: Path) -> list[str]:
-        """Also the results of an earlier call."""
-        return [*skip(folder), *([out.name] if out.is_dir() and folder.samefile(out.parent) else [])]
+        """A run's pictures, and the results of an earlier call."""
+        return [*files_of_run(folder), *([out.name] if out.is_dir() and folder.samefile(out.parent) else [])]
 
     files = data_files([paths] if isinstance(paths, str | os.PathLike) else paths, skip=skipped)
     targets = _targets(out, files, overwrite=overwrite)

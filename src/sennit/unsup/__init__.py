@@ -1,9 +1,9 @@
 """Sparse coding, autoencoders, predictive sparse decomposition, k-means and whitening."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from sennit.restoration.denoising import denoise
-from sennit.restoration.files import denoise_files, inpaint_file
 from sennit.restoration.inpainting import inpaint
 from sennit.restoration.noise import estimate_noise
 from sennit.unsup.coding.clustering import KMeans, kmeans, topographic_kmeans
@@ -39,6 +39,7 @@ from sennit.unsup.solvers.penalties import L1, GroupL1, Penalty, WeightedL1
 from sennit.unsup.solvers.problem import SolverInfo
 
 if TYPE_CHECKING:
+    from sennit.restoration.files import denoise_files, inpaint_file
     from sennit.unsup.fit.estimators import DictionaryEstimator, PSDEstimator, SparseAutoEncoderEstimator
 
 __all__ = [
@@ -117,9 +118,8 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
-    # The estimators are the only public names not bound above: importing scikit-learn is slow.
+    # Scikit-learn and the image decoders are slow to import, so the names that need them are not bound above.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from sennit.unsup.fit import estimators
-
-    return getattr(estimators, name)
+    home = "sennit.unsup.fit.estimators" if name.endswith("Estimator") else "sennit.restoration.files"
+    return getattr(importlib.import_module(home), name)

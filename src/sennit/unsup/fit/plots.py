@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -188,6 +187,8 @@ def _small_plots(count: int) -> tuple["Figure", list["Axes"]]:
 
 def _save_sheet(path: str | Path, cells: np.ndarray, columns: int) -> None:
     """Lay out `(n, tiles, h, w, c)` values in 0..1 on white, with each cell's tiles one above the other."""
+    from PIL import Image
+
     count, depth, height, width, channels = cells.shape
     side = max(height, width)
     # A whole number, so that every pixel becomes a sharp square.

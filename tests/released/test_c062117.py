@@ -182,3 +182,9 @@ def test_a_checkpoint_with_moments_for_nnx_statistics_resumes(tmp_path):
     )
     path = shutil.copy(FOLDER / "nnx-checkpoint.safetensors", tmp_path)  # After the first epoch.
     np.testing.assert_allclose(train(callbacks=[sn.Checkpoint(path, resume=True)]).losses, train().losses, rtol=1e-5)
+
+
+def test_the_first_releases_models_are_migrated_to_the_same_fields():
+    first, second = stored_fields(loaded("../v1/models")), stored_fields(loaded("models"))
+    for name in first.keys() & second.keys() - {"Chain"}:  # A chain's fields are the user's names for its layers.
+        assert first[name] <= second[name], name

@@ -47,6 +47,7 @@ def test_a_row_can_nest_add_and_move_arrays_and_the_optimiser_follows(tmp_path, 
     assert (model.back.tolist(), model.layer.bias.tolist(), int(model.count)) == ([[-4.25], [-4.25]], [4, 4], 3)
 
 
+@pytest.mark.slow
 def test_moments_and_the_best_model_follow_a_new_order_of_arrays(tmp_path, monkeypatch):
     class Backwards(sn.Dense):
         def __init__(self, n_in, n_out):

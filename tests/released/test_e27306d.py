@@ -19,6 +19,7 @@ from tests.models import assert_same, reconstruction
 FOLDER = Path(__file__).parent.parent / "fixtures" / "v1"
 
 
+@pytest.mark.slow
 def test_every_built_in_model_still_gives_the_output_that_was_saved_with_it():
     cases = sn.load(FOLDER / "models.safetensors")
     assert len(cases) > 40
@@ -46,6 +47,7 @@ def test_a_run_of_the_command_line_still_encodes_and_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["tied", "topk", "dictionary", "psd", "conv-psd"])
+@pytest.mark.slow
 def test_a_run_of_each_model_goes_on_from_its_checkpoint(kind, tmp_path):
     out = shutil.copytree(FOLDER / "runs" / kind, tmp_path / "run")
     data = str(FOLDER / json.loads((out / "settings.json").read_text())["data"][0])
@@ -83,6 +85,7 @@ def test_pickled_models_are_the_models_that_were_saved():
         assert_same(model, saved[name][0])
 
 
+@pytest.mark.slow
 def test_pickled_estimators_still_transform():
     for estimator, codes in unpickled("estimators").values():
         np.testing.assert_allclose(estimator.transform(np.load(FOLDER / "rows.npy")[:4]), codes, atol=0.01)

@@ -1,5 +1,3 @@
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,34 +86,53 @@ def slope(call):
     return lambda layer, x: jax.grad(lambda x: call(layer, x).sum())(x)
 
 
-CALLS = {"plain": kept, "jit": jax.jit(kept), "scan": in_a_scan, "checkpoint": jax.checkpoint(kept)}
+# Each is made anew, so that no test gets another's trace.
+STAGED = {
+    "jit": lambda: jax.jit(lambda layer, x: kept(layer, x)),
+    "scan": lambda: in_a_scan,
+    "checkpoint": lambda: jax.checkpoint(lambda layer, x: kept(layer, x)),
+}
+LAYER = sn.trainmode(sn.Dropout(0.5, key=jax.random.key(0)))
 
 
-@pytest.mark.parametrize("name", slow_except(["jit"], CALLS))
-@pytest.mark.parametrize("wrap", [lambda call: call, slope, lambda call: jax.jit(slope(call))])
-def test_each_element_of_a_vmap_has_its_own_mask_even_if_the_input_is_not_mapped(name, wrap):
-    layer, x, call = sn.trainmode(sn.Dropout(0.5)), jnp.ones(64), wrap(CALLS[name])
-    call(layer, x)  # Cached outside any vmap.
-    masks = jax.vmap(jax.vmap(lambda _: call(layer, x)))(jnp.zeros((2, 3)))
+def distinct_masks(call, inputs):
+    return len(np.unique(jax.vmap(jax.vmap(call))(inputs).reshape(6, 64), axis=0))
+
+
+@pytest.mark.parametrize("call", [kept, slope(kept)])
+@pytest.mark.parametrize("compile", [lambda f: f, jax.jit])
+def test_each_element_of_a_vmap_has_its_own_mask_even_if_the_input_is_not_mapped(call, compile):
+    masks = compile(jax.vmap(jax.vmap(lambda _: call(LAYER, jnp.ones(64)))))(jnp.zeros((2, 3)))
     assert len(np.unique(masks.reshape(6, 64), axis=0)) == 6
 
 
-@pytest.mark.parametrize("name", slow_except(["jit"], CALLS))
-@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
-def test_a_jacobian_is_that_of_one_mask(name, jacobian):
-    layer, x = sn.trainmode(sn.Dropout(0.5)), jnp.ones(16)
-    np.testing.assert_array_equal(jacobian(lambda x: CALLS[name](layer, x))(x), np.diag(kept(layer, x)))
+@pytest.mark.parametrize("name", slow_except(["jit"], STAGED))
+@pytest.mark.parametrize("wrap", [lambda call: call, slope, lambda call: jax.jit(slope(call))])
+def test_compiled_code_under_a_vmap_needs_a_mapped_input(name, wrap):
+    call, x = wrap(STAGED[name]()), jnp.ones(64)
+    call(LAYER, x)  # Cached outside any vmap.
+    assert distinct_masks(lambda x: call(LAYER, x), jnp.ones((2, 3, 64))) == 6
+    with pytest.raises(RuntimeError, match="does not map its input"):
+        distinct_masks(lambda _: call(LAYER, x), jnp.zeros((2, 3)))
 
 
-@pytest.mark.parametrize("name", slow_except(["jit"], CALLS))
-def test_a_hessian_is_that_of_one_mask(name):
-    layer, x = sn.trainmode(sn.Dropout(0.5)), jnp.ones(16)
-    hessian = jax.hessian(lambda x: (CALLS[name](layer, x) ** 2).sum())(x)
-    np.testing.assert_array_equal(hessian, np.diag(2 * kept(layer, x) ** 2))
+@pytest.mark.parametrize("name", slow_except(["plain", "jit"], ["plain", *STAGED]))
+def test_derivatives_are_those_of_one_mask(name):
+    x, make = jnp.ones(16), STAGED.get(name, lambda: kept)
+    mask = np.diag(kept(LAYER, x))
+    np.testing.assert_array_equal(jax.jacfwd(lambda x: make()(LAYER, x))(x), mask)
+    np.testing.assert_array_equal(jax.hessian(lambda x: (make()(LAYER, x) ** 2).sum())(x), 2 * mask**2)
 
 
-def test_a_jacobian_with_respect_to_what_follows_the_mask_is_right_or_refused():
-    layer, x = sn.trainmode(sn.Dropout(0.5)), jnp.ones(16)
-    np.testing.assert_array_equal(jax.jacfwd(lambda w: w * kept(layer, x))(x), np.diag(kept(layer, x)))
-    with contextlib.suppress(ValueError):  # In JAX 0.10, a compiled call cannot tell this vmap from any other.
-        np.testing.assert_array_equal(jax.jacfwd(lambda w: w * CALLS["jit"](layer, x))(x), np.diag(kept(layer, x)))
+@pytest.mark.parametrize(
+    ("jacobian", "right", "refused"),
+    [
+        (lambda call, x: jax.jacfwd(lambda w: w * call(LAYER, x))(x), kept, "jit"),
+        (lambda call, x: jax.jacrev(lambda x: call(LAYER, x))(x), jax.jit(kept), "checkpoint"),
+    ],
+)
+def test_a_jacobian_is_that_of_one_mask_or_is_refused(jacobian, right, refused):
+    x = jnp.ones(16)
+    np.testing.assert_array_equal(jacobian(right, x), np.diag(kept(LAYER, x)))
+    with pytest.raises(RuntimeError, match="share a mask"):
+        jacobian(STAGED[refused](), x)

@@ -59,7 +59,7 @@ def next_key(key: jax.Array | None = None) -> jax.Array:
         return key
     key = draw_key()
     # `jax.eval_shape` is traced as `jit` is, so the error has to wait until the key is really needed.
-    return for_each_element(key if concrete(key) is not None else _unusable_key.bind(key))
+    return for_each_element(key) if concrete(key) is not None else _unusable_key.bind(key)
 
 
 def draw_key() -> jax.Array:
@@ -96,8 +96,15 @@ def _element_key_under_vmap(
     axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], *, shared: tuple[bool, ...]
 ) -> tuple[jax.Array, int | None]:
     key = _element_key.bind(*operands, shared=shared[1:])  # For any `vmap` further out.
-    if dims[0] is not None or (shared[:1] == (True,) and all(dim is None for dim in dims)):
+    is_unmapped = all(dim is None for dim in dims)
+    if dims[0] is not None or (is_unmapped and (shared[:1] == (True,) or axis.size == 1)):
         return key, dims[0]
+    if is_unmapped and not shared:  # A finished trace cannot tell an ensemble from the vmap of a Jacobian.
+        raise RuntimeError(
+            "A Dropout inside a jit, scan, cond or checkpoint is under a vmap, or a Jacobian, that does not map its "
+            "input, so it cannot tell whether the elements should share a mask. For a mask each, repeat the input "
+            "along the mapped axis. For one mask, call the layer with key=, or use sn.testmode."
+        )
     fold_in = jnp.vectorize(jax.random.fold_in)
     numbers = _FIRST_BRANCH_OF_ELEMENTS + jnp.arange(axis.size)
     return jax.vmap(fold_in, (None, 0))(key, numbers), 0

@@ -18,7 +18,8 @@ class Dropout(Module):
     """In training mode, zero each value with probability p and scale the rest: y = x · kept / (1 − p).
 
     Each call advances the layer's random state, so it needs `sn.apply` or a `Trainer`, unless it is given a `key=` of
-    its own. Under `vmap`, each element gets its own mask, whether or not the input is mapped.
+    its own. Under `vmap`, each element gets its own mask. If a `jit`, `scan` or `checkpoint` lies in between, that
+    needs an input that is mapped, and raises otherwise.
 
     Args:
         p: The probability of dropping a value.

@@ -38,7 +38,7 @@ nav:
   - estimators.md
   - restoration.md
   - photos.md
-  - signals-and-tables.md
+  - tables.md
   - command-line.md
   - language-models.md
   - data.md

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sennit.cli import flags, outputs
+from sennit.cli import flags
 from sennit.cli.messages import say
 from sennit.cli.models import files_of_models, open_model
 from sennit.cli.page.writing import examples_in_context, write_page
@@ -18,6 +18,7 @@ from sennit.data.rows import Rows
 from sennit.data.tokens import require_tokens_for
 from sennit.devices import cluster
 from sennit.devices.placement import to
+from sennit.files.locks import claimed_file
 from sennit.interpret.statistics import ALWAYS_ON, Statistics, gather_statistics
 from sennit.unsup.fit.datasets import name_of
 from sennit.unsup.fit.pipeline import Pipeline, TranscoderPipeline
@@ -61,7 +62,7 @@ def features(
     if tokens:
         require_tokens_for(tokens, name_of(inputs), len(inputs), inputs._sequences)
 
-    with outputs.claimed_file(out):
+    with claimed_file(out):
         progress = _lines_of_progress(len(inputs))
         statistics = gather_statistics(
             to(pipeline, device), inputs, targets, examples=examples, keep_outliers=keep_outliers, progress=progress

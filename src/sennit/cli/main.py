@@ -9,8 +9,7 @@ from typing import NoReturn
 import jax
 import typer
 
-from sennit.cli.decode import decode
-from sennit.cli.encode import encode
+from sennit.cli.codes import decode, encode
 from sennit.cli.export import export
 from sennit.cli.features import features
 from sennit.cli.fill import fill

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -100,20 +101,22 @@ def write_json(path: PathLike, contents: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def growing_npy(path: PathLike, row_shape: tuple[int, ...]) -> Iterator[Callable[[np.ndarray], None]]:
-    """A function that adds rows to a float32 `.npy` file, whose length need not be known in advance."""
+def growing_npy(
+    path: PathLike, row_shape: tuple[int, ...], dtype: DTypeLike = "<f4"
+) -> Iterator[Callable[[np.ndarray], None]]:
+    """A function that adds rows to a `.npy` file, whose length need not be known in advance."""
     count = 0
     with replacing(path) as temporary, temporary.open("wb") as file:
 
         def write_header() -> None:
             # NumPy leaves room in the header for the first axis to grow.
             file.seek(0)
-            header = {"descr": "<f4", "fortran_order": False, "shape": (count, *row_shape)}
+            header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": (count, *row_shape)}
             np.lib.format.write_array_header_1_0(file, header)
 
         def append(rows: np.ndarray) -> None:
             nonlocal count
-            file.write(np.ascontiguousarray(rows, "<f4").data)
+            file.write(np.ascontiguousarray(rows, dtype).data)
             count += len(rows)
 
         write_header()

@@ -12,6 +12,7 @@ from sennit.unsup.coding.lista import LISTA
 from sennit.unsup.coding.online import learn_dictionary
 from sennit.unsup.coding.psd import PSD, ConvPSD, LinearPSD
 from sennit.unsup.coding.stacking import train_stack
+from sennit.unsup.fit.code_files import decode_file, encode_file
 from sennit.unsup.fit.fitting import Run, fit
 from sennit.unsup.fit.pipeline import Pipeline, TranscoderPipeline
 from sennit.unsup.fit.preprocessor import Preprocessor
@@ -85,8 +86,10 @@ __all__ = [
     "Whitening",
     "assemble_patches",
     "conv_lasso",
+    "decode_file",
     "denoise",
     "denoise_files",
+    "encode_file",
     "estimate_noise",
     "fill_file",
     "fista",

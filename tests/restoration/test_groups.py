@@ -44,15 +44,17 @@ def test_a_pass_is_a_wiener_filter_in_the_basis_of_each_group(jointly, sharpenin
     rng = np.random.default_rng(1)
     spectra = np.ones((3, 8, 8)) if is_white else rng.uniform(0.2, 3, (3, 8, 8))
     variances = np.float32(np.ones(noisy.shape) if is_white else rng.uniform(0.5, 2, noisy.shape))
-    cosines = idctn(np.eye(64).reshape(64, 8, 8), axes=(1, 2), norm="ortho")[:, 1:6, 1:6].reshape(64, 25)
-    grouping = Grouping(size=5, members=12, stride=3, radius=4, depth=depth, jointly=jointly)
+    size = 8 if is_white and not jointly else 5
+    cosines = idctn(np.eye(64).reshape(64, 8, 8), axes=(1, 2), norm="ortho")
+    cosines = (cosines if size == 8 else cosines[:, 1:6, 1:6]).reshape(64, -1)
+    grouping = Grouping(size=size, members=12, stride=3, radius=4, depth=depth, jointly=jointly)
     bands = like_patches(pilot[0], reference_corners(noisy.shape[1:], grouping, 1), grouping)
-    taper = np.outer(np.kaiser(5, 1.5), np.kaiser(5, 1.5))
+    taper = np.outer(np.kaiser(size, 1.5), np.kaiser(size, 1.5))
 
     sums, weights = np.zeros((2, *noisy.shape))
     for corners in np.concatenate(bands):
         for channels in [slice(3)] if jointly else [slice(c, c + 1) for c in range(3)]:
-            places = [np.s_[channels, :, y : y + 5, x : x + 5] for _, y, x in corners]
+            places = [np.s_[channels, :, y : y + size, x : x + size] for _, y, x in corners]
             z, p, v = (np.float64([volume[at].ravel() for at in places]) for volume in (noisy, pilot, variances))
             blocks = [cosines.T @ np.diag(s.ravel()) @ cosines for s in spectra[channels] for _ in range(depth)]
             root = np.sqrt(v[::4].mean(0))[:, None] * np.linalg.cholesky(block_diag(*blocks))
@@ -62,7 +64,7 @@ def test_a_pass_is_a_wiener_filter_in_the_basis_of_each_group(jointly, sharpenin
             for _ in range(sharpenings):
                 kept = 3 * kept**2 - 2 * kept**3
             for at, patch in zip(places, z.mean(0) + z_white @ basis * kept @ basis.T @ root.T):
-                sums[at] += taper * patch.reshape(-1, depth, 5, 5) / np.sqrt(1 + kept.sum())
+                sums[at] += taper * patch.reshape(-1, depth, size, size) / np.sqrt(1 + kept.sum())
                 weights[at] += taper / np.sqrt(1 + kept.sum())
 
     noise = PatchNoise() if is_white else PatchNoise(variances, spectra)

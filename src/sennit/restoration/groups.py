@@ -49,6 +49,8 @@ def like_patches(guide: np.ndarray, references: np.ndarray, grouping: Grouping) 
     from sennit.restoration.kernels import find_groups
 
     size, members, _, radius, depth, reach, _ = grouping
+    if not len(references):
+        return []
     bands = np.array_split(references, min(_BANDS, math.ceil(len(references) / _FEWEST_GROUPS_IN_A_BAND)))
 
     def search(part: slice) -> None:
@@ -84,11 +86,16 @@ def shrink_groups(
     """
     from sennit.restoration.kernels import sum_noise
 
+    noisy, pilot = np.ascontiguousarray(noisy), np.ascontiguousarray(pilot)  # The kernels index them as flat.
     size, depth = grouping.size, grouping.depth
     taper = np.kaiser(size, _KAISER_BETA).astype(np.float32)
     patch_taper = np.outer(taper, taper)
     channel_sets = [slice(None)] if grouping.jointly else [slice(c, c + 1) for c in range(len(noisy))]
-    variances = np.empty((len(noisy), 0, 0, 0), np.float32) if noise.variances is None else noise.variances
+    variances = (
+        np.empty((len(noisy), 0, 0, 0), np.float32)
+        if noise.variances is None
+        else np.ascontiguousarray(noise.variances)
+    )
     correlations = [_correlation(noise.spectra, channels, grouping) for channels in channel_sets]
     band_sums: dict[int, tuple[int, np.ndarray]] = {}
 

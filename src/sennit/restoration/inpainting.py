@@ -21,9 +21,10 @@ from sennit.restoration.pictures import (
 from sennit.restoration.tiles import Advance, part_of, progress, silently, tiles
 from sennit.unsup.preprocessing.samples import require_unmasked
 
-_GROUPING = Grouping(size=8, members=48, stride=7, radius=20)
+# The passes take turns with these.
+_GROUPINGS = (Grouping(size=8, members=32, stride=8, radius=14), Grouping(size=6, members=24, stride=6, radius=12))
 # The noise that each pass assumes, in deviations of the known pixels.
-_NOISE_LEVELS = np.geomspace(0.8, 0.07, 20).tolist()
+_NOISE_LEVELS = np.geomspace(0.7, 0.08, 20).tolist()
 # The share of its last change by which the estimate is carried on before each pass.
 _MOMENTUM = 0.7
 # The share of what a pass took from the known pixels that is added to them for the next.
@@ -173,21 +174,19 @@ def _filled(observed: np.ndarray, is_known: np.ndarray, has_hole: np.ndarray, ad
     """For a volume `(channels, 1, h, w)` whose known entries have a deviation of 1."""
     from scipy.ndimage import maximum_filter
 
-    size = _GROUPING.size
-    has_hole = maximum_filter(has_hole, size, origin=-(size // 2))  # By the corner of a patch.
+    holes = [maximum_filter(has_hole, size, origin=-(size // 2)) for size, *_ in _GROUPINGS]  # By a patch's corner.
     mixing = OPPONENTS if len(observed) == 3 else np.eye(1)
     estimate = previous = smooth_fill(observed, is_known)
     owed = np.zeros_like(estimate)
-    for turn, sigma in enumerate(_NOISE_LEVELS):
-        references = reference_corners(observed.shape[1:], _GROUPING, turn)
-        references = references[has_hole[references[:, 1], references[:, 2]]]
-        if not len(references):
-            advance(1 / len(_NOISE_LEVELS))
-            continue
+    for number, sigma in enumerate(_NOISE_LEVELS):
+        turn, kind = divmod(number, len(_GROUPINGS))
+        grouping = _GROUPINGS[kind]
+        references = reference_corners(observed.shape[1:], grouping, turn)
+        references = references[holes[kind][references[:, 1], references[:, 2]]]
         ahead = estimate + _MOMENTUM * (estimate - previous)
         pilot = mixed(mixing, ahead)
-        groups = like_patches(pilot[0], references, _GROUPING)
-        shrunk = mixed(mixing.T, shrink_groups(mixed(mixing, ahead + owed), pilot, groups, _GROUPING, sigma**2))
+        groups = like_patches(pilot[0], references, grouping)
+        shrunk = mixed(mixing.T, shrink_groups(mixed(mixing, ahead + owed), pilot, groups, grouping, sigma**2))
 
         owed = np.where(is_known, _INSISTENCE * (owed + observed - shrunk), 0)
         previous, estimate = estimate, np.where(is_known, observed, shrunk)

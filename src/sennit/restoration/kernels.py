@@ -8,8 +8,8 @@ import numpy as np
 from numpy import float32, int32, uintp
 
 from sennit.cpu.compiling import inner_kernel, kernel
-from sennit.cpu.simd import LANES, fma, load, splat, store
-from sennit.restoration.matrices import invert, product, symmetric_product, trace
+from sennit.cpu.simd import LANES, fma, load, multiply, splat, store
+from sennit.restoration.matrices import invert, product, subtract_product, symmetric_product, trace, transpose
 
 # The search compares this many candidates at a time.
 _CANDIDATES = 4 * LANES
@@ -178,14 +178,18 @@ def sum_noise(
     """
     count, size = groups.shape[1], len(taper)
     features = -(-len(noisy) * depth * size * size // LANES) * LANES
-    patches = np.zeros((-(-count // LANES) * LANES, features), float32)
-    noise = np.empty_like(patches)
-    mean, deviations = np.empty(features, float32), np.ones(features, float32)
-    factors = np.ones(features, float32)
-    removal = np.empty((features, features), float32)
+    members = -(-count // LANES) * LANES
+    # With few members and white noise, A = I − Pᵀ (PPᵀ + ridge)⁻¹ P has the smaller matrix to invert.
+    is_dual = 3 * members < 2 * features and not correlation.size and not sharpenings
+    side = members if is_dual else features
+    pilots, patches = np.zeros((members, features), float32), np.zeros((members, features), float32)
+    noise, transposed = np.empty_like(patches), np.empty((features, members), float32)
+    mean, deviations, factors = np.empty(features, float32), np.ones(features, float32), np.ones(features, float32)
+    removal = np.empty((side, side), float32)
     square, cube = np.empty_like(removal), np.empty_like(removal)
-    rows, columns = np.empty((LANES, features), float32), np.empty((features, LANES), float32)
-    covariance = correlation if correlation.size else np.eye(features, dtype=float32)
+    rows, columns = np.empty((LANES, side), float32), np.empty((side, LANES), float32)
+    covariance = correlation if correlation.size else np.eye(side, dtype=float32)
+    tapers = np.array([taper[j // size % size, j % size] for j in range(features)])
 
     for corners in groups:
         if variances.size:
@@ -193,56 +197,72 @@ def sum_noise(
             for j in range(features):
                 deviations[j] = np.sqrt(mean[j]) if mean[j] > 0 else float32(1)
                 factors[j] = 1 / deviations[j]
-        _gather(pilot, corners, depth, size, mean, patches)
-        _standardise(patches[:count], mean, factors)
-        symmetric_product(patches.T, patches, removal)
+        for volume, gathered in ((pilot, pilots), (noisy, patches)):
+            _gather(volume, corners, depth, size, mean, gathered)
+            _standardise(gathered, count, mean, factors)
+
+        if is_dual:
+            transpose(pilots, transposed)
+            symmetric_product(pilots, transposed, removal)
+        else:
+            symmetric_product(pilots.T, pilots, removal)
         _add_noise(removal, float32(1 / ridge), covariance)
         invert(removal, rows, columns)
         if correlation.size:
             product(removal, correlation, square)
             removal, square = square, removal
         for _ in range(sharpenings):
-            if correlation.size:
-                product(removal, removal, square)
-                product(square, removal, cube)
-            else:
-                symmetric_product(removal, removal, square)
-                symmetric_product(square, removal, cube)
-            _smooth_step(square, cube, removal)
+            _sharpen(removal, square, cube, not correlation.size)
 
-        _gather(noisy, corners, depth, size, mean, patches)
-        _standardise(patches[:count], mean, factors)
-        product(patches, removal, noise)
+        if is_dual:
+            product(patches, transposed, square)
+            product(square, removal, cube)
+            subtract_product(cube, float32(1 / ridge), pilots, patches)
+        else:
+            product(patches, removal, noise)
         # A group that keeps few components keeps little noise, and deserves more say.
-        kept = max(features - trace(removal), 0.0)
-        _scatter(noise, corners, depth, taper, deviations, float32(1 / np.sqrt(1 + kept)), mean, first_row, totals)
+        weight = float32(1 / np.sqrt(1 + max(side - trace(removal), 0.0)))
+        for j in range(features):
+            mean[j] = weight * deviations[j] * tapers[j]
+        _scatter(patches if is_dual else noise, corners, depth, size, mean, weight, first_row, totals)
 
 
 @inner_kernel
 def _gather(
     volume: np.ndarray, corners: np.ndarray, depth: int, size: int, mean: np.ndarray, patches: np.ndarray
 ) -> None:
+    _, planes, height, width = volume.shape
     for m in range(len(corners)):
         z, y, x = corners[m, 0], corners[m, 1], corners[m, 2]
-        start = 0
+        start = m * patches.shape[1]
         for c in range(len(volume)):
             for k in range(depth):
+                at = ((c * planes + z + k) * height + y) * width + x
                 for i in range(size):
-                    for j in range(size):
-                        patches[m, uintp(start + j)] = volume[c, uintp(z + k), uintp(y + i), uintp(x + j)]
+                    # A whole vector where it stays within the patch and the row. The next row overwrites its surplus.
+                    if size <= LANES and (size - i) * size >= LANES and x + LANES <= width:
+                        store(patches, start, load(volume, at + i * width))
+                    else:
+                        for j in range(size):
+                            patches[m, uintp(start + j - m * len(mean))] = volume[
+                                c, uintp(z + k), uintp(y + i), uintp(x + j)
+                            ]
                     start += size
-    mean[:] = 0
-    share = float32(1 / len(corners))
-    for m in range(len(corners)):
-        for j in range(len(mean)):
-            mean[j] += share * patches[m, j]
+    share = splat(mean, float32(1 / len(corners)))
+    for j in range(0, len(mean), LANES):
+        total = splat(mean, float32(0))
+        for m in range(len(corners)):
+            total = fma(share, load(patches, m * len(mean) + j), total)
+        store(mean, j, total)
 
 
 @inner_kernel
-def _standardise(patches: np.ndarray, mean: np.ndarray, factors: np.ndarray) -> None:
-    for m in range(len(patches)):
-        for j in range(len(mean)):
-            patches[m, j] = (patches[m, j] - mean[j]) * factors[j]
+def _standardise(patches: np.ndarray, count: int, mean: np.ndarray, factors: np.ndarray) -> None:
+    minus_one = splat(mean, float32(-1))
+    for j in range(0, len(mean), LANES):
+        centre, factor = load(mean, j), load(factors, j)
+        for at in range(j, count * len(mean), len(mean)):
+            store(patches, at, multiply(factor, fma(minus_one, centre, load(patches, at))))
 
 
 @inner_kernel
@@ -250,25 +270,30 @@ def _scatter(
     noise: np.ndarray,
     corners: np.ndarray,
     depth: int,
-    taper: np.ndarray,
-    deviations: np.ndarray,
-    weight: float32,
+    size: int,
     factors: np.ndarray,
+    weight: float32,
     first_row: int,
     totals: np.ndarray,
 ) -> None:
-    size, channels = len(taper), len(totals) - 1
-    for j in range(len(factors)):
-        factors[j] = weight * deviations[j] * taper[j // size % size, j % size]
+    channels = len(totals) - 1
     for m in range(len(corners)):
         z, y, x = corners[m, 0], corners[m, 1] - first_row, corners[m, 2]
         start = 0
         for c in range(channels):
             for k in range(depth):
                 for i in range(size):
-                    for j in range(size):
-                        at = uintp(start + j)
-                        totals[c, uintp(z + k), uintp(y + i), uintp(x + j)] += factors[at] * noise[m, at]
+                    if size == LANES:
+                        at = ((c * totals.shape[1] + z + k) * totals.shape[2] + y + i) * totals.shape[3] + x
+                        store(
+                            totals,
+                            at,
+                            fma(load(factors, start), load(noise, m * len(factors) + start), load(totals, at)),
+                        )
+                    else:
+                        for j in range(size):
+                            place = uintp(start + j)
+                            totals[c, uintp(z + k), uintp(y + i), uintp(x + j)] += factors[place] * noise[m, place]
                     start += size
         # Only at the corner: the caller spreads all weights over their patches at once.
         for k in range(depth):
@@ -286,7 +311,14 @@ def _add_noise(matrix: np.ndarray, scale: float32, covariance: np.ndarray) -> No
 
 
 @inner_kernel
-def _smooth_step(square: np.ndarray, cube: np.ndarray, result: np.ndarray) -> None:
+def _sharpen(result: np.ndarray, square: np.ndarray, cube: np.ndarray, is_symmetric: bool) -> None:
+    """A ← 3A² − 2A³, with `square` and `cube` as working space."""
+    if is_symmetric:
+        symmetric_product(result, result, square)
+        symmetric_product(square, result, cube)
+    else:
+        product(result, result, square)
+        product(square, result, cube)
     for i in range(len(result)):
         for j in range(len(result)):
             value = float32(3) * square[i, j] - float32(2) * cube[i, j]

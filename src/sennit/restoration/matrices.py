@@ -28,6 +28,23 @@ def symmetric_product(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> N
 
 
 @inner_kernel
+def subtract_product(left: np.ndarray, scale: float32, right: np.ndarray, out: np.ndarray) -> None:
+    """out ← out − scale · left @ right. It overwrites `left`, which must have no gaps."""
+    for at in range(0, left.size, LANES):
+        store(left, at, multiply(splat(left, -scale), load(left, at)))
+    _add_product(left, right, out, False)
+
+
+@inner_kernel
+def transpose(matrix: np.ndarray, out: np.ndarray) -> None:
+    """out ← matrix.T."""
+    for j in range(len(out)):
+        for i in range(0, len(matrix), 4):
+            out[j, i], out[j, i + 1] = matrix[i, j], matrix[i + 1, j]
+            out[j, i + 2], out[j, i + 3] = matrix[i + 2, j], matrix[i + 3, j]
+
+
+@inner_kernel
 def _add_product(left: np.ndarray, right: np.ndarray, out: np.ndarray, upper_only: bool) -> None:
     """Each tile of 8×8 is summed in registers."""
     n = out.shape[1]

@@ -104,6 +104,15 @@ def test_empty_rows_get_the_means_and_constant_columns_their_value():
     assert (filled[:, 3] == 0.1).all()
 
 
+def test_a_mistyped_cell_is_kept_and_spoils_nothing():
+    x = low_rank(60, 5)
+    holed = with_holes(x, 0.1)
+    holed[0, 0] = 1e6
+    filled = impute(holed)
+    assert filled[0, 0] == 1e6
+    assert error(filled, x, holed) < 0.3
+
+
 def test_counts_are_not_filled_below_zero():
     x = np.linspace(-3, 3, 20)[:, None] * [1, 1]
     x[:, 1] = x[:, 1].clip(min=0)

@@ -1,6 +1,5 @@
 """Online dictionary learning (Mairal, Bach, Ponce and Sapiro, 2010): the quickest way to a dictionary on a CPU."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -161,7 +160,9 @@ class OnlineLearner:
         self.data_products = np.zeros_like(self.atoms)
         self.birth_steps = np.zeros(n_code, np.int32)
         self.steps_done = 0
-        self._lasso_in_jax = jax.jit(functools.partial(lasso, lam=lam, penalty=penalty, tol=tol, return_info=True))
+        self._lasso_in_jax = jax.jit(
+            lambda x, atoms, lam: lasso(x, atoms, lam, penalty=penalty, tol=tol, return_info=True)
+        )
 
     @property
     def model(self) -> SparseCoder:
@@ -195,7 +196,9 @@ class OnlineLearner:
 
     def state(self) -> dict[str, np.ndarray]:
         """Copies of all that the steps change."""
-        return {name: getattr(self, name).copy() for name in _ARRAYS} | {"steps_done": np.int32([self.steps_done])}
+        return {name: getattr(self, name).copy() for name in _ARRAYS} | {
+            "steps_done": np.array([self.steps_done], np.int32)
+        }
 
     def restore(self, state: Mapping[str, ArrayInput]) -> None:
         """Go on from a `state()`."""
@@ -219,7 +222,7 @@ class OnlineLearner:
             codes, info = solve_descent(problem, None, self.tol, _MAX_ITER)
             return codes, np.asarray(info.objective)
         # A penalty that is no norm means something else in other units.
-        codes, info = self._lasso_in_jax(x * self.unit, self.atoms)
+        codes, info = self._lasso_in_jax(x * self.unit, self.atoms, lam)
         return np.asarray(codes) / self.unit, np.asarray(info.objective, float) / self.unit / self.unit
 
     def _replace_rare_atoms(self, x: np.ndarray, step: int) -> None:

@@ -16,6 +16,7 @@ _log = logging.getLogger("sennit")
 
 # A wider table is filled in blocks of columns, each with a summary of the others.
 _MOST_COLUMNS, _SUMMARY_COLUMNS = 500, 32
+_GROSS, _ROWS_FOR_OUTLIERS = 100, 20
 
 
 def impute(x: Any, *, return_error: bool = False, seed: int = 0) -> Any:
@@ -23,7 +24,8 @@ def impute(x: Any, *, return_error: bool = False, seed: int = 0) -> Any:
 
     The estimate is a blend of regularised Gaussians, mixtures of Student's t distributions and nearest neighbours.
     Their settings and weights are chosen on known cells that are hidden from them. Scaling or shifting a column does
-    the same to its filled cells.
+    the same to its filled cells. A cell is kept but not learned from if its distance from its column's median is over
+    100 times the 99th percentile of those distances.
 
     Args:
         x: A matrix `(rows, columns)` or a pandas data frame. NaN, pandas's NA and masked entries are empty. A frame's
@@ -62,7 +64,7 @@ def _impute_array(x: Any, rng: np.random.Generator) -> tuple[Any, float]:
     _require_matrix(masked.shape)
     if not np.can_cast(masked.dtype, np.longdouble) and masked.dtype != object:
         raise TypeError(f"impute needs real numbers, not {masked.dtype}. Pass a table with text as a data frame.")
-    values = masked.astype(np.float64).filled(np.nan)
+    values = np.ma.filled(masked.astype(np.float64), np.nan)
     empty = np.isnan(values)
     estimates, error = _estimate(values, range(values.shape[1]), rng)
     result = np.array(masked.data, np.float64 if masked.dtype == object else None)
@@ -109,6 +111,7 @@ def _estimate(x: np.ndarray, names: Sequence[object], rng: np.random.Generator) 
         if columns.any():
             raise ValueError(f"impute: column {names[columns.argmax()]!r} {fault}. Mend it, or leave it out.")
 
+    x = _without_gross_outliers(x)
     mean, deviation = column_moments(x)
     estimates = np.tile(mean, (len(x), 1))
     varying = np.flatnonzero(deviation)
@@ -123,6 +126,14 @@ def _estimate(x: np.ndarray, names: Sequence[object], rng: np.random.Generator) 
             estimates[:, columns] += deviation[columns] * filled[:, : len(block)]
             squares, cells = squares + gaps * error**2, cells + gaps
     return estimates.clip(*_bounds(x)), math.sqrt(squares / cells) if cells else math.nan
+
+
+def _without_gross_outliers(x: np.ndarray) -> np.ndarray:
+    """A mistyped cell would set its column's units, and spoil every estimate in it."""
+    distances = np.abs(x - np.nanmedian(x, axis=0))
+    limits = _GROSS * np.nanquantile(distances, 0.99, axis=0, method="lower")
+    can_tell = (limits > 0) & (np.sum(~np.isnan(x), axis=0) >= _ROWS_FOR_OUTLIERS)
+    return np.where(can_tell & (distances > limits), np.nan, x)
 
 
 def _with_summary(z: np.ndarray, block: np.ndarray) -> np.ndarray:

@@ -30,8 +30,9 @@ def correlate_adjoint(y: Array, kernel: Array, geometry: Geometry, lengths: PerA
 
 
 def _compute(first: Array, second: Array, task: Correlation) -> Array:
-    dtype = jnp.result_type(first, second)
-    first, second = jnp.asarray(first, dtype), jnp.asarray(second, dtype)
+    if not (isinstance(first, Array) and isinstance(second, Array) and first.dtype == second.dtype):
+        dtype = jnp.result_type(first, second)
+        first, second = jnp.asarray(first, dtype), jnp.asarray(second, dtype)
     if any(map(_has_special_type, (first, second))):
         return by_transposition(first, second, task)
     return _correlation(first, second, task=task, precision=jax.default_matmul_precision.value)

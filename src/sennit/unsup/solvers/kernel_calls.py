@@ -29,7 +29,7 @@ def _may_be_for_host(array: AnyArray) -> bool:
 def may_use_kernel(problem: Problem) -> bool:
     """Whether a Numba kernel may yet solve a problem with atoms. For a traced one, `call_kernel` has the last word."""
     arrays = problem.x, problem.operator.atoms
-    return all(map(_may_be_for_host, arrays)) and (any(map(is_traced, jax.tree.leaves(problem))) or numba_works())
+    return all(map(_may_be_for_host, arrays)) and (any(map(is_traced, arrays)) or numba_works())
 
 
 def is_under_jit() -> bool:

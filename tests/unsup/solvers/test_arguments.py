@@ -1,5 +1,7 @@
 """No solver or learner misreads an argument, or depends on the data's units."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,6 +83,7 @@ def test_a_lambda_beyond_the_range_of_the_data_gives_zeros(method):
         np.testing.assert_allclose(info.objective, (X**2).sum(1) / 2, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_such_a_lambda_in_models_and_learners():
     for model in (coder(1e40), coder(1e40, jnp.tanh)):
         np.testing.assert_allclose(model.loss(X), (X**2).sum(1).mean() / 2, rtol=1e-5)
@@ -155,9 +158,14 @@ def test_errors_name_the_fault(attempt, message):
 def test_a_sample_that_is_not_finite_under_jit_leaves_the_others(method):
     x, start = np.tile(X, (2, 1)), np.zeros((6, 12), np.float32)
     x[3, 0], x[4, 0], start[5, 0] = np.nan, np.inf, np.nan
-    solve = jax.jit(lambda x, start: unsup.lasso(x, ATOMS, LAM, tol=1e-4, method=method, init=start, return_info=True))
+
+    @functools.partial(jax.jit, static_argnames="return_info")
+    def solve(x, start, return_info=False):
+        return unsup.lasso(x, ATOMS, LAM, tol=1e-4, method=method, init=start, return_info=return_info)
+
     with pytest.warns(unsup.ConvergenceWarning, match="NaN"):
-        codes, info = jax.device_get(solve(x, start))
+        codes = jax.device_get(solve(x, start))
+    _, info = solve(x, start, return_info=True)
     assert info.converged.tolist() == [True] * 3 + [False] * 3
     assert np.isnan(codes[3:]).all()
     np.testing.assert_allclose(codes[:3], reference(X, ATOMS, LAM), atol=5e-3)
@@ -165,10 +173,11 @@ def test_a_sample_that_is_not_finite_under_jit_leaves_the_others(method):
     # Nor does a huge sample hide the others' objectives.
     x[3:], start[5] = 1e30, 0
     with pytest.warns(unsup.ConvergenceWarning):
-        codes, _ = jax.device_get(solve(x, start))
+        codes = jax.device_get(solve(x, start))
     np.testing.assert_allclose(codes[:3], reference(X, ATOMS, LAM), atol=5e-3)
 
 
+@pytest.mark.slow
 def test_the_same_with_any_decoder():
     model, x = coder(LAM, jnp.tanh), X.copy()
     x[2] = np.nan

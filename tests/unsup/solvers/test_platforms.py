@@ -45,6 +45,7 @@ def check_full_precision(device):
     np.testing.assert_allclose(info.objective, (residuals**2).sum(1) / 2 + LAM * np.abs(flat(codes)).sum(1), rtol=3e-6)
 
 
+@pytest.mark.slow
 def test_the_solvers_keep_their_precision_under_tf32(tf32):
     check_full_precision(jax.devices("cpu")[0])
 
@@ -194,6 +195,7 @@ def run(program, **options):
     return subprocess.check_output([sys.executable, "-W", "ignore", "-c", program], text=True, timeout=240, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="cannot fork")
 def test_a_solver_in_a_forked_worker_works_or_says_why_not():
     program = """
@@ -216,6 +218,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     assert run(program) == "[[[2.0, 0.0]], [[3.0, 0.0]], True, True]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Numba's cache is elsewhere")
 def test_kernels_compile_with_nowhere_to_keep_them(tmp_path):
     # A file in the place of a folder stops even a user who may write anywhere.

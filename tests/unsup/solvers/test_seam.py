@@ -122,6 +122,7 @@ def test_its_gradients_are_those_of_the_exact_solution():
         np.testing.assert_allclose(np.sum(gradient * step), (up - down) / 2, rtol=5e-3)
 
 
+@pytest.mark.slow
 def test_a_penalty_that_ties_codes_together_by_hand():
     # With orthonormal atoms, a pair v becomes (1 − λ / ‖v‖) v.
     def codes(x):
@@ -134,6 +135,7 @@ def test_a_penalty_that_ties_codes_together_by_hand():
     np.testing.assert_allclose(jax.jit(jax.jacrev(codes))(x), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_constraint_that_excludes_zero_and_its_gradients():
     atoms = ATOMS[:5]
 
@@ -208,6 +210,7 @@ def test_a_dual_that_forgets_its_scale_does_not_certify_codes_of_zero():
     assert not info.converged.any()
 
 
+@pytest.mark.slow
 def test_a_users_operator_with_a_mask_and_its_gradient():
     seen, matrix = np.arange(8) != 2, 2 * fft.idct(np.eye(8), norm="ortho")
     fit = Lasso(LAM / 7, fit_intercept=False, tol=1e-13, max_iter=100_000).fit(

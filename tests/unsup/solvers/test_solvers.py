@@ -189,6 +189,7 @@ def test_a_dictionary_whose_gram_matrix_would_take_a_terabyte():
     assert_optimal(x, atoms.astype(float), lasso(x, atoms, 2.0, tol=1e-8), 2.0)
 
 
+@pytest.mark.slow
 def test_the_gradient_for_very_many_atoms_does_without_their_gram_matrix(monkeypatch):
     from sennit.unsup.solvers.cpu_kernels import gram_descent as gram
 
@@ -200,6 +201,7 @@ def test_the_gradient_for_very_many_atoms_does_without_their_gram_matrix(monkeyp
     np.testing.assert_allclose(jax.grad(lambda x: rough(x).sum())(x)[0], np.linalg.pinv(active).sum(1), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_sample_of_nan_has_a_gradient_of_nan():
     x = np.array([[3, 0], [np.nan, 1]], np.float32)
     with pytest.warns(ConvergenceWarning, match="NaN"):
@@ -291,6 +293,7 @@ def test_gradients_match_finite_differences(kind, method):
         jax.config.update("jax_enable_x64", was_x64)
 
 
+@pytest.mark.slow
 @every_method
 def test_gradients_at_the_default_tolerance_are_those_of_the_exact_support(method):
     x, atoms, pull = normal(0, 200, 16), normal(1, 32, 16), normal(2, 200, 32)
@@ -301,6 +304,7 @@ def test_gradients_at_the_default_tolerance_are_those_of_the_exact_support(metho
     np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fista", "admm"])
 def test_duplicate_atoms_share_their_derivative(method):
     atoms = np.float32([[1, 0], [1, 0], [0, 1]])
@@ -308,6 +312,7 @@ def test_duplicate_atoms_share_their_derivative(method):
     np.testing.assert_allclose(jacobian, [[0.5, 0], [0.5, 0], [0, 0]], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_derivatives_with_a_mask_and_an_anchor_by_hand():
     # With orthogonal atoms of length d, an active code is (m² d x + β a − λ) / (m² d² + β).
     def codes(x, anchor):
@@ -319,6 +324,7 @@ def test_derivatives_with_a_mask_and_an_anchor_by_hand():
     np.testing.assert_allclose(by_anchor[:, 0], np.diag([4 / 8, 4 / 40]), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_second_derivatives_by_hand():
     # z = (d x − λ) / d², so the second derivative by d is 2 x / d³ − 6 λ / d⁴.
     second = jax.grad(jax.grad(lambda d: lasso(jnp.array([5.0]), d.reshape(1, 1), 1.0)[0]))(jnp.array(2.0))

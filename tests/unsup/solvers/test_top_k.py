@@ -19,6 +19,7 @@ def under_vmap(function, rows):
     return jax.vmap(lambda row: function(row[None])[0])(rows)
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.integers(1, 70), st.integers(1, 900), st.integers(1, 40), st.integers(-4, 1), st.booleans())
 def test_the_lowest_index_wins_a_tie(rows, width, k, least, has_offsets):

@@ -22,8 +22,8 @@ from benchmarks.families import generator
 from benchmarks.timing import show, timed
 
 TABLES = ("wine", "breast_cancer", "diabetes", "digits")
-# KNNImputer takes minutes for 100,000 rows, so it is fitted to all and timed on this many. Each row costs it the same.
-_KNN_ROWS = 1000
+# KNNImputer takes minutes for 100,000 rows, so it is fitted to all and fills only this many.
+_KNN_ROWS = 2000
 
 
 def standardised(imputer: KNNImputer | IterativeImputer, rows: int | None = None) -> Callable[[np.ndarray], np.ndarray]:
@@ -72,13 +72,13 @@ def speed() -> None:
     for name, method, rows in [
         ("Sennit", sn.unsup.impute, 10_000),
         ("Sennit", sn.unsup.impute, 100_000),
-        (f"KNNImputer, from {_KNN_ROWS:,} rows", standardised(KNNImputer(), _KNN_ROWS), 100_000),
+        ("KNNImputer, fitted to 100,000", standardised(KNNImputer(), _KNN_ROWS), 100_000),
         ("IterativeImputer", standardised(IterativeImputer(random_state=0)), 100_000),
     ]:
         seconds, filled = timed(lambda method=method, rows=rows: method(holed[:rows]))
         done = len(filled)
         found = error(filled, x[:done], holed[:done])
-        print(f"  {name:30}{rows:>8,} rows{show(seconds * rows / done):>10}   error {found:.3f}", flush=True)
+        print(f"  {name:30}{done:>8,} rows filled{show(seconds):>10}   error {found:.3f}", flush=True)
 
 
 def accuracy(features: np.ndarray, labels: np.ndarray) -> float:

@@ -27,8 +27,8 @@ from sennit.training.batches import in_blocks
 from sennit.unsup.coding.coding import SparseCoder
 from sennit.unsup.fit.fitting import fit
 from sennit.unsup.preprocessing.affine import Standardize
+from sennit.unsup.preprocessing.moments import Units, natural_units
 from sennit.unsup.preprocessing.samples import require_unmasked
-from sennit.unsup.preprocessing.units import Units, natural_units
 from sennit.unsup.preprocessing.whitening import as_state
 from sennit.unsup.sae.autoencoders import SparseAutoEncoder
 from sennit.unsup.solvers.lassos import lasso

@@ -137,12 +137,14 @@ def test_a_place_that_cannot_be_written_is_refused_before_the_work(sennit, monke
     assert sennit(*command.split(), "--out", "locked") == (1, "sennit: error: locked/photo.png: Permission denied.\n")
 
 
-def test_nan_is_the_mask(sennit):
+def test_nan_is_the_mask_and_denoising_leaves_it(sennit):
     pixels = np.float32(np.where(HOLES, np.nan, CLEAN[..., 0]))
     write("in.tif", pixels)
     printed = f"Wrote out.tif, with {HOLES.mean():.1%} of the pixels filled.\n"
     assert sennit("inpaint", "in.tif", "--out", "out.tif") == (0, printed)
     np.testing.assert_array_equal(read("out.tif"), sn.unsup.inpaint(pixels, ~HOLES), strict=True)
+    assert sennit("denoise", "in.tif", "--out", "out.tif")[0] == 0
+    np.testing.assert_array_equal(np.isnan(read("out.tif")), HOLES)
 
 
 def test_a_stack_is_denoised_as_its_array_is_under_a_progress_bar(sennit, monkeypatch):

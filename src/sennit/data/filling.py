@@ -44,9 +44,9 @@ def write_filled(path: Path, out: Path, rows: Rows, filled: np.ndarray) -> int:
         if not isinstance(whole, Table):
             with reading(file):
                 array = np.load(file)
-            at, column = np.nonzero(is_new)
+            at, chosen = np.nonzero(is_new)
             matrix = array.view(whole.dtype) if array.ndim > 1 else array.view(whole.dtype)[:, None]
-            matrix[at, np.array(places)[column]] = filled[is_new]
+            matrix[at, np.array(places)[chosen]] = filled[is_new]
             with temporary.open("wb") as opened:
                 np.save(opened, array)
             return count

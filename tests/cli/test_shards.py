@@ -48,6 +48,7 @@ def test_each_device_holds_its_share_and_the_run_resumes_on_any_number(sennit, m
 
 
 @on_loopback
+@pytest.mark.slow
 def test_two_processes_share_the_weights_and_resume(python, sennit, matrix, unsplit, tmp_path):  # noqa: F811
     def start(out, *flags):
         program = "from sennit.cli.main import main; main()"

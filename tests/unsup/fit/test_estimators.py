@@ -199,5 +199,6 @@ def test_estimators_keep_their_precision_on_any_device(tf32, device):
 
 
 @every_estimator
-def test_a_pickle_names_the_public_path(kind):
-    assert pickle.dumps(kind, protocol=0).startswith(f"csennit.unsup\n{kind.__name__}\n".encode())
+def test_a_pickle_does_not_name_the_module_that_the_class_lives_in(kind):
+    stored = pickle.dumps(kind())
+    assert (b"sennit.unsup.fit" in stored, type(pickle.loads(stored))) == (False, kind)

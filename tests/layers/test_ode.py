@@ -34,6 +34,7 @@ def linear_system(saves, times, indices):
     return solve
 
 
+@pytest.mark.slow
 def test_overwrites_and_all_gradients_against_the_matrix_exponential():
     # Overwrites at the start, between saves, and at a save; legs with no, one and two saves inside.
     saves, times, indices = (0.0, 0.1, 0.2, 0.7, 0.9, 1.0), (0.0, 0.4, 0.7), [2, 0]
@@ -67,6 +68,7 @@ def test_each_trajectory_has_its_own_steps_and_failure_is_loud():
         ode(np.float32([[0.3], [2.0]]))
 
 
+@pytest.mark.slow
 def test_failure_is_loud_in_a_compiled_gradient():
     ode = sn.ODE(jnp.square, [1.0], solver="euler", step=0.01, max_steps=4)
     with pytest.raises(RuntimeError, match="ODE failed.*max_steps=4"):
@@ -79,11 +81,13 @@ def test_time_fixed_steps_half_precision_and_device(device):
     assert (y.item(), y.dtype, y.devices()) == (0.5 * 1 + 0.5 * 1.5, jnp.float16, {device})
 
 
+@pytest.mark.slow
 def test_a_stiff_system_is_solved_in_float32_with_a_large_atol():
     ode = sn.ODE(lambda y: 1e5 * (1 - y), [1.0], solver="kvaerno3", rtol=1e-2, atol=1e-2, max_steps=100)
     np.testing.assert_allclose(ode(Y0), 1, atol=1e-2)
 
 
+@pytest.mark.slow
 def test_a_stiff_system_is_solved_in_float64_as_the_error_in_float32_advises():
     ode = sn.ODE(lambda y: 1e5 * (1 - y), [1.0], solver="kvaerno5", max_steps=50)
     with pytest.raises(RuntimeError, match="use float64"):
@@ -118,6 +122,7 @@ def test_a_right_hand_side_cannot_write_state():
         sn.apply(sn.trainmode(sn.ODE(sn.Dropout(0.5), [1])), Y0)
 
 
+@pytest.mark.slow
 def test_diffrax_is_optional(monkeypatch):
     code = "import sys, sennit.layers.ode; sys.exit('diffrax' in sys.modules or 'equinox' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -136,6 +141,7 @@ assert np.isnan(exported.call(np.float32([[np.inf]]))).all()
 """
 
 
+@pytest.mark.slow
 def test_export_with_any_batch_size_where_errors_become_nan():
     subprocess.run([sys.executable, "-c", EXPORT], check=True, env={**os.environ, "EQX_ON_ERROR": "nan"})
 
@@ -169,6 +175,7 @@ def test_traces_differ_by_a_number_that_their_text_leaves_out():
     assert jax.tree.structure(traced(first)) != jax.tree.structure(traced(second))
 
 
+@pytest.mark.slow
 def test_a_tight_tolerance_holds_with_a_gpus_short_products(tf32):
     weight = normal(3, 3)
     ode = sn.ODE(sn.Dense.from_weights(sn.Param(weight), False), [1.0], rtol=1e-6, max_steps=64)

@@ -143,7 +143,7 @@ def numba_works() -> None:
 
 @assumption("JAX's buffer_callback")
 def _callbacks_work() -> None:
-    values = jax.device_put(np.float32([1, 2]), jax.local_devices(backend="cpu")[0])
+    values = jax.device_put(np.array([1, 2], np.float32), jax.local_devices(backend="cpu")[0])
     like = jax.ShapeDtypeStruct((2,), np.float32)
     negated = jax.jit(functools.partial(call_numpy, lambda out, x: np.copyto(out, -x), like))(values)
     require(negated.tolist() == [-1, -2], "a trial call gave a wrong result")

@@ -111,6 +111,7 @@ def test_gradients_match_finite_differences(kind):
         np.testing.assert_allclose(np.sum(gradient * step), (exact(*up) - exact(*down)) / 2, rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_duplicate_groups_share_their_derivative_and_a_zero_sample_has_none():
     atoms, x = np.float32([[1, 0], [1, 0], [0, 1]]), np.float32([[3, 0.5], [0, 0]])
     jacobian = jax.jit(jax.jacrev(lambda x: lasso(x, atoms, 1.0, groups=[0, 1, 2]).sum(0)))(x)

@@ -85,6 +85,7 @@ def omp(
     errors = _errors(error, batch, problem.x.dtype)
     limit = int(min(*atoms.shape, k or len(atoms)))
 
+    left: AnyArray
     if samples.shape[0] == 0:
         codes, left = at_home(np.zeros(problem.code_shape, problem.x.dtype), problem), np.zeros(0)
     else:

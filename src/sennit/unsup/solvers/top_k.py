@@ -47,7 +47,8 @@ def _largest_in_numba(places: np.ndarray, scores: np.ndarray, offsets: np.ndarra
 def _largest_scores_in_numba(results: list[np.ndarray], x: np.ndarray, filters: np.ndarray, bias: np.ndarray) -> None:
     from sennit.unsup.solvers.cpu_kernels.largest import find_largest_scores
 
-    work = functools.partial(find_largest_scores, x, filters, bias, *results)
+    places, values = results
+    work = functools.partial(find_largest_scores, x, filters, bias, places, values)
     share_range(work, len(x), len(x) * filters.size // 16)
 
 

@@ -43,7 +43,7 @@ def find_largest(scores: np.ndarray, offsets: np.ndarray, places: np.ndarray, fi
         # The places are found in rising order, so that `_thin` keeps the first of equals.
         for start in range(0, width, groups):
             for group in chosen:
-                place = start + group
+                place = start + int(group)
                 if place < width:
                     found[total], found_keys[total] = place, _key_of(bits[place])
                     total += found_keys[total] >= bound

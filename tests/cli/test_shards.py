@@ -1,6 +1,5 @@
 """`train --shard`, on simulated devices."""
 
-import importlib
 import re
 import sys
 
@@ -10,6 +9,7 @@ import pytest
 import sennit as sn
 from sennit.cli.main import run
 from sennit.devices import cluster
+from sennit.unsup.fit import fitting
 from sennit.unsup.fit.row_samples import RowSampler
 from tests.cli.test_processes import environment, finish, on_loopback, pair, python  # noqa: F401
 from tests.models import assert_same
@@ -33,7 +33,7 @@ def test_each_device_holds_its_share_and_the_run_resumes_on_any_number(sennit, m
         engines.append(result.trainer._engine)
         return result
 
-    monkeypatch.setattr(importlib.import_module("sennit.cli.train"), "run_training", watched)
+    monkeypatch.setattr(fitting, "train", watched)
     assert sennit("train", matrix, "--out", tmp_path, *OPTIONS, "--steps", 4, *SHARDED)[0] == 0
     assert sennit("train", "--out", tmp_path, "--resume", "--steps", 8)[0] == 0
     assert sennit("train", "--out", tmp_path, "--resume", "--steps", 12, *SHARDED)[0] == 0

@@ -44,7 +44,12 @@ def train(
     ] = None,
     atoms: Annotated[
         int | None,
-        _option(_MODEL, "Units to learn.", min=1, default=f"{_by_model('atoms')}; a table, or --rows: 4 × width"),
+        _option(
+            _MODEL,
+            "Units to learn.",
+            min=1,
+            default=f"{_by_model('atoms')}; a table: 2 to 8 × width; --rows: 4 × width",
+        ),
     ] = None,
     lam: Annotated[
         float | None, _option(_MODEL, "Higher gives sparser codes.", default=f"{_by_model('lam')}; less for a table")

@@ -58,7 +58,8 @@ def carried_over(checkpoint: Path) -> CarriedOver | None:
         optimizer = [decode_array(entry, tensors) for entry in training["optimizer"].values()]
     checksums = {name: value for name, value in settings.items() if name.startswith("the checksum")}
     # It was taken over the complete rows alone.
-    return CarriedOver(load(checkpoint), losses, optimizer, {} if settings.get("missing") else checksums)
+    checksums = {} if settings.get("missing") else checksums
+    return CarriedOver(load(checkpoint), np.asarray(losses), list(map(np.asarray, optimizer)), checksums)
 
 
 def _migrated(settings: JsonObject, checkpoint: Path) -> JsonObject:

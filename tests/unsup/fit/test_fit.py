@@ -111,7 +111,7 @@ def test_errors_name_the_argument(options, error, words):
 def test_a_table_needs_no_option():
     table = wine()
     run = fit(table)
-    assert (run.settings["standardize"], run.settings["atoms"]) == (True, 4 * 13)
+    assert (run.settings["standardize"], run.settings["atoms"]) == (True, 8 * 13)
     assert run.metrics["variance_explained"] > 0.9
     errors = (np.asarray(run.model(table)) - table.to_numpy()) / table.to_numpy().std(0)
     assert np.square(errors).mean(0).max() < 0.1

@@ -232,6 +232,7 @@ class DictionaryEstimator(_Estimator):
 
     def _encode(self, rows: np.ndarray) -> jax.Array:
         model = self.model_
+        assert isinstance(model, SparseCoder)
         if not self.l2:
             return model.infer(rows, tol=self.tol)
         centred = rows - self.intercept_

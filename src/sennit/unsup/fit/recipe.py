@@ -19,7 +19,7 @@ from sennit.unsup.fit.scaling import fit_preprocessor
 from sennit.unsup.fit.settings import Options, Settings
 from sennit.unsup.sae.autoencoders import AutoEncoder
 
-_TABLE_ATOMS_PER_COLUMN, _FEWEST_TABLE_ATOMS, _MOST_TABLE_ATOMS = 4, 8, 4096
+_MOST_TABLE_ATOMS = 4096
 _BYTES_PER_VALUE = 4
 # Of each weight: the first one, the current one, its gradient, its update and Adam's two moments.
 _COPIES_ON_DEVICE = 6
@@ -52,7 +52,7 @@ class Recipe(abc.ABC):
     defaults: Options = MappingProxyType(
         {"steps": 3000, "atoms": 256, "patch": 12, "lam": 1.2, "batch_size": 256, "rate": 0.003}
     )
-    table_lam = 0.1
+    table_lam = 0.05
     """A table's model should keep nearly all of each row, where a patch's should keep only its edges."""
     own_options: tuple[str, ...] = ("rate",)
     """Settings that are an error with a model that does not list them."""
@@ -70,7 +70,8 @@ class Recipe(abc.ABC):
         """The settings that the user may leave out, for this data."""
         if sampler.kind != "table":
             return self.defaults
-        atoms = min(max(_TABLE_ATOMS_PER_COLUMN * sampler.width, _FEWEST_TABLE_ATOMS), _MOST_TABLE_ATOMS)
+        # Rectified units need two atoms to span a column. A narrow table can afford many more.
+        atoms = min(8 * sampler.width, max(self.defaults["atoms"], 2 * sampler.width), _MOST_TABLE_ATOMS)
         return {**self.defaults, "atoms": atoms, "lam": self.table_lam}
 
     def require_sound(self, settings: Settings) -> None:

@@ -206,7 +206,7 @@ class AutoEncoder(Module):
         model = on_sphere(self) if self.normalize else self
         batch = model._pass(x, target)
         total = self.beta * batch.misfit(batch.reconstruction)
-        terms = model.terms if model.sparsifier is None else (model.sparsifier.penalty, *model.terms)
+        terms: Sequence[Term] = model.terms if model.sparsifier is None else (model.sparsifier.penalty, *model.terms)
         for term in terms:
             value = term(batch)
             if np.shape(value) != ():

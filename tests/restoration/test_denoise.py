@@ -128,6 +128,7 @@ def test_the_bar_shows_progress_only_when_asked(grey, capsys):
     assert "100%" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "channels"), [("grey", 1), ("color", 1), ("color", 3)])
 def test_a_model_lends_its_atoms(kind, channels, request):
     clean = np.atleast_3d(request.getfixturevalue(kind))
@@ -149,6 +150,13 @@ def test_the_atoms_of_a_pipeline_are_taken_back_to_pixels(grey):
     pixels = np.asarray(whiten.inverse()(model.atoms)) - np.asarray(whiten.mean)
     found = patch_atoms(sn.unsup.Pipeline(preprocess, model), (96, 96, 1))
     np.testing.assert_allclose(found.reshape(5, 16), pixels - pixels.mean(axis=1, keepdims=True), atol=1e-3)
+
+
+def test_given_atoms_change_the_result_for_the_better():
+    board = np.indices((24, 24)).sum(axis=0) % 2 * 10.0
+    noisy = with_noise(board, 3)
+    helped = denoise(noisy, 3, model=board[:6, :6].reshape(1, 36))
+    assert psnr(helped, board) > psnr(denoise(noisy, 3), board)
 
 
 def test_a_picture_made_of_the_atoms_is_found_by_them():

@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 import skimage.data
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 from scipy.ndimage import gaussian_filter
 
@@ -76,6 +79,17 @@ def test_the_default_is_level_with_the_best_sigma(source, settings):
     assert gain(noisy, clean) > max(best - 0.1, 3)
 
 
+@slow
+def test_on_a_small_jpeg_the_default_is_near_the_best_sigma():
+    noisy, clean = portrait(128, photons=400, quality=80)
+    assert gain(noisy, clean) > max(gain(noisy, clean, sigma=sigma) for sigma in (10, 14, 18)) - 0.3
+
+
+def test_the_noise_of_an_enlarged_picture_is_removed(grey):
+    noisy, clean = (np.kron(x[:64, :64], np.ones((2, 2))) for x in (grey + white(grey.shape, 20), grey))
+    assert gain(noisy, clean) > 3
+
+
 def test_a_photo_keeps_its_colours():
     noisy, clean = portrait(64, photons=400, quality=80)
     result = denoise(noisy)
@@ -140,6 +154,12 @@ def test_photon_counts_keep_their_sum_and_their_background(background, dtype, si
     assert error(result, expected) < 0.55 * error(counts, expected)
 
 
+def test_photon_counts_in_colour_keep_their_background():
+    expected, is_far = blob(0.4, 96)
+    counts = np.uint16(np.random.default_rng(0).poisson(expected[..., None] * [1, 1.5, 0.7]))
+    np.testing.assert_allclose(denoise(counts)[is_far].mean(axis=0), counts[is_far].mean(axis=0), rtol=0.02)
+
+
 @pytest.mark.parametrize("sigmas", [(5, 30), (5, 15, 30), (30, 5, 0, 15, 10)])
 def test_each_channel_has_its_own_noise(color, sigmas):
     clean = np.dstack([color, color[::-1]])[..., : len(sigmas)]
@@ -178,3 +198,20 @@ def test_invisible_pixels_are_kept_and_teach_nothing(grey):
         np.testing.assert_array_equal(results[-1][~is_visible], cut_out[~is_visible])
     np.testing.assert_array_equal(results[0][is_visible], results[1][is_visible])
     assert error(results[0][is_visible, 0], grey[is_visible]) < 10
+
+
+@hypothesis_settings(max_examples=40)
+@given(
+    shape=st.tuples(st.integers(1, 3), st.integers(8, 24), st.integers(8, 24), st.integers(1, 4)),
+    rate=st.sampled_from([0.003, 0.1, 2, 500]),
+    missing=st.sampled_from([0, 0.1, 0.97]),
+    blur=st.sampled_from([0, 1, (0, 0, 50, 0), (50, 0, 0, 50)]),
+    sigma=st.sampled_from([None, None, 1]),
+)
+def test_any_small_stack_keeps_its_range_and_its_holes(shape, rate, missing, blur, sigma):
+    rng = np.random.default_rng(0)
+    stack = gaussian_filter(np.float64(rng.poisson(rate, shape)), blur)
+    is_valid = rng.random(shape) >= missing
+    result = denoise(np.where(is_valid, stack, np.nan), sigma, axes="ZYXC")
+    np.testing.assert_array_equal(np.isfinite(result), is_valid)
+    assert ((stack.min() <= result[is_valid]) & (result[is_valid] <= stack.max())).all()

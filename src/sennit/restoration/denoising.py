@@ -9,6 +9,7 @@ import numpy as np
 
 from sennit.core.module import Module
 from sennit.core.types import ArrayInput
+from sennit.restoration.bias import before_clipping, dithered, is_like_photons, without_drift
 from sennit.restoration.dictionaries import patch_atoms
 from sennit.restoration.noise import Noise, channel_sets, deviation_of, like_planes, measure, measure_planes
 from sennit.restoration.passes import clean_volume
@@ -31,11 +32,8 @@ from sennit.unsup.preprocessing.samples import require_unmasked
 # A stack is denoised in slabs of at most this many planes, and of fewer if they would pass this size.
 _SLAB = 12
 _SLAB_BYTES = 1 << 28
-_DRIFT_RADIUS = 12
 # A constant square of this side is no chance, nor one of JPEG's blocks.
 _BLANK_SIDE = 17
-# Rounding to an integer moves a value under this by up to 1% or more.
-_FEW_COUNTS = 50
 
 
 def denoise(
@@ -76,10 +74,13 @@ def denoise(
     """
     require_unmasked("The image", image)
     array = numbers("denoise", image)
-    result = np.empty_like(array)
-    source, target = Stack(array, axes), Stack(result, axes)
+    source = Stack(array, axes)
     with progress("Denoising", progress_bar) as advance:
         denoised = denoise_planes(source, sigma, shape=source.shape, alpha=alpha, model=model, advance=advance)
+        if axes is None and len(source) == 1:  # A large photo is spared a copy.
+            return next(denoised.planes).reshape(array.shape)
+        result = np.empty_like(array)
+        target = Stack(result, axes)
         for index, plane in enumerate(denoised.planes):
             target[index] = plane
     return result
@@ -128,57 +129,64 @@ def denoise_planes(
     def results() -> Iterator[np.ndarray]:
         for start in range(0, len(planes), run):
             for indices in np.array_split(np.arange(start, start + run), slabs_in_a_run):
-                slab = np.stack([checked_plane("denoise", planes[index], alpha) for index in indices.tolist()])
-                known = measured.get(indices[0], []) if len(slab) == 1 else []
-                _denoise_slab(slab, sigma, alpha, atoms, known, part_of(advance, len(slab) / len(planes)))
-                yield from slab
+                read = [checked_plane("denoise", planes[index], alpha) for index in indices.tolist()]
+                slab, known = (np.stack(read), []) if len(read) > 1 else (read[0][None], measured.get(indices[0], []))
+                yield from _denoised(slab, sigma, alpha, atoms, known, part_of(advance, len(slab) / len(planes)))
 
     return Denoised(deviation_of(measured) if sigma is None else sigma, results())
 
 
-def _denoise_slab(
+def _denoised(
     slab: np.ndarray, sigma: float | None, alpha: bool, atoms: np.ndarray | None, known: list[Noise], advance: Advance
-) -> None:
-    """In place. `known` is its noise, if that has been measured."""
-    channels_last = slab.reshape(*slab.shape[:3], -1)
-    volume, is_valid = colors_of(channels_last, alpha), valid_entries(channels_last, alpha)
+) -> np.ndarray:
+    """For consecutive planes. `known` is their noise, if that has been measured."""
+    result = slab.copy()
+    source, target = (array.reshape(*slab.shape[:3], -1) for array in (slab, result))
+    volume, colors, is_valid = colors_of(source, alpha), colors_of(target, alpha), valid_entries(source, alpha)
     sets = [noise.channels for noise in known] or channel_sets(volume, is_valid)
     if atoms is not None and atoms.shape[1] == 3:
         known, sets = [], [[0, 1, 2]]
+    is_grey = len(sets) == 3 and all(np.array_equal(volume[..., 0], volume[..., channel]) for channel in (1, 2))
+    sets = sets[:1] if is_grey else sets
     for number, channels in enumerate(sets):
-        span = slice(channels[0], channels[-1] + 1)
         for run in like_planes(volume, is_valid, channels):
             noise = known[number] if known else measure(volume[run], is_valid[run], channels, sigma)
-            part = volume[run, ..., span]
-            _denoise_run(part, is_valid[run, ..., span], noise, atoms, part_of(advance, part.size / volume.size))
+            part = np.s_[run, ..., channels[0] : channels[-1] + 1]
+            share = len(volume[run]) / len(volume) / len(sets)
+            _denoise_run(volume[part], is_valid[part], noise, atoms, colors[part], part_of(advance, share))
+    if is_grey:
+        colors[..., 1:] = colors[..., :1]
+    return result
 
 
 def _denoise_run(
-    volume: np.ndarray, is_valid: np.ndarray, noise: Noise, atoms: np.ndarray | None, advance: Advance
+    volume: np.ndarray, is_valid: np.ndarray, noise: Noise, atoms: np.ndarray | None, out: np.ndarray, advance: Advance
 ) -> None:
-    """In place, for planes `(planes, h, w, c)` that share their noise model."""
+    """Write to `out` what changes in planes `(planes, h, w, c)` that share their noise model."""
     low, high = value_range(volume, is_valid)
     if noise.unit == 0 or low >= high:
         advance(1)
         return
-    source = volume.copy()
     parts = tiles(*volume.shape[1:3], len(volume))
     for tile in parts:
-        valid = is_valid[:, *tile.context] & ~_is_blank(source[:, *tile.context])
-        values = np.where(valid, source[:, *tile.context].astype(np.float64), noise.origin)
+        core, context, core_in_context = (np.s_[:, rows, columns] for rows, columns in tile)
+        valid = is_valid[context] & ~_is_blank(volume[context])
         is_shown = np.moveaxis(valid, -1, 0)
+        values = np.where(valid, volume[context].astype(np.float64), noise.origin)
         noisy = mixed(noise.mixing, smooth_fill(to_volume(values, noise.origin, noise.unit), is_shown))
         clean = clean_volume(noisy, noise.models, atoms, part_of(advance, 1 / len(parts)))
-        removed = mixed(np.linalg.inv(noise.mixing), _without_drift(noisy - clean, clean[0], is_shown.all(0), noise))
-        values -= noise.unit * np.moveaxis(removed, 0, -1).astype(np.float64)
-        values = values[:, *tile.core_in_context]
+
+        removed = noisy - clean
+        is_counted = is_like_photons(removed[0], noise.models[0])
+        if is_counted or any(noise.clipped):
+            removed = without_drift(removed, clean[0], is_shown.all(axis=0), noise.models[0])
+        removed = np.moveaxis(mixed(np.linalg.inv(noise.mixing), removed), 0, -1)
+        values = (values - noise.unit * removed.astype(np.float64))[core_in_context]
         if any(noise.clipped):
-            values = _before_clipping(values, noise, low, high)
-        if volume.dtype.kind in "iu" and len(noise.channels) == 1:
-            values = _dithered(values)
-        np.copyto(
-            volume[:, *tile.core], to_pixels(values, volume.dtype, low, high), where=valid[:, *tile.core_in_context]
-        )
+            values = before_clipping(values, noise, low, high)
+        if is_counted and volume.dtype.kind in "iu":
+            values = dithered(values)
+        np.copyto(out[core], to_pixels(values, out.dtype, low, high), where=valid[core_in_context])
 
 
 def _is_blank(values: np.ndarray) -> np.ndarray:
@@ -195,49 +203,3 @@ def _is_blank(values: np.ndarray) -> np.ndarray:
     # Squares do not reach the last pixels along a curved edge.
     nearby = maximum_filter(np.where(is_inside, values.astype(np.float64), -np.inf), 7, axes=(1, 2))
     return is_inside | (values == nearby).all(axis=-1, keepdims=True)
-
-
-def _without_drift(removed: np.ndarray, brightness: np.ndarray, is_shown: np.ndarray, noise: Noise) -> np.ndarray:
-    """Photon noise and clipped noise are lopsided, so a group misses its mean. What is removed should average zero."""
-    from scipy.ndimage import gaussian_filter
-
-    def around(values: np.ndarray) -> np.ndarray:
-        return gaussian_filter(values * is_shown, _DRIFT_RADIUS, truncate=3, axes=(-2, -1))
-
-    model = noise.models[0]
-    sample = np.float64(removed[0, :, ::2, ::2])
-    is_skewed = abs(np.mean(sample**3)) > 0.25 * np.mean(sample**2) ** 1.5
-    if not (any(noise.clipped) or is_skewed or model.variances.max() > 4 * model.variances.min()):
-        return removed
-    # In proportion to the variance, so that a dim background takes no share of a bright neighbour's drift.
-    variance = model.variance_at(gaussian_filter(brightness, 3, axes=(-2, -1))).astype(np.float32)
-    # Each neighbourhood is first made right on its own terms. What its bright parts still owe keeps the sum.
-    removed = removed - variance * around(removed / variance) / np.maximum(around(np.ones_like(variance)), 1e-20)
-    return removed - variance * around(removed / np.maximum(around(variance), 1e-20))
-
-
-def _before_clipping(means: np.ndarray, noise: Noise, low: float, high: float) -> np.ndarray:
-    """The values that have these means once white noise is added and the sum is clipped."""
-    from scipy.special import ndtr
-
-    def mean_excess(distance: np.ndarray, sigma: float) -> np.ndarray:
-        """The mean of max(noise − distance, 0)."""
-        t = np.minimum(distance / sigma, 10)
-        return sigma * (np.exp(-(t**2) / 2) / math.sqrt(2 * math.pi) - t * ndtr(-t))
-
-    channels = []
-    for channel, sigma in zip(np.moveaxis(means, -1, 0), noise.deviations):
-        # The table is dense near the two ends, where it bends.
-        near = np.linspace(0, min(6 * sigma, (high - low) / 2), 64, endpoint=False)
-        values = np.concatenate([low + near, high - near[::-1]])
-        raised = noise.clipped[0] * mean_excess(values - low, sigma)
-        lowered = noise.clipped[1] * mean_excess(high - values, sigma)
-        channels.append(np.interp(channel, values + raised - lowered, values))
-    return np.stack(channels, axis=-1)
-
-
-def _dithered(values: np.ndarray) -> np.ndarray:
-    """Offsets under a half for small counts, so that rounding keeps their mean: a background of 0.3 is not lost."""
-    rows, columns = np.ogrid[: values.shape[1], : values.shape[2]]
-    offsets = (0.7548776662 * rows + 0.5698402910 * columns) % 1 - 0.5  # Roberts's evenly spread sequence.
-    return values + offsets[..., None] * (np.abs(values) < _FEW_COUNTS)

@@ -8,16 +8,21 @@ import numpy as np
 from sennit.restoration.spectra import RING_SIZES, RINGS, SIDE, FlatSpectra, ring_means
 
 # Noise is as strong in the flattest patches as in the flat ones, and texture is not. Between these ratios of their
-# deviations, correlated grain goes from being taken for noise to being taken for texture. JPEG makes noise uneven.
+# deviations, correlated grain goes from being taken for noise to being taken for texture.
 _UNEVENNESS = (1.17, 1.27)
+# JPEG adds this much to the ratio for faint grain, which ends between these shares of the picture's range.
 _UNEVENNESS_OF_JPEG = 0.28
 _FAINT_CONTRAST = (0.028, 0.04)
-# JPEG's error, in steps of its rounding.
-_JPEG_ERROR = 0.7
-_CHROMA = 1.0
-# The filter's spectrum is drawn this far towards its peak, since real noise is less regular than a model of it.
-_WHITENING = (0.2, 0.9)
-_GAIN = (1.0, 1.35)
+# The deviation of JPEG's own error in steps of its rounding: in the coarsest patterns, and over all.
+_JPEG_PEAK_ERROR, _JPEG_ERROR = 0.7, 0.45
+# Flat blocks, whose fine noise JPEG has erased, understate the variance in the others by this factor.
+_JPEG_ERASURE = 1.3
+# JPEG leaves the colour differences of flat blocks no noise to measure, so their peak is set by that of brightness.
+_CHROMA_PEAKS = (1.4, 3.0)
+# Real noise is less regular than its model, so the filter's spectrum is drawn towards its peak by an exponent, and
+# raised by a gain. Both grow as JPEG's step goes between these multiples of the peak's deviation.
+_JPEG_SHARE = (0.2, 0.7)
+_WHITENING, _GAIN = (0.2, 0.95), (1.0, 1.35)
 _TINY = 1e-300
 
 
@@ -38,37 +43,52 @@ def white_noise(variance: float) -> NoiseModel:
     return NoiseModel(np.zeros(1), np.array([variance]))
 
 
+class _Measured(NamedTuple):
+    """One channel's curve, whose mean is 1, and the energies `(64,)` that go with that mean."""
+
+    levels: np.ndarray
+    curve: np.ndarray
+    flattest: np.ndarray
+    flat: np.ndarray
+
+
 def fit_models(channels: list[FlatSpectra], ends: tuple[float, float], jpeg_step: float) -> list[NoiseModel]:
     """For one channel, or for brightness and two colour differences. The levels run between `ends`."""
-    models = []
-    for is_chroma, spectra in zip((False, True, True), channels):
-        strengths, weights = _strengths(spectra)
-        levels, variances = _curve(spectra.levels, strengths, weights, ends)
-        typical = np.average(np.interp(spectra.levels, levels, variances), weights=spectra.counts)
-        flattest, flat = (typical * weights / strengths @ energies for energies in (spectra.flattest, spectra.flat))
-        variances = variances / typical
-        if not is_chroma:
-            trust = _trust(ring_means(flattest), ring_means(flat), spectra.counts.sum(), ends[1] - ends[0], jpeg_step)
-        floor = _white_floor(ring_means(flattest), ring_means(flat))
-        if not (trust or jpeg_step):
-            models.append(NoiseModel(levels, floor * variances))
-            continue
+    measured = [_pooled(spectra, ends) for spectra in channels]
+    rings = [(ring_means(channel.flattest), ring_means(channel.flat)) for channel in measured]
+    floors = [_white_floor(*pair) for pair in rings]
+    trust = _trust(*rings[0], channels[0].counts.sum(), ends[1] - ends[0], jpeg_step)
+    if not (trust or jpeg_step):
+        return [NoiseModel(channel.levels, floor * channel.curve) for channel, floor in zip(measured, floors)]
 
-        spectrum = floor + trust * (_correlated(flattest, flat, is_chroma, bool(jpeg_step)) - floor) + _TINY
-        if not is_chroma:
-            peak = brightness_peak = max(spectrum[0, 0], (_JPEG_ERROR * jpeg_step) ** 2)
-        else:
-            peak = np.clip(spectrum[0, 0], _CHROMA * brightness_peak if jpeg_step else 0, 3 * brightness_peak)
-        spectrum = np.minimum(spectrum, peak)
-        spectrum[RINGS.reshape(SIDE, SIDE) <= 1] = peak
-        if not is_chroma:
-            whitening, gain = (np.interp(jpeg_step / math.sqrt(peak), (0.2, 0.7), span) for span in (_WHITENING, _GAIN))
-        removed = gain * spectrum ** (1 - whitening) * peak**whitening
+    spectra = [
+        floor + trust * (_correlated(channel.flattest, channel.flat, index > 0, jpeg_step > 0) - floor) + _TINY
+        for index, (channel, floor) in enumerate(zip(measured, floors))
+    ]
+    first_peak = max(spectra[0][0, 0], (_JPEG_PEAK_ERROR * jpeg_step) ** 2)
+    jpeg_share = jpeg_step / math.sqrt(first_peak)
+    whitening, gain = (float(np.interp(jpeg_share, _JPEG_SHARE, span)) for span in (_WHITENING, _GAIN))
+    least, most = _CHROMA_PEAKS[0] * first_peak * min(jpeg_share / _JPEG_SHARE[1], 1), _CHROMA_PEAKS[1] * first_peak
+    peaks = [first_peak, *(np.clip(spectrum[0, 0], least, most) for spectrum in spectra[1:])]
+
+    models = []
+    for (levels, curve, _, _), spectrum, peak in zip(measured, spectra, peaks):
+        spectrum = np.where(RINGS.reshape(SIDE, SIDE) <= 1, peak, np.minimum(spectrum, peak))
+        variance = spectrum.mean()
         if jpeg_step:
-            # It erases the fine noise of flat blocks, and adds errors of its own to all others.
-            spectrum, variances = 1.3 * spectrum + (0.45 * jpeg_step) ** 2 / len(channels), np.sqrt(variances)
-        models.append(NoiseModel(levels, spectrum.mean() * variances, removed / spectrum.mean()))
+            variance = _JPEG_ERASURE * variance + (_JPEG_ERROR * jpeg_step) ** 2 / len(channels)
+            curve = np.sqrt(curve)  # Erasing the weakest noise exaggerates the curve.
+        removed = gain * spectrum ** (1 - whitening) * peak**whitening
+        models.append(NoiseModel(levels, variance * curve, removed / variance))
     return models
+
+
+def _pooled(spectra: FlatSpectra, ends: tuple[float, float]) -> _Measured:
+    strengths, weights = _strengths(spectra)
+    levels, variances = _curve(spectra.levels, strengths, weights, ends)
+    mean = np.average(np.interp(spectra.levels, levels, variances), weights=spectra.counts)
+    shares = mean * weights / strengths
+    return _Measured(levels, variances / mean, shares @ spectra.flattest, shares @ spectra.flat)
 
 
 def _strengths(spectra: FlatSpectra) -> tuple[np.ndarray, np.ndarray]:
@@ -87,6 +107,7 @@ def _strengths(spectra: FlatSpectra) -> tuple[np.ndarray, np.ndarray]:
 
 def _trust(flattest: np.ndarray, flat: np.ndarray, count: int, span: float, jpeg_step: float) -> float:
     """From 0 to 1: how much of the rings' energy above a white floor is noise."""
+    # Only rings that stand above the floor by more than chance have a say, and of those the two most even.
     excess, flat_excess = flattest[3:7] - flattest[5:].min(), flat[3:7] - flat[5:].min()
     is_clear = excess > (0.22 + 12 / math.sqrt(count)) * flattest[5:].min()
     if not is_clear.any():

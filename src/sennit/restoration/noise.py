@@ -142,13 +142,11 @@ def measure(volume: np.ndarray, is_valid: np.ndarray, channels: list[int], sigma
     # In units of the noise, so that float32 holds the picture whatever its range.
     scale = math.sqrt(variances.mean())
     models = [NoiseModel(m.levels / scale, m.variances / scale**2 / shown, m.spectrum) for m in models]
-    is_plain = (
-        models[0].spectrum is None
-        and models[0].variance_at(np.quantile(levels, 0.05) / scale) > 0.25 * models[0].variances.max()
-    )
-    return Noise(
-        channels, origin, unit * scale, mixing, models, deviations, _piles(patches) if is_plain else (False, False)
-    )
+    # Photon noise fades towards black, where a pile of zeros is no clipping. Clipped white noise fades much less.
+    darkest = models[0].variance_at(np.quantile(levels, 0.05) / scale)
+    is_white = models[0].spectrum is None and darkest > 0.25 * models[0].variances.max()
+    clipped = _piles(patches) if is_white else (False, False)
+    return Noise(channels, origin, unit * scale, mixing, models, deviations, clipped)
 
 
 def _channel_gains(coefficients: np.ndarray) -> np.ndarray:
@@ -177,13 +175,7 @@ def _sample(volume: np.ndarray, is_valid: np.ndarray, channels: list[int], most:
     patches, valid = patches[:, keep], valid[:, keep]
     origin, unit = 0.0, 1.0
     if keep.any():
-        origin = float(
-            np.quantile(
-                patches[..., 0, 0][valid[..., 0, 0]] if valid[..., 0, 0].any() else patches[valid],
-                0.5,
-                method="nearest",
-            )
-        )
+        origin = float(np.quantile(patches[valid][::7], 0.5, method="nearest"))
         patches = np.where(valid, patches - origin, 0)
         unit = float(np.abs(patches).max()) or 1.0
         patches /= unit
@@ -204,8 +196,9 @@ def _show_noise(patches: np.ndarray) -> np.ndarray:
     is_live = ties < 1
     if not is_live.any():
         return is_live
-    # Sparse photons and weak noise leave ties everywhere, but the first are white and the second is faint.
-    if np.median(ties[is_live]) > 0.4:
+    # Sparse photons and weak noise leave runs of equal pixels too, but the first are white and the second is faint.
+    runs = (across[..., 1:] & across[..., :-1]).mean(axis=(1, 2))
+    if np.median(runs[is_live]) > 0.25:
         varied = patches[0, is_live]
         rings = ring_means(cosine_coefficients(varied) ** 2).mean(axis=0)
         if rings[2] > 4 * rings[7] and np.median(np.ptp(varied, axis=(1, 2))) > 0.1 * np.ptp(varied):

@@ -33,10 +33,10 @@ _COLOR = (
     Grouping(size=4, members=64, stride=4, radius=20, jointly=True),
 )
 _STACK = (
-    Grouping(size=4, members=96, stride=4, radius=8, depth=4, reach=1),
-    Grouping(size=5, members=64, stride=4, radius=12, depth=4, reach=1),
-    Grouping(size=4, members=64, stride=4, radius=12, depth=4, reach=2),
-    Grouping(size=4, members=64, stride=3, radius=12, depth=4, reach=2),
+    Grouping(size=5, members=96, stride=5, radius=10, depth=3, reach=1),
+    Grouping(size=6, members=64, stride=5, radius=14, depth=3, reach=1),
+    Grouping(size=5, members=64, stride=5, radius=14, depth=3, reach=2),
+    Grouping(size=4, members=64, stride=4, radius=14, depth=3, reach=2),
 )
 _PAIR = tuple(Grouping(size=size, members=64, stride=4, radius=16, depth=2) for size in (5, 6, 5, 4))
 _FIRST_SHARPENINGS = 5

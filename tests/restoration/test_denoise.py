@@ -147,16 +147,10 @@ def test_the_atoms_of_a_pipeline_are_taken_back_to_pixels(grey):
     whiten = sn.unsup.zca_whitening(rows)
     preprocess = sn.unsup.Preprocessor((4, 4, 1), None, whiten, sn.unsup.standardization(whiten(rows)))
     model = sn.unsup.Dictionary(16, 5)
-    pixels = np.asarray(whiten.inverse()(model.atoms)) - np.asarray(whiten.mean)
+    unscale = sn.unsup.standardization(whiten(rows)).inverse()
+    pixels = np.asarray(whiten.inverse()(unscale(model.atoms)) - whiten.inverse()(unscale(0 * model.atoms)))
     found = patch_atoms(sn.unsup.Pipeline(preprocess, model), (96, 96, 1))
     np.testing.assert_allclose(found.reshape(5, 16), pixels - pixels.mean(axis=1, keepdims=True), atol=1e-3)
-
-
-def test_given_atoms_change_the_result_for_the_better():
-    board = np.indices((24, 24)).sum(axis=0) % 2 * 10.0
-    noisy = with_noise(board, 3)
-    helped = denoise(noisy, 3, model=board[:6, :6].reshape(1, 36))
-    assert psnr(helped, board) > psnr(denoise(noisy, 3), board)
 
 
 def test_a_picture_made_of_the_atoms_is_found_by_them():

@@ -60,11 +60,8 @@ def sparse_estimate(noisy: np.ndarray, atoms: np.ndarray) -> np.ndarray:
 
 
 def _atoms_of(model: Module | ArrayInput) -> ArrayInput:
-    if isinstance(model, Pipeline):
-        if len(model.preprocess.sample_shape) == 1:
-            raise ValueError("denoise needs a model that was trained on images, and this one was trained on rows.")
-        atoms, whiten = np.asarray(model.model.atoms), model.preprocess.whiten
-        return atoms if whiten is None or atoms.ndim != 2 else atoms @ np.asarray(whiten.inverse_matrix)
+    if isinstance(model, Pipeline) and len(model.preprocess.sample_shape) == 1:
+        raise ValueError("denoise needs a model that was trained on images, and this one was trained on rows.")
     if not isinstance(model, Module):
         return model
     if not hasattr(model, "atoms"):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sennit.cpu.threads import share_out
+from sennit.restoration.pictures import LARGEST_PATCH
 
 # The groups are cut into this many bands whatever the number of cores, so that the sums round alike everywhere.
 _BANDS = 32
@@ -48,6 +49,7 @@ def like_patches(guide: np.ndarray, references: np.ndarray, grouping: Grouping) 
     """The corners `(groups, members, 3)` of the patches in `guide` most like each reference, in bands of rows."""
     from sennit.restoration.kernels import find_groups
 
+    guide = np.ascontiguousarray(guide)  # The kernel indexes it as flat.
     size, members, _, radius, depth, reach, _ = grouping
     if not len(references):
         return []
@@ -115,8 +117,8 @@ def shrink_groups(
     for band in range(len(bands)):
         top, sums = band_sums.pop(band)
         whole[..., top : top + sums.shape[-2], :] += sums
-    weights = _spread(whole[:, -1:], taper)
-    removed = whole[:, :-1] / np.where(weights > 0, weights, 1)
+    sums = whole[..., : noisy.shape[-1]]
+    removed = sums[:, :-1] / np.maximum(sums[:, -1:], np.float32(1e-20))
     return noisy - removed.reshape(noisy.shape)
 
 
@@ -138,12 +140,5 @@ def _correlation(spectra: np.ndarray | None, channels: slice, grouping: Grouping
 
 def _zero_sums(volume: np.ndarray, sets: int) -> np.ndarray:
     """For each set of channels that are shrunk together, a volume for each channel and one for the weights."""
-    return np.zeros((sets, len(volume) // sets + 1, *volume.shape[1:]), np.float32)
-
-
-def _spread(at_corners: np.ndarray, taper: np.ndarray) -> np.ndarray:
-    """Each patch's weight, moved from its top left corner to all its pixels."""
-    from scipy.ndimage import convolve1d
-
-    down = convolve1d(at_corners, taper, axis=-2, mode="constant", origin=-(len(taper) // 2))
-    return convolve1d(down, taper, axis=-1, mode="constant", origin=-(len(taper) // 2))
+    channels, planes, height, width = volume.shape
+    return np.zeros((sets, channels // sets + 1, planes, height, width + LARGEST_PATCH), np.float32)

@@ -22,9 +22,9 @@ from sennit.restoration.tiles import Advance, part_of, progress, silently, tiles
 from sennit.unsup.preprocessing.samples import require_unmasked
 
 # The passes take turns with these.
-_GROUPINGS = (Grouping(size=8, members=32, stride=8, radius=14), Grouping(size=6, members=24, stride=6, radius=12))
+_GROUPINGS = (Grouping(size=8, members=32, stride=8, radius=18), Grouping(size=6, members=24, stride=6, radius=12))
 # The noise that each pass assumes, in deviations of the known pixels.
-_NOISE_LEVELS = np.geomspace(0.7, 0.08, 22).tolist()
+_NOISE_LEVELS = np.geomspace(1.1, 0.08, 20).tolist()
 # The share of its last change by which the estimate is carried on before each pass.
 _MOMENTUM = 0.7
 # The share of what a pass took from the known pixels that is added to them for the next.

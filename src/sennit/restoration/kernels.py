@@ -29,7 +29,7 @@ def find_groups(
     """The corners `(groups, count, 3)` of the patches of `guide` most like each reference, which comes first.
 
     A patch is `depth` planes of `size` pixels square. The search covers `reach` planes and `radius` pixels each way.
-    Near an edge its window moves inwards, so it never shrinks.
+    Near an edge its window moves inwards, so it never shrinks. It must be at least 8 pixels wide.
     """
     layers = min(2 * reach + depth, guide.shape[0])
     height = min(2 * radius + size, guide.shape[1])
@@ -54,8 +54,10 @@ def find_groups(
         for k in range(layers):
             for i in range(height):
                 start = (k * height + i) * width
-                for j in range(width):
-                    window[uintp(start + j)] = guide[uintp(front + k), uintp(top + i), uintp(left + j)]
+                source = ((front + k) * guide.shape[1] + top + i) * guide.shape[2] + left
+                for j in range(0, width, LANES):
+                    at = min(j, width - LANES)
+                    store(window, start + at, load(guide, source + at))
 
         reference = ((z - front) * height + y - top) * width + x - left
         for layer in range(fronts):
@@ -170,11 +172,11 @@ def sum_noise(
         correlation: Between the pixels of a patch, with its side padded to a multiple of 8. If empty, there is none.
         groups: Corners `(groups, count, 3)`.
         depth: The number of planes in a patch.
-        taper: The weight of each pixel in a plane of a patch, `(size, size)`.
+        taper: The weight of each pixel in a plane of a patch, `(size, size)`. The size is at most 8.
         ridge: The energy of a component of which half is removed.
         sharpenings: How often to push every share towards 0 or 1, by A ← 3A² − 2A³.
         first_row: The row of the picture at which `totals` begins.
-        totals: `(channels + 1, planes, rows, w)`: the weighted sums of the noise, and last the sum of the weights.
+        totals: `(channels + 1, planes, rows, w + 8)`: the weighted sums of the noise, and last that of the weights.
     """
     count, size = groups.shape[1], len(taper)
     features = -(-len(noisy) * depth * size * size // LANES) * LANES
@@ -182,14 +184,15 @@ def sum_noise(
     # With few members and white noise, A = I − Pᵀ (PPᵀ + ridge)⁻¹ P has the smaller matrix to invert.
     is_dual = 3 * members < 2 * features and not correlation.size and not sharpenings
     side = members if is_dual else features
-    pilots, patches = np.zeros((members, features), float32), np.zeros((members, features), float32)
-    noise, transposed = np.empty_like(patches), np.empty((features, members), float32)
+    pilots, patches, noise = _rows(members, features), _rows(members, features), _rows(members, features)
+    transposed = np.empty((features, members), float32)
     mean, deviations, factors = np.empty(features, float32), np.ones(features, float32), np.ones(features, float32)
     removal = np.empty((side, side), float32)
     square, cube = np.empty_like(removal), np.empty_like(removal)
     rows, columns = np.empty((LANES, side), float32), np.empty((side, LANES), float32)
     covariance = correlation if correlation.size else np.eye(side, dtype=float32)
-    tapers = np.array([taper[j // size % size, j % size] for j in range(features)])
+    # For each row of a patch, and last for its weights, as whole vectors that end in zeros.
+    row_factors = np.zeros((len(noisy) * depth + 1, size, LANES), float32)
 
     for corners in groups:
         if variances.size:
@@ -222,9 +225,18 @@ def sum_noise(
             product(patches, removal, noise)
         # A group that keeps few components keeps little noise, and deserves more say.
         weight = float32(1 / np.sqrt(1 + max(side - trace(removal), 0.0)))
-        for j in range(features):
-            mean[j] = weight * deviations[j] * tapers[j]
-        _scatter(patches if is_dual else noise, corners, depth, size, mean, weight, first_row, totals)
+        for layer in range(len(row_factors)):
+            for i in range(size):
+                for j in range(size):
+                    unit = deviations[uintp((layer * size + i) * size + j)] if layer < len(row_factors) - 1 else 1
+                    row_factors[layer, i, j] = weight * taper[i, j] * unit
+        _scatter(patches if is_dual else noise, corners, depth, row_factors, first_row, totals)
+
+
+@kernel
+def _rows(count: int, length: int) -> np.ndarray:
+    """Zeros, with a spare row behind them for loads that run over."""
+    return np.zeros((count + 1, length), float32)[:count]
 
 
 @inner_kernel
@@ -240,7 +252,7 @@ def _gather(
                 at = ((c * planes + z + k) * height + y) * width + x
                 for i in range(size):
                     # A whole vector where it stays within the patch and the row. The next row overwrites its surplus.
-                    if size <= LANES and (size - i) * size >= LANES and x + LANES <= width:
+                    if (size - i) * size >= LANES and x + LANES <= width:
                         store(patches, start, load(volume, at + i * width))
                     else:
                         for j in range(size):
@@ -267,37 +279,22 @@ def _standardise(patches: np.ndarray, count: int, mean: np.ndarray, factors: np.
 
 @inner_kernel
 def _scatter(
-    noise: np.ndarray,
-    corners: np.ndarray,
-    depth: int,
-    size: int,
-    factors: np.ndarray,
-    weight: float32,
-    first_row: int,
-    totals: np.ndarray,
+    noise: np.ndarray, corners: np.ndarray, depth: int, row_factors: np.ndarray, first_row: int, totals: np.ndarray
 ) -> None:
-    channels = len(totals) - 1
+    """A whole vector is added for each row, so `noise` and the rows of `totals` must have one to spare."""
+    size, channels = row_factors.shape[1], len(totals) - 1
+    _, planes, height, width = totals.shape
+    one = splat(noise, float32(1))
     for m in range(len(corners)):
         z, y, x = corners[m, 0], corners[m, 1] - first_row, corners[m, 2]
-        start = 0
-        for c in range(channels):
+        for c in range(channels + 1):
             for k in range(depth):
+                at = ((c * planes + z + k) * height + y) * width + x
+                first = min(c * depth + k, channels * depth) * size
                 for i in range(size):
-                    if size == LANES:
-                        at = ((c * totals.shape[1] + z + k) * totals.shape[2] + y + i) * totals.shape[3] + x
-                        store(
-                            totals,
-                            at,
-                            fma(load(factors, start), load(noise, m * len(factors) + start), load(totals, at)),
-                        )
-                    else:
-                        for j in range(size):
-                            place = uintp(start + j)
-                            totals[c, uintp(z + k), uintp(y + i), uintp(x + j)] += factors[place] * noise[m, place]
-                    start += size
-        # Only at the corner: the caller spreads all weights over their patches at once.
-        for k in range(depth):
-            totals[channels, z + k, y, x] += weight
+                    values = load(noise, m * noise.shape[1] + (first + i) * size) if c < channels else one
+                    factors = load(row_factors, (first + i) * LANES)
+                    store(totals, at + i * width, fma(factors, values, load(totals, at + i * width)))
 
 
 @inner_kernel

@@ -14,9 +14,9 @@ _UNEVENNESS = (1.17, 1.27)
 _UNEVENNESS_OF_JPEG = 0.28
 _FAINT_CONTRAST = (0.028, 0.04)
 # The deviation of JPEG's own error in steps of its rounding: in the coarsest patterns, and over all.
-_JPEG_PEAK_ERROR, _JPEG_ERROR = 0.7, 0.45
+_JPEG_PEAK_ERROR, _JPEG_ERROR = 0.7, 0.48
 # Flat blocks, whose fine noise JPEG has erased, understate the variance in the others by this factor.
-_JPEG_ERASURE = 1.3
+_JPEG_ERASURE = 1.25
 # JPEG leaves the colour differences of flat blocks no noise to measure, so their peak is set by that of brightness.
 _CHROMA_PEAKS = (1.4, 3.0)
 # Real noise is less regular than its model, so the filter's spectrum is drawn towards its peak by an exponent, and

@@ -47,15 +47,20 @@ _LEAST_VARIANCE = 1e-3
 
 def clean_volume(noisy: np.ndarray, models: list[NoiseModel], atoms: np.ndarray | None, advance: Advance) -> np.ndarray:
     """Denoise a float32 volume `(channels, planes, h, w)`, whose first channel is its brightness."""
-    from scipy.ndimage import uniform_filter
+    from scipy.ndimage import median_filter, uniform_filter
 
     channels, planes = noisy.shape[:2]
     groupings = (_COLOR if channels == 3 else _GREY) if planes == 1 else _PAIR if planes == 2 else _STACK
     first, *others = (grouping._replace(depth=min(grouping.depth, planes)) for grouping in groupings)
 
+    calm = noisy[0]
+    if models[0].variances[-1] > 4 * models[0].variances[0]:
+        # Patches with a stray photon in the same place would find each other, and their mean would keep it.
+        calm = np.minimum(calm, median_filter(calm, (1, 3, 3)))
+
     # The largest variance that n samples of white noise show in d dimensions is about (1 + √(d/n))².
     strongest = (1 + first.size * math.sqrt(first.depth / first.members)) ** 2
-    groups = like_patches(noisy[0], reference_corners(noisy.shape[1:], first, 0), first)
+    groups = like_patches(calm, reference_corners(noisy.shape[1:], first, 0), first)
     noise = _patch_noise(models, uniform_filter(noisy[0], (1, 3, 3)))
     estimate = shrink_groups(noisy, noisy, groups, first, strongest, noise, sharpenings=_FIRST_SHARPENINGS)
     if atoms is not None:
@@ -65,7 +70,7 @@ def clean_volume(noisy: np.ndarray, models: list[NoiseModel], atoms: np.ndarray 
 
     for turn, (grouping, (feedback, caution)) in enumerate(zip(others, _REFINEMENTS), 1):
         given_back = feedback * (noisy - estimate)
-        guide = estimate[0] + _NOISE_IN_THE_GUIDE * given_back[0]
+        guide = estimate[0] + _NOISE_IN_THE_GUIDE * feedback * (calm - estimate[0])
         groups = like_patches(guide, reference_corners(guide.shape, grouping, turn), grouping)
         noise = _patch_noise(models, estimate[0])
         estimate = shrink_groups(estimate + given_back, estimate, groups, grouping, caution * feedback**2, noise)

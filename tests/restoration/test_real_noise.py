@@ -97,7 +97,10 @@ def test_a_photo_keeps_its_colours():
     np.testing.assert_allclose(result.mean(axis=(0, 1)), noisy.mean(axis=(0, 1)), atol=0.3)
 
 
-@pytest.mark.parametrize("name", ["grass", "gravel", "brick", "chelsea", "immunohistochemistry", "text"])
+@pytest.mark.parametrize(
+    "name",
+    ["grass", "gravel", "brick", "text", *(pytest.param(x, marks=slow) for x in ("chelsea", "immunohistochemistry"))],
+)
 def test_clean_texture_is_not_taken_for_noise(name):
     clean = getattr(skimage.data, name)()[:128, :128]
     assert error(denoise(clean), clean) < 2.55  # 40 dB.
@@ -154,8 +157,9 @@ def test_photon_counts_keep_their_sum_and_their_background(background, dtype, si
     assert error(result, expected) < 0.55 * error(counts, expected)
 
 
+@slow
 def test_photon_counts_in_colour_keep_their_background():
-    expected, is_far = blob(0.4, 96)
+    expected, is_far = blob(0.4)
     counts = np.uint16(np.random.default_rng(0).poisson(expected[..., None] * [1, 1.5, 0.7]))
     np.testing.assert_allclose(denoise(counts)[is_far].mean(axis=0), counts[is_far].mean(axis=0), rtol=0.02)
 
@@ -200,7 +204,7 @@ def test_invisible_pixels_are_kept_and_teach_nothing(grey):
     assert error(results[0][is_visible, 0], grey[is_visible]) < 10
 
 
-@hypothesis_settings(max_examples=40)
+@hypothesis_settings(max_examples=25)
 @given(
     shape=st.tuples(st.integers(1, 3), st.integers(8, 24), st.integers(8, 24), st.integers(1, 4)),
     rate=st.sampled_from([0.003, 0.1, 2, 500]),

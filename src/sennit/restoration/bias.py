@@ -7,7 +7,7 @@ import numpy as np
 from sennit.restoration.models import NoiseModel
 from sennit.restoration.noise import Noise
 
-_DRIFT_RADIUS = 12
+_DRIFT_RADIUS = 9
 # Rounding to an integer can move a value under this by more than 1%.
 _FEW_COUNTS = 50
 

@@ -21,34 +21,40 @@ plugins:
               warnings: false
 nav:
   - Tour: index.md
-  - ties.md
-  - training.md
-  - writing-a-callback.md
-  - recipes.md
-  - layers.md
-  - writing-a-layer.md
-  - devices.md
-  - flat.md
-  - first-dictionary.md
-  - choosing.md
-  - sparse-coding.md
-  - writing-a-penalty.md
-  - autoencoders.md
-  - preprocessing.md
-  - estimators.md
-  - restoration.md
-  - photos.md
-  - tables.md
-  - command-line.md
-  - language-models.md
-  - data.md
-  - writing-a-reader.md
-  - machines.md
-  - coming-from.md
-  - format.md
-  - pytorch.md
-  - benchmarks.md
-  - limits.md
-  - architecture.md
-  - glossary.md
-  - api.md
+  - Learn features:
+      - command-line.md
+      - tables.md
+      - language-models.md
+      - data.md
+      - first-dictionary.md
+      - choosing.md
+      - estimators.md
+  - Restore pictures:
+      - photos.md
+      - restoration.md
+  - Neural networks:
+      - ties.md
+      - training.md
+      - layers.md
+      - recipes.md
+      - flat.md
+      - devices.md
+      - machines.md
+      - format.md
+      - pytorch.md
+      - coming-from.md
+  - Sparse models:
+      - sparse-coding.md
+      - autoencoders.md
+      - preprocessing.md
+  - Extend Sennit:
+      - writing-a-layer.md
+      - writing-a-callback.md
+      - writing-a-penalty.md
+      - writing-a-reader.md
+      - architecture.md
+  - Reference:
+      - benchmarks.md
+      - limits.md
+      - glossary.md
+      - api.md

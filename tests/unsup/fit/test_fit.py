@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from skimage import data as photos
@@ -86,6 +87,40 @@ def test_a_penalty_takes_the_place_of_l1(tmp_path):
     np.testing.assert_array_equal(is_active[:, ::2], is_active[:, 1::2])
     with pytest.raises(ValueError, match="without its `penalty=`"):
         fit(ROWS, out=tmp_path, resume=True)
+    for other in (sn.unsup.GroupL1(np.arange(8) % 4), sn.unsup.GroupL1(np.arange(8) // 2, nonnegative=True)):
+        with pytest.raises(ValueError, match="it was run with `penalty=GroupL1"):
+            fit(ROWS, penalty=other, out=tmp_path, resume=True)
+    assert fit(ROWS, penalty=sn.unsup.GroupL1(np.arange(8) // 2), out=tmp_path, resume=True).metrics["steps"] == 30
+
+
+def test_without_preprocessing_the_mean_does_not_count_as_variance_explained():
+    x = 1 + planted_rows(300) / planted_rows(300).std()
+    run = fit(x, "topk", k=4, preprocess=False, validation=x[:50], keep_outliers=True, **QUICK)
+    expected = 1 - np.square(run.model(x[:50]) - x[:50]).sum() / np.square(x[:50] - x.mean(0)).sum()
+    assert run.metrics["variance_explained"] == pytest.approx(float(expected), abs=1e-3)
+
+
+def test_an_estimator_with_no_intercept_need_only_beat_zero_and_names_its_own_arguments():
+    x = 3 + np.random.default_rng(0).normal(size=(60, 2))
+    coder = sn.unsup.DictionaryEstimator(1, alpha=2.0, center=False, steps=3, random_state=0).fit(x)
+    assert x.var(0).sum() < np.square(coder.inverse_transform(coder.transform(x)) - x).sum(1).mean() < 7
+    with pytest.raises(FitError, match="lower `alpha=`"):
+        coder.set_params(alpha=1e3).fit(x)
+
+
+def test_a_fitted_model_takes_one_row_and_what_fit_takes(tmp_path):
+    table = pd.DataFrame(ROWS).add_prefix("x")
+    model, rows = fit(table, "topk", **QUICK).model, table.to_numpy()[:4]
+    codes = np.asarray(model.encode(rows))
+    table[:4].iloc[:, ::-1].to_csv(tmp_path / "x.csv", index=False)
+    for given_as in (tmp_path / "x.csv", scipy.sparse.csr_array(rows)):
+        np.testing.assert_allclose(model.encode(given_as), codes, atol=1e-4)
+    np.testing.assert_allclose(model.encode(rows[1]), codes[1], atol=1e-4, strict=True)
+    np.testing.assert_allclose(model.decode(model.encode_sparse(rows[1])), model(rows[1]), atol=0.01, strict=True)
+    np.testing.assert_array_equal(model.decode(scipy.sparse.csr_array(codes)), model.decode(codes))
+    hidden = np.eye(4, 16, dtype=bool)
+    masked = np.ma.array(np.where(hidden, -9999, rows), mask=hidden)
+    np.testing.assert_array_equal(model.encode(masked), model.encode(np.where(hidden, np.nan, rows)))
 
 
 @pytest.mark.parametrize(
@@ -98,6 +133,9 @@ def test_a_penalty_takes_the_place_of_l1(tmp_path):
         ({"model": "dictionary", "rate": 0.1}, ValueError, "`rate=` is for"),
         ({"model": "dictionary", "k": 2, "lam": 1}, ValueError, "in its place"),
         ({"resume": True}, ValueError, "`out=`"),
+        ({"validation": 0.2}, TypeError, "`validation=` takes paths"),
+        ({"devices": 2}, TypeError, "`devices=` takes"),
+        ({"device": 1}, TypeError, "`device=` takes"),
         ({"data": []}, DataError, "empty"),
         ({"data": np.where(ROWS > 600, np.nan, ROWS)}, DataError, "NaN.*missing="),
         ({"data": ROWS[:, 0]}, DataError, "one column.*`model='conv-psd'` `kernel=64`"),

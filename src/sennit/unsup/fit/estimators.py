@@ -26,6 +26,7 @@ from sennit.layers.chain import Chain
 from sennit.training.batches import in_blocks
 from sennit.unsup.coding.coding import SparseCoder
 from sennit.unsup.fit.fitting import fit
+from sennit.unsup.fit.runs import FitError
 from sennit.unsup.preprocessing.affine import Standardize
 from sennit.unsup.preprocessing.moments import Units, natural_units
 from sennit.unsup.preprocessing.samples import require_unmasked
@@ -78,9 +79,17 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
             x = units.standardized(rows)
             options |= {"atoms": n_code, "steps": self.steps, "batch_size": min(self.batch_size, len(x)), "seed": seed}
             # The caller has its own held-out data, so every row is trained on.
-            options |= {"validation": x[:: math.ceil(len(x) / _ROWS_TO_JUDGE_BY)], "keep_outliers": True}
-            run = fit(x, model, preprocess=False, penalty=self.penalty, device=device, progress_bar=False, **options)
-            return to(run.model.model, device)
+            some = x[:: math.ceil(len(x) / _ROWS_TO_JUDGE_BY)]
+            options |= {"validation": some, "keep_outliers": True, "penalty": self.penalty, "device": device}
+            try:
+                fitted = fit(x, model, preprocess=False, progress_bar=False, **options).model
+            except FitError as error:
+                fitted = error.model
+                # A model that was asked to have no intercept need only do better than zero.
+                if units.origin.any() or not np.square(fitted(some) - some).sum() < np.square(some).sum():
+                    message = str(error).replace("`lam=`", "`alpha=`").replace("`rate=`", "`learning_rate=`")
+                    raise FitError(message.replace("held-out ", "")) from None
+            return to(fitted.model, device)
 
         self.model_ = model = to(self._learn(rows, learn), device)
         self.components_ = np.array(model.atoms)
@@ -343,6 +352,8 @@ class SparseAutoEncoderEstimator(_Estimator):
         alpha = self._alpha(0.1 * units.scale if self.k is None else 0.0, may_be_zero=True)
         # `fit` wants some penalty where there is no k.
         lam = alpha / units.scale if alpha or self.k else float(np.finfo(np.float32).tiny)
+        if self.penalty is not None and not lam:
+            raise ValueError("With `k=`, a `penalty=` needs a weight. Pass `alpha=` too.")
         model = learn(units, "relu" if self.k is None else "topk", lam=lam, k=self.k, rate=self.learning_rate)
 
         # Both sparsifiers commute with a positive scale, so only the biases need the data's units.

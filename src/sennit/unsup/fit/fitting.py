@@ -168,7 +168,7 @@ def fit(
             "held_out_samples": len(dataset.held_out),
             "outliers": dataset.outliers,
         }
-        _judge(metrics, settings)
+        _judge(trained, metrics, settings)
         if folder and folder.is_writer:
             write_results(folder, trained, metrics, result.losses, dataset)
             _log.info(f"Wrote {', '.join(runs.RESULTS)} in {folder.out}.")
@@ -226,12 +226,13 @@ def _announcements(
     return [AtStart(begin)] if has_bar else [AtStart(begin), throttle(line, _SECONDS_BETWEEN_LINES)]
 
 
-def _judge(metrics: dict[str, float], settings: Settings) -> None:
+def _judge(trained: Pipeline, metrics: dict[str, float], settings: Settings) -> None:
     explained = metrics["variance_explained"]
     advice = "Try more `steps=`, or a lower `lam=`" + ("." if settings.rate is None else " or `rate=`.")
     if not explained > 0:
         raise runs.FitError(
-            f"The model is no better than the mean: it explains {explained:.1%} of the held-out variance. {advice}"
+            f"The model is no better than the mean: it explains {explained:.1%} of the held-out variance. {advice}",
+            trained,
         )
     _log.info(
         f"On held-out data: {explained:.1%} of the variance explained, with {metrics['active_units']:.1f} active units "

@@ -20,7 +20,7 @@ class Measures(NamedTuple):
     """Every array has a first axis over the samples."""
 
     variance: jax.Array
-    """The squared norm of the prepared sample, which is centred on the training mean."""
+    """The prepared sample's squared distance from the training mean."""
     errors: dict[str, jax.Array]
     """The squared error of each reconstruction, under the name of its figure."""
     active: jax.Array

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
 from sennit.core.module import Module
 from sennit.core.types import ArrayInput
@@ -27,7 +28,7 @@ class Pipeline(Module):
 
     | Trained on | Takes | Codes |
     |---|---|---|
-    | Rows | `(..., features)` or a data frame. A table's model takes NaN for an empty cell | `(..., atoms)` |
+    | Rows | `(..., features)`, a data frame or a path. A table's model fills in NaN | `(..., atoms)` |
     | Images | Patches `(n, h, w, c)`, or flattened | `(n, atoms)`, or maps `(n, rows, columns, atoms)` |
     | A signal | `(time,)`, `(time, channels)` or `(n, time, channels)`, of any length | `(..., positions, atoms)` |
 
@@ -141,7 +142,7 @@ class Pipeline(Module):
         """What codes stand for, in the data's units.
 
         Args:
-            codes: As from `encode`, `encode_sparse` or `infer`.
+            codes: As from `encode`, `encode_sparse` or `infer`, or a SciPy sparse matrix.
             x: The raw samples that they were made from. Images need them, since a patch's brightness and contrast are
                 not in its code. Without them a transcoder's skip connection is left out.
 
@@ -152,7 +153,8 @@ class Pipeline(Module):
         if output.contrast is not None and x is None:
             raise ValueError("A patch's brightness and contrast are not in its code. Pass the raw patches too, as x.")
         if not isinstance(codes, SparseCodes):
-            codes = on_device_of(codes, model.decoder.weight)
+            dense: Any = codes
+            codes = on_device_of(dense.toarray() if sparse.issparse(dense) else dense, model.decoder.weight)
         elif not isinstance(model, AutoEncoder):
             codes = codes.todense()
         is_one_signal = self.is_for_signals and len(codes.shape) == 2

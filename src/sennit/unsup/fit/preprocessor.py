@@ -1,18 +1,21 @@
 """`Preprocessor`: from raw samples to the units in which a model was trained, and back."""
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
 from sennit.core.arrays import is_traced
 from sennit.core.module import Module
 from sennit.core.param import State
 from sennit.core.types import ArrayInput
 from sennit.data.errors import DataError
+from sennit.data.images import Images
 from sennit.data.memory import is_frame
 from sennit.data.opening import open_data
 from sennit.data.rows import Rows
@@ -53,7 +56,7 @@ class Preprocessor(Module):
     """Raw samples to what a model sees: contrast normalisation, whitening, then scaling.
 
     Pixels of 8 or 16 bits are first scaled to run from 0 to 1, as they are when read from a file. Rows may be a data
-    frame, whose columns are found by name.
+    frame or a path, whose columns are found by name, or a SciPy sparse matrix. Masked entries count as NaN.
 
     Args:
         sample_shape: `(h, w, c)` for patches of images, or `(features,)` for rows.
@@ -187,8 +190,14 @@ class Preprocessor(Module):
         return rows if self.column_scale is None else rows * self.column_scale.value[None]
 
     def as_array(self, x: Any) -> Any:
-        if is_frame(x):
-            x = open_data(x, columns=self.columns, missing="keep")
+        if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+            return (x.astype(float) / self._white(x)).filled(np.nan)
+        if sparse.issparse(x):
+            return x.toarray()
+        if is_frame(x) or (isinstance(x, str | os.PathLike) and len(self.sample_shape) == 1):
+            x = open_data(x, rows=True, columns=self.columns, missing="keep")
+        if isinstance(x, str | os.PathLike | Images):
+            raise TypeError("The model needs an array of samples. To encode files of images, use `encode_file`.")
         if not isinstance(x, Rows):
             return x
         if self.columns and x.columns and x.columns != self.columns:
@@ -198,7 +207,7 @@ class Preprocessor(Module):
     def _rows(self, x: ArrayInput) -> jax.Array:
         samples = on_device_of(x, self.scale.scale)
         features = math.prod(self.sample_shape)
-        if len(self.sample_shape) == 1 and samples.ndim > 2 and samples.shape[-1] == features:
+        if len(self.sample_shape) == 1 and samples.shape[-1:] == (features,):
             samples = samples.reshape(-1, features)
         shapes = [(features,), self.sample_shape]
         if self.sample_shape[2:] == (1,):  # Grey patches need no axis for their channel.

@@ -115,7 +115,11 @@ class Recipe(abc.ABC):
         """The figures that judge the trained model, on held-out samples."""
 
         def measure(pipeline: Pipeline, known: jax.Array | None, *batch: jax.Array) -> Measures:
-            return self.measure(pipeline, known, *prepared(pipeline, dataset, *batch))
+            result = self.measure(pipeline, known, *prepared(pipeline, dataset, *batch))
+            if settings.preprocess is False:  # Nothing has centred these rows, and their mean is no variance.
+                mean = dataset.sides[-1].fitting.mean(0, dtype=float, keepdims=True)
+                result = result._replace(variance=((batch[-1] - mean) ** 2).sum(1))
+            return result
 
         return evaluate(measure, pipeline, dataset, self.code_size(settings, dataset.sample_shape))
 

@@ -1,6 +1,7 @@
 """Where a run computes, and whether it fits there."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -16,9 +17,10 @@ _log = logging.getLogger("sennit")
 
 def start_devices(device: Any, devices: Any, *processes: Any) -> cluster.Placement:
     """`cluster.start`, which takes names, for JAX's own devices too."""
-    if devices is not None and not isinstance(devices, str):
-        devices = ",".join(map(_name, devices))
-    return cluster.start(None if device is None else _name(device), devices, *processes)
+    if devices is not None:
+        several = devices if isinstance(devices, Iterable) and not isinstance(devices, str) else [devices]
+        devices = ",".join(_name("devices", each) for each in several)
+    return cluster.start(None if device is None else _name("device", device), devices, *processes)
 
 
 def count_shards(settings: Settings, placement: cluster.Placement, has_devices: bool) -> int:
@@ -80,5 +82,7 @@ def warn_of_batch_size(given: Options, settings: Settings, dataset: Dataset, pla
         )
 
 
-def _name(device: Any) -> str:
+def _name(argument: str, device: Any) -> str:
+    if not isinstance(device, str | jax.Device):
+        raise TypeError(f"`{argument}=` takes JAX's devices or names such as 'gpu:1', not {device!r}.")
     return device if isinstance(device, str) else device_name(device)

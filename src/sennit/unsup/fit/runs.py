@@ -5,6 +5,7 @@ import logging
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from sennit.data.folders import is_among
 from sennit.files.locks import claimed
@@ -51,7 +52,15 @@ def files_of_run(folder: Path) -> Sequence[str]:
 
 
 class FitError(ValueError):
-    """Training ended in a model that is no better than the mean. No model is saved, and any earlier run stands."""
+    """Training ended in a model that is no better than the mean. No model is saved, and any earlier run stands.
+
+    Attributes:
+        model: That model.
+    """
+
+    def __init__(self, message: str, model: Any = None) -> None:
+        super().__init__(message)
+        self.model = model
 
 
 class RunFolder:
@@ -184,7 +193,7 @@ def _goes_on_with_replacement(out: Path, given: Options) -> bool:
 def _resumed_options(folder: Path, given: Options) -> Options:
     saved = _saved_options(folder)
     for name in _conflicts(saved, given):
-        was = f"with `{name}={saved[name]}`, not {given[name]}" if name in saved else f"without `{name}=`"
+        was = f"with `{name}={saved[name]}`, not {as_json(given)[name]}" if name in saved else f"without `{name}=`"
         raise ValueError(f"Cannot resume {folder}: it was run {was}.")
     if "penalty" in saved and "penalty" not in given:
         raise ValueError(f"Cannot resume {folder} without its `penalty=`, a {saved['penalty']}. Give it again.")

@@ -4,13 +4,17 @@ import dataclasses
 import difflib
 import math
 import numbers
+import reprlib
 import typing
+import zlib
 from collections.abc import Mapping
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from sennit.unsup.solvers.penalties import Penalty
+from sennit.core.constants import Constant
+from sennit.core.traversal import flatten
+from sennit.unsup.solvers.penalties import Penalty, StoredPenalty
 
 Options: TypeAlias = Mapping[str, Any]
 """Some of the settings, by name."""
@@ -78,9 +82,18 @@ class Settings:
 
 
 def as_json(options: Options) -> dict[str, Any]:
-    """The options that are not None. Of a penalty, JSON holds only the name."""
-    named = {name: type(value).__name__ if isinstance(value, Penalty) else value for name, value in options.items()}
+    """The options that are not None. Of a penalty, JSON holds only the name and a checksum."""
+    named = {name: _described(value) if isinstance(value, Penalty) else value for name, value in options.items()}
     return {name: value for name, value in named.items() if value is not None}
+
+
+def _described(penalty: Penalty) -> str:
+    """A checkpoint would put back its own penalty's arrays, so resuming must be able to tell that they differ."""
+    flat = flatten(StoredPenalty(penalty))
+    constants = [node.value for node in flat.layout.nodes.values() if isinstance(node, Constant)]
+    values = [value for value in constants if isinstance(value, numbers.Number | str)]
+    values += [np.asarray(array).tolist() for array in flat.arrays]
+    return f"{type(penalty).__name__} with checksum {zlib.crc32(repr(values).encode()):08x}"
 
 
 def checked(options: Options) -> dict[str, Any]:
@@ -89,7 +102,7 @@ def checked(options: Options) -> dict[str, Any]:
     result = {}
     for name, value in options.items():
         if name not in annotations:
-            alike = difflib.get_close_matches(name, annotations, 1)
+            alike = difflib.get_close_matches(name, annotations, 1, cutoff=0.7)
             raise TypeError(f"{name} is not a setting." + (f" Did you mean {alike[0]}?" if alike else ""))
         if value is not None:
             annotation = annotations[name]
@@ -114,4 +127,4 @@ def _as_type(name: str, value: Any, kind: Any) -> Any:
         return kind(value)
     elif kind in (str, Penalty) and isinstance(value, kind):
         return value if kind is Penalty else str(value)
-    raise TypeError(f"`{name}=` must be of type {kind.__name__}, not {value!r}.")
+    raise TypeError(f"`{name}=` must be of type {kind.__name__}, not {reprlib.repr(value)}.")

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import numbers
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -99,6 +100,8 @@ def _sources(given: Mapping[str, Any], options: Options, folder: RunFolder | Non
         if name not in given and IN_MEMORY in options.get(name, []):
             raise ValueError(f"The run's {name} was in memory, not in a file. Give it again to resume.")
         source = given[name] if name in given else options.get(name, [])
+        if isinstance(source, numbers.Number):
+            raise TypeError(f"`{name}=` takes paths, an array or a data frame, not the number {source}.")
         if (paths := _as_paths(source)) is None:
             sources[name] = source
         elif name in given and not paths:

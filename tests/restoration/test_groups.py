@@ -8,8 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.fft import idctn
 from scipy.linalg import block_diag
 
-from sennit.restoration.groups import Grouping, PatchNoise, like_patches, reference_corners, shrink_groups
 from sennit.restoration.kernels import find_groups
+from sennit.restoration.patch_groups import Grouping, PatchNoise, like_patches, reference_corners, shrink_groups
 
 NOISY, PILOT = np.random.default_rng(0).normal(size=(2, 3, 5, 23, 30)).astype(np.float32)
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from sennit.restoration.models import NoiseModel
 from sennit.restoration.noise import Noise
+from sennit.restoration.noise_models import NoiseModel
 
 _DRIFT_RADIUS = 9
 # Rounding to an integer can move a value under this by more than 1%.

@@ -12,7 +12,6 @@ from sennit.core.types import ArrayInput
 from sennit.restoration.bias import before_clipping, dithered, is_like_photons, without_drift
 from sennit.restoration.dictionaries import patch_atoms
 from sennit.restoration.noise import Noise, channel_sets, deviation_of, like_planes, measure, measure_planes
-from sennit.restoration.passes import clean_volume
 from sennit.restoration.pictures import (
     Planes,
     Stack,
@@ -26,6 +25,7 @@ from sennit.restoration.pictures import (
     valid_entries,
     value_range,
 )
+from sennit.restoration.shrinkage import clean_volume
 from sennit.restoration.tiles import Advance, part_of, progress, silently, tiles
 from sennit.unsup.preprocessing.samples import require_unmasked
 
@@ -167,7 +167,7 @@ def _denoise_run(
     if noise.unit == 0 or low >= high:
         advance(1)
         return
-    parts = tiles(*volume.shape[1:3], len(volume))
+    parts = tiles(volume.shape[1], volume.shape[2], len(volume))
     for tile in parts:
         core, context, core_in_context = (np.s_[:, rows, columns] for rows, columns in tile)
         valid = is_valid[context] & ~_is_blank(volume[context])

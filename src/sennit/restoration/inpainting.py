@@ -5,7 +5,7 @@ import collections
 import numpy as np
 
 from sennit.core.types import ArrayInput
-from sennit.restoration.groups import Grouping, like_patches, reference_corners, shrink_groups
+from sennit.restoration.patch_groups import Grouping, like_patches, reference_corners, shrink_groups
 from sennit.restoration.pictures import (
     OPPONENTS,
     Stack,
@@ -64,7 +64,10 @@ def inpaint(
         True
     """
     result = numbers("inpaint", image).copy()
-    stack, hidden = Stack(result, axes), Stack(np.ma.getmaskarray(image), axes)
+    stack, hidden = (
+        Stack(result, axes),
+        Stack(np.ma.getmaskarray(image if isinstance(image, np.ndarray) else result), axes),
+    )
     mask = None if known is None else _truth_values(known)
     masks = Stack(mask, axes) if mask is not None and mask.shape == result.shape else None
     with progress("Inpainting", progress_bar) as advance:
@@ -123,7 +126,7 @@ def _channel_sets(colors: np.ndarray, is_known: np.ndarray) -> list[slice]:
     if len(apart) != 3:
         return apart
     rows = slice(None, None, max(colors.size >> 18, 1))
-    is_whole = is_known[rows].all(axis=2)
+    is_whole = is_known[rows].min(axis=2)
     is_pair = is_whole[:, 2:] & is_whole[:, :-2]
     steps = colors[rows, 2:][is_pair].astype(np.float64) - colors[rows, :-2][is_pair]
     steps = steps[steps.all(axis=1)]

@@ -300,7 +300,7 @@ def _scatter(
 @inner_kernel
 def _add_noise(matrix: np.ndarray, scale: float32, covariance: np.ndarray) -> None:
     """matrix ← scale · matrix + covariance, kept fit to invert."""
-    least = float32(max(_LEAST_RIDGE * scale * trace(matrix) - _WEAKEST_NOISE, 0))
+    least = float32(max(_LEAST_RIDGE * float(scale) * trace(matrix) - _WEAKEST_NOISE, 0.0))
     for i in range(len(matrix)):
         for j in range(len(matrix)):
             matrix[i, j] = scale * matrix[i, j] + covariance[i, j]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sennit.core.types import ArrayInput
-from sennit.restoration.models import NoiseModel, fit_models, white_noise
+from sennit.restoration.noise_models import NoiseModel, fit_models, white_noise
 from sennit.restoration.pictures import OPPONENTS, Planes, Stack, checked_plane, colors_of, numbers, valid_entries
 from sennit.restoration.spectra import (
     SIDE,
@@ -105,8 +105,8 @@ def like_planes(volume: np.ndarray, is_valid: np.ndarray, channels: list[int]) -
     for index in range(1, len(volume)):
         pair = slice(index - 1, index + 1)
         # Set side by side as channels, the two are sampled at the same places.
-        both = (np.concatenate(array[pair][..., channels], axis=-1)[None] for array in (volume, is_valid))
-        patches = _sample(*both, list(range(2 * len(channels))), _PATCHES_TO_COMPARE).patches
+        both, valid = (np.concatenate(array[pair][..., channels], axis=-1)[None] for array in (volume, is_valid))
+        patches = _sample(both, valid, list(range(2 * len(channels))), _PATCHES_TO_COMPARE).patches
         if patches.size:
             structure, grain, ratio = likeness(*cosine_coefficients(np.sum(np.split(patches, 2), axis=1)))
             if structure > _PLANE_LIKENESS and grain < 0.6 and ratio < 2:

@@ -114,7 +114,7 @@ def likeness(first: np.ndarray, second: np.ndarray) -> Likeness:
     coarse = [x[:, _COARSE] for x in (first, second)]
     energies = [np.mean(x**2, axis=1) for x in coarse]
     # A few strong edges must not decide.
-    weights = 1 / (sum(energy / (energy.mean() + tiny) for energy in energies) + 2)
+    weights = 1 / (np.sum([energy / (energy.mean() + tiny) for energy in energies], axis=0) + 2)
     signals = [max(np.mean(weights * (energy - grain)), 0) for energy, grain in zip(energies, grains)]
     # Where neither shows anything but noise, they are alike.
     faint = 0.1 * math.sqrt(strengths[0]) * math.sqrt(strengths[1]) * weights.mean() + tiny
@@ -147,7 +147,7 @@ def jpeg_step(patches: np.ndarray, corners: tuple[np.ndarray, ...]) -> float:
         total, count = (np.bincount(places, x, len(coefficients) * SIDE**2) for x in (votes, is_telling))
         return (total / (count + 10)).reshape(len(coefficients), -1)
 
-    fits = np.array([fit(step) for step in _JPEG_STEPS])
+    fits = np.array([fit(step) for step in _JPEG_STEPS.tolist()])
     by_phase = fits.max(axis=0).mean(axis=0)
     if by_phase.max() < np.median(by_phase) + 0.25:
         return 0.0

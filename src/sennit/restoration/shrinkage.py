@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sennit.restoration.dictionaries import sparse_estimate
-from sennit.restoration.groups import Grouping, PatchNoise, like_patches, reference_corners, shrink_groups
-from sennit.restoration.models import NoiseModel
+from sennit.restoration.noise_models import NoiseModel
+from sennit.restoration.patch_groups import Grouping, PatchNoise, like_patches, reference_corners, shrink_groups
 from sennit.restoration.spectra import SIDE
 from sennit.restoration.tiles import Advance
 

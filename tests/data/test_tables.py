@@ -139,6 +139,12 @@ def test_a_blank_line_in_a_single_column_is_an_empty_cell(text, expected):
         *((name, range(1, 31), True) for name in ("dose", "Depth (m)", "t", "age_years")),
         *((name, [7, 3, 3] * 10, True) for name in ("NO", "lipid", "body mass index", "number of cells", "Probe")),
         ("ID", np.arange(30) / 7, True),
+        ("sample_id", np.arange(30) // 3 + 0.1, False),
+        ("Tree No.", range(300, 330), False),
+        ("Mouse", [7, 3, 3] * 10, False),
+        ("sampled", range(20240101, 20240131), False),
+        ("reads", range(20240111, 20240141), True),
+        *((name, [7, 3, 3] * 10, True) for name in ("ID (mm)", "serum NO")),
         ("year", range(1990, 2020), True),
     ],
 )
@@ -300,3 +306,36 @@ def test_a_missing_library_gets_the_line_that_installs_it(monkeypatch, name, mod
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(DataError, match=f"{name} needs {module}.*pip install {module}"):
         table("", name)
+
+
+GROUPS = np.random.default_rng(0).normal(10, 2, (4, 3, 2)).round(2)
+
+
+@pytest.mark.parametrize(
+    "statistics",
+    [{"{} Total": np.sum}, {"Total": np.sum}, {"Subtotal": np.sum}, {"Mean": np.mean, "SD": np.std, "n": np.size}],
+)
+@pytest.mark.parametrize("last", ["", "Grand Total,{:.2f},{:.2f}".format(*GROUPS.sum((0, 1)))])
+def test_the_statistics_below_each_group_are_left_out(caplog, statistics, last):
+    lines = ["site,a,b"]
+    for site, group in zip("ABCD", GROUPS):
+        lines += [f"{site},{a},{b}" for a, b in group]
+        lines += [
+            f"{label.format(site)},{of(group[:, 0]):.2f},{of(group[:, 1]):.2f}" for label, of in statistics.items()
+        ]
+    np.testing.assert_array_equal(table("\n".join([*lines, last])).precise(slice(None)), GROUPS.reshape(-1, 2))
+    assert "The first is line 5" in caplog.text
+
+
+@pytest.mark.parametrize("labels", [("good", "poor", "average"), ("mean", "sd", "n"), ("free", "bound", "total")])
+def test_samples_that_are_labelled_like_statistics_stay(labels):
+    lines = [f"{label},{a},{b}" for group in GROUPS for label, (a, b) in zip(labels, group)]
+    assert len(table("\n".join(["kind,a,b", *lines]))) == 12
+
+
+def test_marks_that_first_appear_far_down_between_semicolons():
+    whole = "a;b\n" + "".join(f"{row % 7};{row % 5}\n" for row in range(250))
+    assert table(whole + "1.234;2,5\n")[-1:].tolist() == [[1234, 2.5]]
+    assert table(whole + "1.25;2\n")[-1:].tolist() == [[1.25, 2]]
+    with pytest.raises(DataError, match="'1.234', whose point may mark decimals or thousands"):
+        table(whole + "1.234;2\n")

@@ -12,13 +12,23 @@ import numpy as np
 from sennit.data.errors import DataError
 from sennit.data.stored import unpacked
 from sennit.data.tables.headers import find_layout
-from sennit.data.tables.numbers import DECIMAL_COMMA, GAPS, MISSING, Notation, notation_of
+from sennit.data.tables.numbers import (
+    DECIMAL_COMMA,
+    DECIMAL_POINT,
+    GAPS,
+    MISSING,
+    PLAIN,
+    Notation,
+    is_number,
+    notation_of,
+)
 from sennit.data.tables.records import Cell, Column, Record, Records, Table, as_text, is_blank
 from sennit.data.tables.roles import role_of
-from sennit.data.tables.summaries import MOST_SUMMARY_ROWS, Moments, count_samples
+from sennit.data.tables.summaries import MOST_SUMMARY_ROWS, Moments, count_samples, group_summaries, statistic_in
 
 _RECORDS_FOR_LAYOUT = 200
 _CELLS_AT_ONCE = 1 << 14
+_FEWEST_DAYS = 3
 _NUMBERS = (int, float, decimal.Decimal, np.integer, np.floating, np.bool_)
 _DATE = re.compile(r"\d{1,4}([-/. ])(\d\d?|[^\W\d]{3,9})\1\d{1,4}([ T].*)?")
 
@@ -50,6 +60,13 @@ def parse_sheet(name: object, records: Records, *, where: str = "line {}", doubt
         return (_of_width(name, row, layout.width, where) for row in (_with_blanks(rows) if is_one_column else rows))
 
     notation = _notation(name, head[layout.start :], doubt_points)
+    if doubt_points and notation is PLAIN and len(head) == _RECORDS_FOR_LAYOUT:
+        # The first rows hold only whole numbers. Further down, 1.234 may be a thousand and more.
+        cells = (cell.strip() for record in body() for cell in record.cells if "." in cell or "," in cell)
+        marked = filter(is_number, cells)
+        # A doubtful comma is left to be refused in its own column.
+        telling = (cell for cell in marked if "," not in cell or DECIMAL_POINT.parse(cell) is None)
+        notation = notation_of(name, itertools.islice(telling, _RECORDS_FOR_LAYOUT), doubt_points=True)
     return _parse(name, body, layout.names, layout.width, notation, first, where)
 
 
@@ -103,6 +120,7 @@ def _parse(
     moments = Moments(width)
     # Until the file ends, any of the latest rows may turn out to be a summary.
     pending: collections.deque[Record] = collections.deque()
+    footer: list[Record] = []
 
     def parsed(records: Sequence[Record]) -> np.ndarray:
         lines = [record.line for record in records]
@@ -122,16 +140,28 @@ def _parse(
         filled = [record for record in pending if not is_blank(record.cells)]
         values = np.array([_values(record.cells, notation) for record in filled])
         if (count := count_samples(filled, values, moments)) < len(filled):
-            _log.warning(
-                f"From {where.format(filled[count].line)} on, {name} holds totals, statistics or notes, which are "
-                "left out."
-            )
+            footer.extend(filled[count:])
             while pending[-1].number > filled[count - 1].number:
                 pending.pop()
         yield parsed(pending)
 
     values = unpacked(blocks(), (width,), Table.dtype)
     count = values.shape[0]
+    if summaries := group_summaries(values, {row: label for p in parsers for row, label in p.statistics.items()}):
+        line = next(itertools.islice(body(), min(summaries), None)).line
+        _log.warning(
+            f"{name} has subtotals or statistics of groups in {len(summaries):,} of its rows, which are left out. The "
+            f"first is {where.format(line)}."
+        )
+
+        def samples() -> Iterator[Record]:
+            return (record for row, record in enumerate(body()) if row not in summaries)
+
+        return _parse(name, samples, names, width, notation, first, where)
+    if footer:
+        _log.warning(
+            f"From {where.format(footer[0].line)} on, {name} holds totals, statistics or notes, which are left out."
+        )
     leading = next((place for place, parser in enumerate(parsers) if parser.numbers or parser.words), 0)
     columns = [parser.column(names[at] if names else None, at, at == leading) for at, parser in enumerate(parsers)]
     skips_rows = pending[-1].number - first >= count
@@ -156,6 +186,12 @@ def _values(cells: Sequence[Cell], notation: Notation) -> np.ndarray:
     )
 
 
+def _are_days(values: np.ndarray) -> bool:
+    """Whether whole numbers are all like 20240131."""
+    year, month, day = values // 10_000, values // 100 % 100, values % 100
+    return bool(((year >= 1900) & (year < 2100) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)).all())
+
+
 class _ColumnParser:
     """Parses one column a block at a time, and remembers what it met."""
 
@@ -163,30 +199,35 @@ class _ColumnParser:
         self._notation = notation
         self._where = where
         self._column = Column("")
-        self._is_whole = self._is_rising = True
+        self._is_whole = self._is_rising = self._is_days = True
         self._first, self._last = np.nan, -np.inf
         self._rows = self.numbers = self.words = 0
+        self.statistics: dict[int, str] = {}
+        """The rows in which it names one."""
 
     def parse(self, cells: Sequence[Cell], lines: Sequence[int]) -> np.ndarray:
         values = _values(cells, self._notation)
         is_known = np.isfinite(values)
         for place in np.flatnonzero(~is_known).tolist():
-            self._note(str(cells[place]).strip(), lines[place])
+            self._note(str(cells[place]).strip(), lines[place], self._rows + place)
         if len(known := values[is_known]):
             if not self.numbers:
                 self._column.first_number, self._first = cells[is_known.argmax()], known[0]
             self._is_whole = self._is_whole and bool((known == known.round()).all())
             self._is_rising = self._is_rising and known[0] > self._last and bool((known[1:] > known[:-1]).all())
+            self._is_days = self._is_days and self._is_whole and _are_days(known)
             self._last = known[-1]
         self._rows += len(values)
         self.numbers += len(known)
         return values
 
-    def _note(self, cell: str, line: int) -> None:
+    def _note(self, cell: str, line: int, row: int) -> None:
         column, lower = self._column, cell.lower()
         if lower not in MISSING:
             self.words += 1
             column.first_word = column.first_word or cell
+            if statistic := statistic_in(lower):
+                self.statistics[row] = statistic
         kind = "gap" if lower in GAPS else "fault"
         if getattr(column, kind) is None:
             setattr(column, kind, f"{repr(cell[:40]) if cell else 'an empty cell'} in {self._where.format(line)}")
@@ -199,6 +240,8 @@ class _ColumnParser:
             column.role = "dates" if _DATE.fullmatch(column.first_word) else "text"
         elif not self.numbers:
             column.role = "empty"
+        elif self._is_days and self.numbers >= _FEWEST_DAYS:
+            column.role = "dates"
         else:
             is_rising = self._is_rising and self.numbers + self.words == self._rows
             counts = is_leading and is_rising and self._first in (0, 1) and self._last - self._first == self._rows - 1

@@ -61,7 +61,7 @@ class Table:
     first_record: int
     """The number of the record below the header."""
     skips_rows: bool
-    """Whether blank rows lie among the data, so that a row's position is not its place in the file."""
+    """Whether blank rows or subtotals lie among the data, so that a row's position is not its place in the file."""
     is_text: bool = False
     """Whether the format is one in which every cell is text."""
 

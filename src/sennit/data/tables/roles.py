@@ -5,14 +5,14 @@ import unicodedata
 
 from sennit.data.tables.records import Role
 
-_IDENTIFIERS = {"id", "uid", "uuid", "identifier", "barcode", "zip", "zipcode", "postcode"}
+_IDENTIFIERS = {"id", "uid", "uuid", "identifier", "barcode", "zip", "zipcode", "postcode", "mrn", "accession"}
 # These name an identifier only after a thing, as in `sample_no`. Alone or after other words they can be measured:
 # NO is a gas, and there are refractive indices and numbers of cells.
 _NUMBERINGS = {"no", "nr", "num", "number", "index", "idx", "code", "key", "#"}
 _THINGS = {
     *("sample", "specimen", "subject", "patient", "participant", "respondent", "customer", "user", "animal"),
     *("record", "row", "case", "item", "serial", "run", "trial", "batch", "lot", "plate", "well", "site", "station"),
-    *("replicate", "observation", "obs", "name"),
+    *("replicate", "observation", "obs", "name", "mouse", "rat", "cage", "plot", "tube", "vial", "donor"),
 }
 _OUTCOMES = {"target", "label", "class"}
 _CATEGORIES = {*_OUTCOMES, "category", "group", "cluster", "type", "species", "cultivar", "diagnosis", "outcome"}
@@ -43,9 +43,13 @@ def role_of(name: str | None, *, is_whole: bool, is_rising: bool, counted_rows: 
         return "dates"
     if len(words) == 1 and words[0] in _OUTCOMES:
         return "label"
-    if not is_whole:
+    if len(words) == 2 and words[0] in _THINGS and words[1] == "id":  # Its parts may be numbered, as in 12.1.
+        return "identifier"
+    # With a unit, ID is an inner diameter.
+    if not is_whole or any(_QUANTITIES.issuperset(_words(unit)) for unit in re.findall(r"[(\[](\w+)", name or "")):
         return "feature"
-    if _names_an_identifier(words) or (is_rising and len(words) == 1 and words[0] in _NUMBERINGS):
+    is_numbering = words[-1] in (_NUMBERINGS if len(words) == 1 else ("no", "nr", "#"))
+    if _names_an_identifier(words) or (is_rising and is_numbering):
         return "identifier"
     if words[-1] in _CATEGORIES:
         return "label"

@@ -1,10 +1,12 @@
-"""Finding the rows below a table that are not samples: totals, means, deviations and footnotes."""
+"""Finding the rows of a table that are not samples: totals, means, deviations and footnotes."""
 
+import collections
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from sennit.data.stored import StoredArray, stretches
 from sennit.data.tables.numbers import MISSING, is_number
 from sennit.data.tables.records import Record, as_text
 
@@ -18,6 +20,12 @@ _SUMMARY = re.compile(
 _SHORT_SUMMARY = re.compile(r"sd|std|se|sem|cv|rsd|var|min|max|n|count|range|iqr|q[13]")
 _FOOTNOTE = re.compile(r"[*#†`].*|(source|note)s?\b.*|(\S+\s+){4}.*", re.IGNORECASE | re.DOTALL)
 _FEWEST_SUMMED = 5
+# A spreadsheet labels a group's statistic as `Total` or `North Total`.
+_GROUP_LABEL = re.compile(
+    r"\b(?:(?P<sum>(?:sub)?totals?|sum|(?:zwischen)?summe|ergebnis)|(?P<mean>mean|average|avg|mittelwert|moyenne)"
+    r"|(?P<deviation>sd|std|st(?:an)?d?(?:ard)?\.? ?dev(?:iation)?)|(?P<other>sem?|cv|rsd|median|min|max|count|n))\b"
+)
+_GROUPS_TRIED = 30
 
 
 class Moments:
@@ -38,7 +46,7 @@ class Moments:
         self.most = np.fmax(self.most, np.fmax.reduce(block))
 
     @np.errstate(all="ignore")
-    def matches(self, row: np.ndarray, fewest_columns: int) -> set[str]:
+    def matches(self, row: np.ndarray, fewest_columns: int, *, is_labelled: bool = False) -> set[str]:
         """The statistics that a row equals in every column that it has, but for rounding."""
         deviation = np.sqrt(self._squares / (self.count - 1))
         is_telling = np.isfinite(row) & (self.most > self.least)
@@ -50,7 +58,7 @@ class Moments:
         decimals = next((count for count in range(1, 7) if np.array_equal(row, row.round(count), equal_nan=True)), 7)
         rounding = np.clip(0.5 * 10.0**-decimals, 0.02 * deviation, 0.1 * deviation)
         candidates = [
-            ("sum", total, 1e-4 * np.abs(total) if are_many else -1),
+            ("sum", total, 1e-4 * np.abs(total) if are_many or is_labelled else -1),
             ("mean", self.mean, rounding),
             ("deviation", deviation, rounding),
             ("deviation", np.sqrt(self._squares / self.count), rounding),
@@ -58,6 +66,33 @@ class Moments:
             *(("other", statistic, 0) for statistic in (self.least, self.most, self.count)),
         ]
         return {name for name, value, slack in candidates if (np.abs(row - value) <= slack)[is_telling].all()}
+
+
+def statistic_in(label: str) -> str | None:
+    """What a cell in lower case says that its row may be: a "sum", a "mean", a "deviation" or an "other" statistic."""
+    return found.lastgroup if (found := _GROUP_LABEL.search(label)) else None
+
+
+def group_summaries(values: StoredArray, labelled: Mapping[int, str]) -> set[int]:
+    """Which of the rows that are `labelled` as a statistic sum up the rows just above them, as subtotals do.
+
+    A sample may be rated "average", so a label counts only if most of its first rows have the right numbers.
+    """
+    votes = collections.defaultdict(list)
+    start, moments = 0, Moments(values.shape[1])
+    for row in sorted(labelled)[:_GROUPS_TRIED]:
+        if row > start:
+            moments = Moments(values.shape[1])
+            for block in stretches((row - start, values.shape[1])):
+                moments.add(values[np.arange(start, row)[block]])
+        start, statistic = row + 1, labelled[row]
+        votes[statistic].append(statistic in moments.matches(values[np.array([row])][0], 1, is_labelled=True))
+    are_real = {statistic for statistic in ("sum", "mean") if 2 * sum(votes[statistic]) > len(votes[statistic])}
+    found = set()
+    for row, statistic in sorted(labelled.items()):
+        if statistic in are_real or (row - 1 in found and statistic in ("deviation", "other")):
+            found.add(row)
+    return found
 
 
 def count_samples(last: Sequence[Record], values: np.ndarray, moments: Moments) -> int:

@@ -146,3 +146,14 @@ def test_what_cannot_be_filled(sennit, arguments, message):
     np.savez("t.npz", GAPS)
     status, printed = sennit("fill", *arguments.split())
     assert (status, message in printed) == (1, True)
+
+
+def test_a_code_for_a_failed_reading_is_kept_and_not_learned_from(sennit):
+    rng = np.random.default_rng(0)
+    whole = 7 + rng.normal(size=(80, 2)) @ rng.normal(size=(2, 4))
+    given = whole.copy()
+    given[:6, 3], given[10::7, 3] = -999, np.nan
+    np.save("coded.npy", given)
+    assert sennit("fill", "coded.npy", "--out", "filled.npy")[0] == 0
+    assert (np.load("filled.npy")[:6, 3] == -999).all()
+    np.testing.assert_allclose(np.load("filled.npy")[6:], whole[6:], atol=0.3 * whole[:, 3].std())

@@ -25,7 +25,7 @@ def impute(x: Any, *, return_error: bool = False, seed: int = 0) -> Any:
     The estimate is a blend of regularised Gaussians, mixtures of Student's t distributions and nearest neighbours.
     Their settings and weights are chosen on known cells that are hidden from them. Scaling or shifting a column does
     the same to its filled cells. A cell is kept but not learned from if its distance from its column's median is over
-    100 times the 99th percentile of those distances.
+    100 times the 99th percentile of those distances, or the 80th if no other value is so far, as with a code like -999.
 
     Args:
         x: A matrix `(rows, columns)` or a pandas data frame. NaN, pandas's NA and masked entries are empty. A frame's
@@ -131,9 +131,12 @@ def _estimate(x: np.ndarray, names: Sequence[object], rng: np.random.Generator) 
 def _without_gross_outliers(x: np.ndarray) -> np.ndarray:
     """A mistyped cell would set its column's units, and spoil every estimate in it."""
     distances = np.abs(x - np.nanmedian(x, axis=0))
-    limits = _GROSS * np.nanquantile(distances, 0.99, axis=0, method="lower")
+    limits = _GROSS * np.nanquantile(distances, [0.8, 0.99], axis=0, method="lower")
     can_tell = (limits > 0) & (np.sum(~np.isnan(x), axis=0) >= _ROWS_FOR_OUTLIERS)
-    return np.where(can_tell & (distances > limits), np.nan, x)
+    is_far, is_gross = can_tell[:, None] & (distances > limits[:, None])
+    # A code such as -999 may be in many cells. A long tail, or a second cluster, would have several values.
+    is_code = x.min(axis=0, where=is_far, initial=np.inf) == x.max(axis=0, where=is_far, initial=-np.inf)
+    return np.where(is_gross | (is_far & is_code), np.nan, x)
 
 
 def _with_summary(z: np.ndarray, block: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from sennit.core.param import State
 from sennit.data.errors import DataError
-from sennit.unsup.fit.datasets import Dataset
+from sennit.unsup.fit.datasets import MOST_HELD_OUT, Dataset, Matrix
 from sennit.unsup.fit.preprocessor import Preprocessor
 from sennit.unsup.fit.settings import Settings
 from sennit.unsup.preprocessing.contrast import PatchNorm
@@ -37,7 +37,7 @@ def fit_preprocessor(dataset: Dataset, settings: Settings) -> Preprocessor:
     rows = dataset.fitting.reshape(-1, math.prod(shape))
     contrast = whitening = column_scale = None
     if settings.standardize:
-        column_scale = State(_deviations(rows), full_precision=True)
+        column_scale = State(_deviations(rows, dataset.held_out), full_precision=True)
         rows = rows / np.asarray(column_scale)
     elif len(shape) == 1 and settings.standardize is None and not settings.rows:
         _warn_if_one_column_rules(dataset, rows)
@@ -63,9 +63,12 @@ def pixel_range(preprocess: Preprocessor) -> float | None:
     return math.sqrt(preprocess.contrast.eps / _FLAT / math.prod(preprocess.sample_shape))
 
 
-def _deviations(rows: np.ndarray) -> np.ndarray:
+def _deviations(rows: np.ndarray, held_out: Matrix) -> np.ndarray:
     """Of each column. A constant one takes its own size, so that no rounding of it is blown up."""
-    deviations = np.where(np.ptp(rows, axis=0) > 0, rows.std(0, dtype=float), np.abs(rows[0]))
+    varies, sizes = np.ptp(rows, axis=0) > 0, np.abs(rows[0])
+    if not varies.all():  # If its only other values are held out, they would swamp the figures in their raw units.
+        sizes = np.maximum(sizes, np.abs(held_out[:MOST_HELD_OUT].reshape(-1, len(sizes))).max(0))
+    deviations = np.where(varies, rows.std(0, dtype=float), sizes)
     return np.where(deviations > 0, deviations, 1).astype(np.float32)
 
 

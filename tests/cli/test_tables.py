@@ -5,13 +5,16 @@ from pathlib import Path
 
 import duckdb
 import numpy as np
+import pandas as pd
 import pytest
+from scipy.io import wavfile
 from sklearn.datasets import load_wine
 
 import sennit as sn
 from sennit.cli.main import run
 from sennit.data import open_data
 from sennit.unsup.fit import plots
+from sennit.unsup.fit.signal_samples import clock_columns
 
 WINE = load_wine()
 NAMES = ("=1+1", "Äpfel; Säure", *WINE.feature_names[2:])
@@ -103,3 +106,69 @@ def test_unix_times_come_back_to_the_second(tmp_path, suffix):
     sn.unsup.encode_file(model, tmp_path / "t.csv", tmp_path / "codes.csv")
     sn.unsup.decode_file(model, tmp_path / "codes.csv", tmp_path / f"rows{suffix}")
     np.testing.assert_allclose(open_data(tmp_path / f"rows{suffix}").precise(slice(None))[:, 0], times, rtol=0, atol=4)
+
+
+def correlated():
+    rng = np.random.default_rng(0)
+    return pd.DataFrame(7 + rng.normal(size=(120, 2)) @ rng.normal(size=(2, 5)), columns=list("abcde"))
+
+
+@pytest.mark.parametrize(("origin", "mistyped"), [(0, 7000), (0, -999), (1.7e9, 0)])
+def test_one_mistyped_cell_spoils_neither_the_filling_nor_the_digits_of_its_column(origin, mistyped):
+    whole = correlated() + np.array([0, 0, 0, 0, origin])
+    given = whole.copy()
+    given.iloc[3, 4], given.iloc[10::5, 4] = mistyped, np.nan
+    fitted = sn.unsup.fit(given, steps=300)
+    assert fitted.metrics["outliers"] == 1
+    assert np.abs(np.asarray(fitted.model(given))[10:, 4] - whole.e[10:]).mean() < 0.2 * whole.e.std()
+
+
+def test_the_unit_of_a_column_that_varies_only_in_held_out_rows_does_not_matter():
+    def explained(rare):
+        held = correlated()[:12].assign(e=[rare] + [0] * 11)
+        return sn.unsup.fit(correlated().assign(e=0), validation=held, keep_outliers=True, steps=300).metrics
+
+    assert explained(1000)["variance_explained"] == pytest.approx(explained(1)["variance_explained"], abs=1e-3)
+
+
+def test_decode_says_what_is_wrong_with_a_table(sennit, wine_run, tmp_path):
+    out = ("--out", tmp_path / "rows.csv")
+    assert "not codes. Encode it first" in sennit("decode", wine_run, wine_run.parent / "wine.csv", *out)[1]
+    (tmp_path / "codes.csv").write_text("unit_0,unit_1\n0.5,\n1,2\n")
+    assert "empty cells among its codes" in sennit("decode", wine_run, tmp_path / "codes.csv", *out)[1]
+
+
+def test_one_column_is_refused_with_the_command_for_a_signal(sennit, wine_run, tmp_path):
+    status, printed = sennit("train", wine_run.parent / "wine.csv", "--columns", "ash", "--out", tmp_path / "run")
+    assert (status, "--model conv-psd --kernel 64" in printed) == (1, True)
+
+
+def test_a_name_that_no_font_has_is_drawn_as_its_number(tmp_path, monkeypatch):
+    from matplotlib.font_manager import fontManager
+
+    monkeypatch.setattr(fontManager, "ttflist", [font for font in fontManager.ttflist if font.name == "DejaVu Sans"])
+    for name in ("温度", "column 1"):
+        plots.save_bars(tmp_path / f"{len(name)}.png", ["Größe", name], [[1, -1]])
+    assert (tmp_path / "2.png").read_bytes() == (tmp_path / "8.png").read_bytes()
+
+
+TIMES = np.arange(400) / 360
+
+
+@pytest.mark.parametrize("times", [TIMES.round(2), TIMES + 60 * (TIMES > 0.5), np.where(TIMES == 0.5, np.nan, TIMES)])
+def test_a_clock_may_be_rounded_paused_or_have_a_gap(times):
+    assert clock_columns(
+        open_data(pd.DataFrame({"t": times, "mV": np.sin(9 * TIMES), "on": TIMES > 0.5}), missing="keep")
+    ) == ["t"]
+
+
+@pytest.mark.slow
+def test_a_sound_that_ends_in_silence_is_judged_on_its_events(sennit, tmp_path):
+    rng = np.random.default_rng(0)
+    onsets = (rng.random(2000) < 0.02) & (np.arange(2000) < 1500)
+    sound = np.convolve(onsets, np.hanning(10) * np.sin(np.arange(10)), "same") + rng.normal(0, 0.01, 2000)
+    wavfile.write(tmp_path / "a.wav", 8000, (9000 * sound).astype(np.int16))
+    fitted = sn.unsup.fit(tmp_path / "a.wav", "conv-psd", kernel=12, steps=300, out=tmp_path / "run")
+    assert fitted.metrics["variance_explained"] > 0.6
+    assert sennit("encode", tmp_path / "run", tmp_path / "a.wav", "--out", tmp_path / "events.csv")[0] == 0
+    assert open_data(tmp_path / "events.csv").shape == (2000, 4)

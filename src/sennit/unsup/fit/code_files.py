@@ -115,7 +115,14 @@ def decode_file(model: Pipeline, codes: Any, out: PathLike) -> tuple[int, ...]:
         files = open_sources(codes, True)
         found = [c.name for _, source in files[:1] if isinstance(source, Table) for c in source.columns]
         units = _numbered("unit", (sum(bool(_UNIT.fullmatch(name)) for name in found),))
-        codes = open_data(files, rows=True, columns=units or None, exclude=[_RESIDUAL] if _RESIDUAL in found else ())
+        exclude = [_RESIDUAL] if _RESIDUAL in found else []
+        codes = open_data(files, rows=True, columns=units or None, exclude=exclude, missing="keep")
+        if isinstance(codes, Rows):
+            if not units and codes.columns and set(codes.columns) == set(model.output.columns or ()):
+                raise DataError(f"{name_of(codes)} holds the model's own columns, not codes. Encode it first.")
+            if codes.has_gaps:
+                raise DataError(f"{name_of(codes)} has empty cells among its codes. An inactive unit's must be 0.")
+            codes = codes.refusing_nan()
     if getattr(model.model, "skip", None) is not None:
         _log.warning("The model's skip connection needs its input, which codes lack, so these rows are without it.")
     carried = Carried(codes, add_places=False, without=[_RESIDUAL]) if isinstance(codes, Rows) else None
@@ -172,7 +179,7 @@ def _write(
     with claimed_file(out):
         if out.suffix.lower() not in TABLE_FORMATS:
             if carried and carried.skips_rows:
-                _log.warning(f"Blank rows are passed over, so the rows of {out} do not match the table's by position.")
+                _log.warning(f"Some rows are passed over, so the rows of {out} do not match the table's by position.")
             write_array(out, shape, finite_blocks())
         elif carried:
             taken = set(names)

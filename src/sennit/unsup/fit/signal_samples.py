@@ -15,10 +15,11 @@ _MOST_WINDOWS = 50_000
 _MOST_HELD_OUT = 200
 _MOST_FITTED = 2000
 _ROWS_TO_TELL_A_CLOCK = 1000
+_STEADY = 0.98
 
 
 class SignalSampler(Sampler):
-    """Windows of `patch` rows, none of which spans two files. The last tenth of each file is held out."""
+    """Windows of `patch` rows, none of which spans two files. A tenth of each file is held out."""
 
     kind = "signal"
     foreign_options = ("color", "samples", "keep_outliers", "target", "preprocess")
@@ -42,16 +43,21 @@ class SignalSampler(Sampler):
         if not isinstance(judged, SignalSampler) or judged.width != self.width:
             raise DataError(f"{judged.name} is no signal of {self.width} channels, as {self.name} is.")
         starts, ends = self._files()
-        cuts = ends if validation else np.maximum(starts, ends - np.maximum(length, (ends - starts) // 10))
-        trained = _spread_over(starts, cuts, length, _MOST_WINDOWS)
-        held = _spread_over(*(judged._files() if validation else (cuts, ends)), length, _MOST_HELD_OUT)
+        fitted = _thinned(np.arange(len(self.rows)), datasets.MOST_FITTED)
+        centering = Centering.of(self.rows, fitted, settings, has_spikes=True)
+        rows = centering.applied(self.rows)
+        if validation:
+            held_starts, held_ends = judged._files()
+        else:
+            held_starts, held_ends = np.transpose([_typical_tenth(rows, *file, length) for file in zip(starts, ends)])
+            starts, ends = np.c_[starts, held_ends].ravel(), np.c_[held_starts, ends].ravel()
+        trained = _spread_over(starts, ends, length, _MOST_WINDOWS)
+        held = _spread_over(held_starts, held_ends, length, _MOST_HELD_OUT)
         if not (len(trained) and len(held)):
             raise DataError(
                 f"{(judged if len(trained) else self).name} is too short to train on one window of {length} rows and "
                 "hold out another. Lower `kernel=` or `patch=`."
             )
-        centering = Centering.of(self.rows, _thinned(np.arange(len(self.rows)), datasets.MOST_FITTED), settings)
-        rows = centering.applied(self.rows)
         training = _Windows(rows, trained, length)
         held_out = _Windows(centering.applied(judged.rows) if validation else rows, held, length)[:]
         fitting = training[_thinned(np.arange(len(trained)), min(_MOST_FITTED, datasets.rows_in_memory(shape)))]
@@ -64,12 +70,20 @@ class SignalSampler(Sampler):
 
 
 def clock_columns(rows: Rows) -> list[str]:
-    """The columns of a table that rise steadily at every row, as its times do. They are no channels."""
+    """The columns of a table that rise steadily, as its times do. They are no channels."""
     first = rows.precise(slice(min(rows.file_lengths[0], _ROWS_TO_TELL_A_CLOCK)))
-    steps = np.diff(first, axis=0)
-    rises = (steps > 0).all(0) & (steps.max(0, initial=0) < 3 * steps.min(0, initial=np.inf))
+    rises = np.array([_is_clock(column[~np.isnan(column)]) for column in first.T])
     names = rows.columns or tuple(map(str, range(rows.shape[1])))
     return [] if rises.all() else [name for name, is_clock in zip(names, rises) if is_clock]
+
+
+def _is_clock(values: np.ndarray) -> bool:
+    """A clock may stand still for some rows if it is rounded, and jump where the recording paused."""
+    steps = np.diff(values)
+    if not steps.any() or steps.min() < 0:
+        return False
+    least, most = np.quantile(steps, [0.05, 0.95])
+    return bool(most < 3 * least or np.corrcoef(values - values[0], np.arange(len(values)))[0, 1] > _STEADY)
 
 
 class _Windows:
@@ -87,6 +101,21 @@ class _Windows:
     def __getitem__(self, index: slice | np.ndarray) -> np.ndarray:
         numbers = self._starts[index][:, None] + np.arange(self._length)
         return self._rows[numbers.ravel()].reshape(-1, self.shape[1])
+
+
+def _typical_tenth(rows: Rows, start: int, end: int, length: int) -> tuple[int, int]:
+    """The stretch of a file whose power is most like the whole's. One with no event would make any model look bad."""
+    size = min(end - start, max(length, (end - start) // 10))
+    # It must leave room for a window to train on.
+    firsts = [at for at in range(end - size, start - 1, -size or -1) if max(at - start, end - size - at) >= length]
+    if not firsts:
+        return end - size, end
+    offsets = _thinned(np.arange(size), min(_MOST_FITTED, datasets.rows_in_memory(rows.shape[1:]) // len(firsts) + 1))
+    stretches = np.stack([rows[first + offsets] for first in firsts])
+    variances = stretches.var(1, dtype=float)
+    usual = variances.mean(0)
+    first = firsts[np.abs((variances - usual) / np.where(usual > 0, usual, 1)).sum(1).argmin()]
+    return first, first + size
 
 
 def _spread_over(starts: np.ndarray, ends: np.ndarray, length: int, most: int) -> np.ndarray:

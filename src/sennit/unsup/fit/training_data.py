@@ -67,7 +67,7 @@ def open_inputs(given: Mapping[str, Any], options: Options, folder: RunFolder | 
         data = opened("data", rows=rows, columns=columns, exclude=exclude)
         may_have_clock = slides and isinstance(data, Rows) and data.is_table and data is not sources["data"]
         if may_have_clock and not columns and (clocks := clock_columns(data)):  # type: ignore[arg-type]
-            _log.info(f"{', '.join(map(repr, clocks))} rises at every row, so it is taken for the time.")
+            _log.info(f"{', '.join(map(repr, clocks))} rises steadily, so it is taken for the time.")
             data = opened("data", rows=rows, exclude=[*exclude, *clocks])
         training = sampler_for(data)
     else:

@@ -43,7 +43,11 @@ def test_a_resumed_run_ends_with_the_bytes_of_an_unbroken_one(tmp_path, model):
     fit(ROWS, model, atoms=8, steps=17, out=tmp_path / "parts")
     with pytest.raises(ValueError, match="data was in memory"):
         fit(out=tmp_path / "parts", resume=True)
+    sn.seed(7)
     assert len(fit(ROWS, out=tmp_path / "parts", resume=True, steps=30).losses) == 30
+    drawn = sn.Dense(2, 2)
+    sn.seed(7)
+    assert_same(drawn, sn.Dense(2, 2))
     assert (tmp_path / "parts/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
 
 
@@ -144,6 +148,15 @@ def test_a_fitted_model_takes_one_row_and_what_fit_takes(tmp_path):
 def test_errors_name_the_argument(options, error, words):
     with pytest.raises(error, match=words):
         fit(**{"data": ROWS, **options})
+
+
+def test_open_validation_data_must_have_the_columns_in_the_same_order():
+    table = pd.DataFrame(ROWS).add_prefix("x")
+    backwards = open_data(table.iloc[:, ::-1])
+    with pytest.raises(DataError, match="other columns than the training data"):
+        fit(table, validation=backwards)
+    with pytest.raises(DataError, match="other columns than the training data"):
+        fit(ROWS, "topk", target=table, validation=ROWS, validation_target=backwards)
 
 
 def test_a_table_needs_no_option():

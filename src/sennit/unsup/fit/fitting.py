@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from sennit.core.random import resume_stream, stream_position
 from sennit.core.traversal import flatten, unflatten
 from sennit.devices import cluster
 from sennit.devices.placement import to
@@ -122,6 +123,8 @@ def fit(
 
     with contextlib.ExitStack() as stack:
         folder = None
+        if resume:  # A checkpoint would rewind the caller's `sn.seed` stream, from which no run draws.
+            stack.callback(resume_stream, *stream_position())
         if out is not None:
             opened = runs.opened(Path(out), given, resume=resume, overwrite=overwrite, is_writer=not process_id)
             folder = stack.enter_context(opened)

@@ -76,7 +76,7 @@ def open_inputs(given: Mapping[str, Any], options: Options, folder: RunFolder | 
         raise ValueError(training.refusal.format(option="`rows=True`", data=training.name))
     validation = None
     if "validation" in sources:
-        columns = None if isinstance(sources["validation"], Rows | Images) else training.columns
+        columns = _columns_to_take(sources["validation"], training.columns)
         validation = sampler_for(opened("validation", rows=bool(rows), columns=columns))
     if "target" not in sources:
         return Inputs(training, validation)
@@ -85,6 +85,13 @@ def open_inputs(given: Mapping[str, Any], options: Options, folder: RunFolder | 
     if validation:
         validation = _with_target(validation, sources["validation_target"], rows, training.target.columns)
     return Inputs(training, validation)
+
+
+def _columns_to_take(source: Any, columns: Sequence[str] | None) -> Sequence[str] | None:
+    """The training data's `columns`, unless `source` is open already, and so must have them."""
+    if isinstance(source, Rows) and columns and source.columns and source.columns != tuple(columns):
+        raise DataError(f"{source.names[0]} has other columns than the training data. Open it with those `columns=`.")
+    return None if isinstance(source, Rows | Images) else columns
 
 
 def _as_paths(source: Any) -> list[Path] | None:
@@ -128,7 +135,7 @@ def _require_whole_transcoder(options: Options) -> None:
 def _with_target(sampler: Sampler, source: Any, rows: bool | None, columns: Sequence[str] | None) -> RowSampler:
     sampler.require_use_for("target")
     assert isinstance(sampler, RowSampler)
-    target = open_data(source, rows=bool(rows), columns=None if isinstance(source, Rows) else columns)
+    target = open_data(source, rows=bool(rows), columns=_columns_to_take(source, columns))
     if not isinstance(target, Rows):
         name = target.name(0)
         raise DataError(f"A target must be a matrix, but {name} holds images. For sequences, pass `rows=True`.")

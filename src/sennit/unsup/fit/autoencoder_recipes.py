@@ -77,6 +77,11 @@ class SparsifierRecipe(Recipe):
             defaults["k"] = min(k, _MOST_ACTIVE_UNITS_OF_A_TOKEN) if given.get("rows") else k
         return defaults
 
+    def require_sound(self, settings: Settings) -> None:
+        super().require_sound(settings)
+        if settings.k and settings.k > settings.atoms:
+            raise ValueError(f"`k=` is {settings.k}, but there are only {settings.atoms} atoms.")
+
     def pipeline(self, settings: Settings, dataset: Dataset) -> Pipeline:
         if dataset.target is None:
             return super().pipeline(settings, dataset)

@@ -80,8 +80,6 @@ class Recipe(abc.ABC):
             raise ValueError(f"`lam=` must be a positive number for `model={settings.model!r}`, got {settings.lam}.")
         if settings.rate is not None and not 0 < settings.rate < math.inf:
             raise ValueError(f"`rate=` must be a positive number, got {settings.rate}.")
-        if settings.k and settings.k > settings.atoms:
-            raise ValueError(f"`k=` is {settings.k}, but there are only {settings.atoms} atoms.")
 
     @abc.abstractmethod
     def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseModel:

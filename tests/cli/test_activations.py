@@ -67,7 +67,7 @@ def test_pictures_can_be_judged_on_other_pictures(sennit, tmp_path):
     options = ("--patch", 4, "--samples", 100, "--atoms", 1, "--steps", 1, "--model", "dictionary", "--no-whiten")
     out = ("--out", tmp_path / "run", "--validation", tmp_path / "level.npy")
     status, printed = sennit("train", tmp_path / "upright.npy", *options, *out)
-    assert (status, "the model explains nothing" in printed) == (0, True)
+    assert (status, "it explains 0.0% of the held-out variance" in printed.replace("-0.0", "0.0")) == (1, True)
 
 
 def test_a_csr_file_grows_in_constant_memory_from_rows_of_any_shape(tmp_path):

@@ -232,7 +232,7 @@ def test_a_run_that_ends_worse_than_the_mean_fails_and_the_earlier_one_stands(tm
     assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(FitError):
         fit(ROWS, out=tmp_path / "new", rate=30.0, **QUICK)
-    assert not (tmp_path / "new/model.safetensors").exists()
+    assert [path.name for path in (tmp_path / "new").iterdir()] == [".next"]
 
 
 def recording(length=6000):

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 
+from sennit.training.batches import Gather
 from sennit.unsup.coding.coding import SparseCoder, border_weights
 from sennit.unsup.coding.online import OnlineLearner
 from sennit.unsup.coding.psd import ConvPSD, LinearPSD
@@ -64,12 +65,14 @@ class _Learning:
         self._samples = dataset.training
         self._loader = dataset.loader(settings)
 
-    def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def __iter__(self) -> Iterator[tuple[np.ndarray, Gather]]:
         transform = jax.jit(Preprocessor.transform)
         while True:
             rows = self._loader.row_numbers(*divmod(self._learner.steps_done, len(self._loader)), 1)
             energy = self._learner.step(transform(self._preprocess, self._samples[rows]))
-            yield np.array(energy, np.float32), self._learner.atoms.copy()
+            atoms = self._learner.atoms.copy()
+            # A plain array would be taken for one process's share of the batch.
+            yield np.array(energy, np.float32), Gather(atoms, np.arange(len(atoms)))
 
     def state(self) -> dict[str, np.ndarray]:
         return self._learner.state()

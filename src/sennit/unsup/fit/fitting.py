@@ -218,7 +218,7 @@ def _announcements(
                 news += f", from step {progress.step}"
             elif folder.resumes:
                 news += ", with nothing to resume"
-            if folder.folder != folder.out:
+            if folder.folder != folder.out and (folder.out / runs.SETTINGS).exists():
                 news += f", to replace the run in {folder.out}"
         _log.info(f"{news}.")
 

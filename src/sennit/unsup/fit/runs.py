@@ -153,7 +153,15 @@ def opened(out: Path, given: Options, *, resume: bool, overwrite: bool, is_write
         run = RunFolder(out, given, resume=resume, overwrite=overwrite, is_writer=is_writer)
         try:
             yield run
-        except (NonFiniteError, FitError):
+        except FitError:
+            if is_writer and (out / MODEL).exists():
+                _discard_replacement(out)
+            elif is_writer and run.folder == out:  # More steps may mend it, but no command should take it for a model.
+                (out / _NEXT).mkdir(exist_ok=True)
+                for name in (CHECKPOINT, SETTINGS):
+                    (out / name).replace(out / _NEXT / name)
+            raise
+        except NonFiniteError:
             if is_writer:
                 _discard_replacement(out)  # Resuming it would only fail again.
             raise

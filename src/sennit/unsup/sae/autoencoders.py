@@ -206,8 +206,8 @@ class AutoEncoder(Module):
         model = on_sphere(self) if self.normalize else self
         batch = model._pass(x, target)
         total = self.beta * batch.misfit(batch.reconstruction)
-        terms: Sequence[Term] = model.terms if model.sparsifier is None else (model.sparsifier.penalty, *model.terms)
-        for term in terms:
+        own: list[Term] = [] if model.sparsifier is None else [model.sparsifier.penalty]
+        for term in own + list(model.terms):
             value = term(batch)
             if np.shape(value) != ():
                 raise TypeError(f"A loss term must return one number, but {term!r:.80} gave shape {np.shape(value)}.")

@@ -106,6 +106,13 @@ def test_clean_texture_is_not_taken_for_noise(name):
     assert error(denoise(clean), clean) < 2.55  # 40 dB.
 
 
+@pytest.mark.parametrize("photons", [4000, pytest.param(1000, marks=slow)])
+@pytest.mark.parametrize("name", ["grass", pytest.param("immunohistochemistry", marks=slow)])
+def test_a_scene_with_no_flat_area_ends_no_worse(name, photons):
+    scene = np.atleast_3d(getattr(skimage.data, name)()[:160, :160]) * np.ones(3)
+    assert gain(*camera(scene, photons)) >= 0
+
+
 @pytest.mark.parametrize("pattern", [lambda y, x: np.sin(0.9 * x + 1.7 * y), lambda y, x: (x // 2 + y // 3) % 2])
 def test_a_regular_pattern_is_not_taken_for_noise(pattern):
     clean = 100.0 * pattern(*np.indices((64, 64)))

@@ -13,6 +13,10 @@ _UNEVENNESS = (1.17, 1.27)
 # JPEG adds this much to the ratio for faint grain, which ends between these shares of the picture's range.
 _UNEVENNESS_OF_JPEG = 0.28
 _FAINT_CONTRAST = (0.028, 0.04)
+# Between these shares of the range, the flattest patches go from calm to busy.
+_BUSY_CONTRAST = (0.032, 0.05)
+# A ring's energy in the flat patches over that in the flattest: for noise, and for the most even textures.
+_NOISE_GAIN, _TEXTURE_GAIN = 1.12, 1.6
 # The deviation of JPEG's own error in steps of its rounding: in the coarsest patterns, and over all.
 _JPEG_PEAK_ERROR, _JPEG_ERROR = 0.7, 0.48
 # Flat blocks, whose fine noise JPEG has erased, understate the variance in the others by this factor.
@@ -57,12 +61,15 @@ def fit_models(channels: list[FlatSpectra], ends: tuple[float, float], jpeg_step
     measured = [_pooled(spectra, ends) for spectra in channels]
     rings = [(ring_means(channel.flattest), ring_means(channel.flat)) for channel in measured]
     floors = [_white_floor(*pair) for pair in rings]
-    trust = _trust(*rings[0], channels[0].counts.sum(), ends[1] - ends[0], jpeg_step)
+    contrast = math.sqrt(rings[0][0][3]) / (ends[1] - ends[0])
+    trust = _trust(*rings[0], channels[0].counts.sum(), contrast, jpeg_step)
     if not (trust or jpeg_step):
         return [NoiseModel(channel.levels, floor * channel.curve) for channel, floor in zip(measured, floors)]
 
     spectra = [
-        floor + trust * (_correlated(channel.flattest, channel.flat, index > 0, jpeg_step > 0) - floor) + _TINY
+        floor
+        + trust * (_correlated(channel.flattest, channel.flat, contrast, index > 0, jpeg_step > 0) - floor)
+        + _TINY
         for index, (channel, floor) in enumerate(zip(measured, floors))
     ]
     first_peak = max(spectra[0][0, 0], (_JPEG_PEAK_ERROR * jpeg_step) ** 2)
@@ -105,19 +112,21 @@ def _strengths(spectra: FlatSpectra) -> tuple[np.ndarray, np.ndarray]:
     return np.exp(flat[:, 2:] @ purity / purity.sum()), weights
 
 
-def _trust(flattest: np.ndarray, flat: np.ndarray, count: int, span: float, jpeg_step: float) -> float:
+def _trust(flattest: np.ndarray, flat: np.ndarray, count: int, contrast: float, jpeg_step: float) -> float:
     """From 0 to 1: how much of the rings' energy above a white floor is noise."""
     # Only rings that stand above the floor by more than chance have a say, and of those the two most even.
     excess, flat_excess = flattest[3:7] - flattest[5:].min(), flat[3:7] - flat[5:].min()
     is_clear = excess > (0.22 + 12 / math.sqrt(count)) * flattest[5:].min()
     if not is_clear.any():
         return 0.0
-    unevenness = math.sqrt(np.sort(flat_excess[is_clear] / excess[is_clear])[:2].mean().clip(0))
+    gains = np.maximum(flat_excess[is_clear] / excess[is_clear], flat[3:7][is_clear] / flattest[3:7][is_clear])
+    unevenness = math.sqrt(np.sort(gains)[:2].mean())
     # A small picture shows less of a texture's variety, so there a spectrum that keeps rising counts against it.
     unevenness += max(math.sqrt(flattest[2] / (flattest[3] + _TINY)) - 1.4, 0) * max(25 / math.sqrt(count) - 0.2, 0)
+    unevenness += np.interp(contrast, _BUSY_CONTRAST, (0, 0.05))  # A mistake would cost more.
     if jpeg_step:
         # JPEG leaves faint noise uneven and steep. Strong noise passes through it, so strong and steep is texture.
-        is_faint = np.interp(math.sqrt(flattest[3]) / span, _FAINT_CONTRAST, (1, 0))
+        is_faint = np.interp(contrast, _FAINT_CONTRAST, (1, 0))
         unevenness -= _UNEVENNESS_OF_JPEG * (is_faint if flattest[3] < 2 * flattest[4] else 2 * is_faint - 1)
     return float(np.interp(unevenness, _UNEVENNESS, (1, 0)))
 
@@ -133,7 +142,7 @@ def _white_floor(flattest: np.ndarray, flat: np.ndarray) -> float:
     return float(even + is_textured * (textured - even))
 
 
-def _correlated(flattest: np.ndarray, flat: np.ndarray, is_chroma: bool, is_jpeg: bool) -> np.ndarray:
+def _correlated(flattest: np.ndarray, flat: np.ndarray, contrast: float, is_chroma: bool, is_jpeg: bool) -> np.ndarray:
     """The spectrum `(8, 8)`, without what the picture adds: it must level off towards the coarsest patterns."""
     rings = np.minimum(ring_means(flat), 1.4 * ring_means(flattest)) + _TINY
     if not is_jpeg:
@@ -141,6 +150,11 @@ def _correlated(flattest: np.ndarray, flat: np.ndarray, is_chroma: bool, is_jpeg
         gains = ring_means(flat) / (ring_means(flattest) + _TINY)
         least = max(gains[2:].min(), 1)
         rings = ring_means(flattest) * min(least, 1.4) / np.maximum(gains / least, 1) ** 0.5 + _TINY
+    # Where even the flattest patches are busy, their texture may vary as little as `_TEXTURE_GAIN`.
+    shares = np.interp(ring_means(flat) / (ring_means(flattest) + _TINY), (_NOISE_GAIN, _TEXTURE_GAIN), (1, 0.1))
+    cautious = np.minimum(np.maximum.accumulate((shares * ring_means(flattest))[::-1])[::-1] + _TINY, rings)
+    if not is_chroma:
+        rings *= (cautious / rings)[np.arange(len(rings)).clip(3)] ** np.interp(contrast, _BUSY_CONTRAST, (0, 1))
     for ring in () if is_chroma else (3, 2, 1):
         growth = max((rings[ring + 1] / rings[ring + 2]) ** 0.7, 1.15)
         rings[ring] = min(rings[ring], growth * rings[ring + 1])

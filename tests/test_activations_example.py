@@ -30,6 +30,7 @@ class Gain(sn.Module):
         return self.gain * rows
 
 
+@pytest.mark.slow
 def test_from_a_text_to_a_report_and_the_loss_recovered(tmp_path, monkeypatch):
     monkeypatch.setattr(activations, "sennit", lambda *arguments: run(list(map(str, arguments))))
     model, text = gpt2.GPT2(CONFIG), "b< aab" * 8 + "<<<<<<" * 4 + "ab"

@@ -14,6 +14,7 @@ from examples import digits, export, gan, image_to_action, lora, pinn, tensorboa
 from tests.models import assert_same
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("under_tf32", [False, True])
 def test_the_network_finds_the_exact_solution_of_the_boundary_value_problem(under_tf32, request):
     if under_tf32:
@@ -27,16 +28,19 @@ def test_the_network_finds_the_exact_solution_of_the_boundary_value_problem(unde
     assert polished < min(1e-5, rough / 10)
 
 
+@pytest.mark.slow
 def test_the_classifier_reads_held_out_digits():
     assert digits.main(epochs=3) > 0.97
 
 
+@pytest.mark.slow
 def test_the_transformer_learns_and_stays_tied():
     model, accuracy = transformer.main(steps=200, length=4, depth=1)
     assert accuracy > 0.9
     assert sn.ties(model) == [["embed.weight", "head.weight"]]
 
 
+@pytest.mark.slow
 def test_images_drive_neurons_on_another_device():
     result = image_to_action.main(steps=50)
     model, rng = result.model, np.random.default_rng(1)
@@ -57,6 +61,7 @@ def test_images_drive_neurons_on_another_device():
     assert image_to_action.loss(rebuilt, films, actions) < actions.var(0).mean() / 2
 
 
+@pytest.mark.slow
 def test_the_vae_warms_up_and_its_bound_beats_independent_pixels():
     result = vae.main(steps=300, warm_up=100)
     elbo, kl, weight = (result.metrics[name] for name in ("elbo", "kl", "kl_weight"))
@@ -79,6 +84,7 @@ def test_the_vae_warms_up_and_its_bound_beats_independent_pixels():
     assert 1e-4 < abs(bound(1) - best) < 1
 
 
+@pytest.mark.slow
 def test_the_gan_draws_the_cloud_with_its_running_statistics():
     generator, discriminator = gan.main(steps=600)
     points = np.asarray(gan.sample(generator, jax.random.key(1), 10_000))
@@ -119,6 +125,7 @@ def test_the_average_of_the_weights_is_their_mean():
     assert float(average.model["w"]) == pytest.approx((4 + 6 + 8) / 3)
 
 
+@pytest.mark.slow
 def test_lora_trains_one_correction_for_both_sites_of_a_tie_and_merges_it():
     base, adapted, merged = lora.main(steps=300)
     _, rows = lora.old_and_new_rows()
@@ -162,6 +169,7 @@ def test_tensorboard_gets_the_curves_of_the_run(tmp_path):
     assert curves["validation/accuracy"][200] > 0.9
 
 
+@pytest.mark.slow
 def test_the_exported_file_computes_what_the_model_does_for_any_batch(tmp_path):
     images = np.random.default_rng(1).random((5, *export.IMAGE), np.float32)
     with jax.default_matmul_precision("highest"):

@@ -33,6 +33,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_figure_is_that_of_the_ordinary_rows_of_the_validation_file(folder):
     metrics, model = json.loads((folder / "run/metrics.json").read_text()), sn.load(folder / "run/model.safetensors")
     assert [metrics[name] for name in ("training_samples", "held_out_samples", "outliers")] == [1500, 300, 120]
@@ -53,6 +54,7 @@ def test_the_sparse_codes_are_the_dense_ones(sennit, folder, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["codes.npy", "codes.npz"]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_remembers_its_rows_and_its_validation(sennit, folder, matrix_run):
     status, printed = sennit("train", "--out", folder / "run", "--resume")
     assert (status, "on 1,500 samples" in printed) == (0, True)
@@ -60,6 +62,7 @@ def test_a_resumed_run_remembers_its_rows_and_its_validation(sennit, folder, mat
     assert "it was run without --validation" in printed
 
 
+@pytest.mark.slow
 def test_pictures_can_be_judged_on_other_pictures(sennit, tmp_path):
     stripes = np.tile(np.float32([0, 1]), (2, 12, 6))
     np.save(tmp_path / "upright.npy", stripes[:, :, :, None] + np.float32([0, 1])[:, None, None, None])

@@ -51,6 +51,7 @@ def test_the_main_job_learns_oriented_edges_from_the_bundled_photos(sennit, tmp_
             assert np.asarray(picture).std() > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", typing.get_args(Kind))
 def test_every_model_trains_on_a_folder_and_encodes_it(sennit, kind, pictures, tmp_path):
     assert set(typing.get_args(Kind)) == set(RECIPES)
@@ -110,6 +111,7 @@ def test_inspect_draws_its_tree_on_any_terminal(tmp_path, encoding):
     assert (lines[1].startswith("`- \\u03bb: Dense"), lines[2].startswith("   |- weight")) == (True, True)
 
 
+@pytest.mark.slow
 def test_the_same_picture_gives_the_same_model_in_each_lossless_form_and_the_seed_matters(sennit, tmp_path):
     grey, models = photos.camera()[100:160, 200:260], []
     forms = {"a.png": grey, "b.tif": grey.astype(np.uint16) * 257, "c.webp": np.dstack([grey] * 3), "d.png": grey}
@@ -123,6 +125,7 @@ def test_the_same_picture_gives_the_same_model_in_each_lossless_form_and_the_see
     assert not np.allclose(models[3].model.atoms, models[0].model.atoms, atol=0.01)
 
 
+@pytest.mark.slow
 def test_an_earlier_run_is_kept_unless_asked_and_a_finished_one_can_go_on(sennit, matrix, tmp_path):
     def train(name, *flags):
         return sennit("train", matrix, "--out", tmp_path / name, "--atoms", 4, *flags)
@@ -143,6 +146,7 @@ def test_an_earlier_run_is_kept_unless_asked_and_a_finished_one_can_go_on(sennit
     assert json.loads((tmp_path / "short/metrics.json").read_text())["steps"] == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tied", "dictionary"])
 def test_all_devices_and_another_device_give_the_same_model(sennit, matrix, tmp_path, kind):
     models = []
@@ -227,6 +231,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing_behind(sennit, bad, matrix_r
     assert sorted(bad.iterdir()) == before
 
 
+@pytest.mark.slow
 def test_pixels_in_other_units_train_alike_and_are_noticed_when_encoding(sennit, tmp_path):
     stack, explained = photos.camera()[100:180, 200:240].reshape(2, 40, 40), []
     for name, pixels in {"bytes": stack, "floats": stack.astype(float)}.items():
@@ -246,6 +251,7 @@ def test_pixels_in_other_units_train_alike_and_are_noticed_when_encoding(sennit,
     )
 
 
+@pytest.mark.slow
 def test_a_finished_run_stands_while_it_is_lengthened(sennit, matrix_run, tmp_path, monkeypatch):
     out = shutil.copytree(matrix_run, tmp_path / "run")
     before = {path: path.read_bytes() for path in out.iterdir()}

@@ -122,6 +122,7 @@ print(run(sys.argv[1:]), os.environ["XLA_FLAGS"])
 """
 
 
+@pytest.mark.slow
 def test_deterministic_reaches_xla_before_it_starts_and_keeps_its_other_flags(matrix, tmp_path):
     other = "--xla_cpu_parallel_codegen_split_count=1"
     command = [sys.executable, "-c", DETERMINISTIC, "train", matrix, "--out", tmp_path, "--deterministic"]
@@ -131,6 +132,7 @@ def test_deterministic_reaches_xla_before_it_starts_and_keeps_its_other_flags(ma
     assert '"deterministic": true' in (tmp_path / "settings.json").read_text()
 
 
+@pytest.mark.slow
 def test_a_batch_size_that_cannot_be_honoured_gets_a_warning(sennit, matrix, tmp_path):
     options = ("--atoms", 4, "--steps", 1, "--out", tmp_path, "--overwrite")
     assert "only 540 training samples" in sennit("train", matrix, *options, "--batch-size", 541)[1]

@@ -34,6 +34,7 @@ def assert_filled(name):
     np.testing.assert_allclose(open_data(name)[:], X, atol=0.5)
 
 
+@pytest.mark.slow
 def test_text_is_the_same_to_the_byte(sennit):
     cells = [[f"{value:.2f}".replace(".", ",") for value in row] for row in X]
     cells[3][0], cells[7][1], cells[11][1] = "GAP", "GAP", "GAP"
@@ -59,6 +60,7 @@ def test_percentages_truths_and_a_single_column_keep_their_manner():
     assert Path("f.txt").read_text() == "x\n1\n2\n3\n"
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None)
 @given(st.lists(st.text('a,;" \n\r', max_size=4), min_size=3, max_size=3), st.integers(0, 4))
 def test_only_the_chosen_cell_changes(tmp_path_factory, cells, place):

@@ -84,6 +84,7 @@ def finish(process):
     return process.returncode, errors
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_and_signalled_again_and_again_ends_as_an_unbroken_one(start, unbroken, tmp_path):
     # With a checkpoint after every other step, a kill is likely to land in the middle of a write.
     for number, status, ahead in [
@@ -105,6 +106,7 @@ def test_a_run_that_is_killed_and_signalled_again_and_again_ends_as_an_unbroken_
     assert not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.slow
 def test_running_out_of_room_leaves_the_last_checkpoint_whole(start, unbroken, tmp_path, matrix):
     # The checkpoint holds every loss so far, so it outgrows this limit on the size of a file part of the way in.
     limit = (
@@ -129,6 +131,7 @@ def pair(start, out, *flags, **options):
     return [start(out / str(number), *cluster, number, *flags, **options) for number in range(2)]
 
 
+@pytest.mark.slow
 @on_loopback
 def test_two_processes_survive_the_death_of_either_and_equal_one(start, matrix, tmp_path):
     # Each process finds the outliers in its own share, and here one share is empty.
@@ -150,6 +153,7 @@ def test_two_processes_survive_the_death_of_either_and_equal_one(start, matrix, 
     assert_same(sn.load(tmp_path / "0/model.safetensors"), sn.load(tmp_path / "one/model.safetensors"), atol=1e-4)
 
 
+@pytest.mark.slow
 @on_loopback
 def test_each_process_reads_only_its_own_images_and_a_signal_to_one_stops_both(start, tmp_path):
     from PIL import Image
@@ -197,6 +201,7 @@ assert (result.step, best["w"], best["key"], result.model["key"]) == (6, 3, mode
 """
 
 
+@pytest.mark.slow
 @on_loopback
 def test_two_processes_resume_early_stopping_and_a_random_key(python, tmp_path):
     address = free_address()

@@ -55,6 +55,7 @@ def test_an_overwrite_that_diverges_leaves_the_earlier_run_and_nothing_else(senn
     assert (contents(out), sorted(out.iterdir())) == (before, names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt, 130), (OSError(errno.ENOSPC, "No space"), 1)])
 def test_a_stopped_overwrite_leaves_the_earlier_run_until_it_is_resumed(sennit, out, stopped_overwrite, error, status):
     before = contents(out)

@@ -25,6 +25,7 @@ def unsplit(matrix, tmp_path_factory):
     return sn.load(out / "model.safetensors")
 
 
+@pytest.mark.slow
 def test_each_device_holds_its_share_and_the_run_resumes_on_any_number(sennit, matrix, unsplit, tmp_path, monkeypatch):
     engines = []
 

@@ -35,6 +35,7 @@ def wine_run(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_the_model_finds_its_columns_in_any_order(sennit, wine_run, tmp_path):
     model = sn.load(wine_run / "model.safetensors")
     assert model.preprocess.columns == NAMES

@@ -55,6 +55,7 @@ def test_rows_and_targets_stay_together(folder):
     assert (dataset.outliers, len(dataset.training) + len(dataset.held_out)) == (2, 598)
 
 
+@pytest.mark.slow
 def test_a_transcoder_predicts_its_targets_in_their_own_units(trained):
     metrics, model = json.loads((trained / "metrics.json").read_text()), sn.load(trained / "model.safetensors")
     x, y = X[50:].reshape(-1, 6), Y[50:].reshape(-1, 4)
@@ -67,6 +68,7 @@ def test_a_transcoder_predicts_its_targets_in_their_own_units(trained):
     np.testing.assert_allclose(model.decode(model.encode(x)), without_skip(x), atol=1e-2)
 
 
+@pytest.mark.slow
 def test_a_transcoder_resumes_but_only_with_its_own_targets(sennit, folder, trained, tmp_path):
     assert train(folder, tmp_path / "run", "--steps", 100) == 0
     assert sennit("train", "--out", tmp_path / "run", "--resume", "--steps", 600)[0] == 0

@@ -59,6 +59,7 @@ def test_gradients_through_rebuild(loss, expected):
     assert rebuild.flatten(sn.gradient(lambda tree: loss(**tree).sum(), shared_tree())).tolist() == expected
 
 
+@pytest.mark.slow
 def test_both_directions_differentiate_to_any_order_and_transform():
     vector, rebuild = sn.destructure({"w": jnp.array([1.0, 2.0])})
 
@@ -151,6 +152,7 @@ def test_named_access_in_the_right_hand_side_of_an_ode():
         np.testing.assert_allclose(parts.get(end, "position"), [np.cos(1)] * 2, rtol=1e-4)
 
 
+@pytest.mark.slow
 @given(site_plans, st.lists(st.sampled_from(["float16", "float32", "float64"]), min_size=3, max_size=3), st.booleans())
 def test_random_models_round_trip_and_match_finite_differences(plan, dtypes, freeze_first):
     with jax.enable_x64():

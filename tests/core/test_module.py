@@ -111,6 +111,7 @@ def test_two_builds_share_a_layout_only_if_they_are_certain_to_compute_the_same(
     assert with_closure(2) != with_closure(3)
 
 
+@pytest.mark.slow
 def test_a_pickle_works_in_another_process():
     model = sn.Chain(sn.Dense(2, 2, jax.nn.relu), functools.partial(jax.nn.gelu, approximate=False))
     program = (

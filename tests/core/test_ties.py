@@ -141,6 +141,7 @@ def test_an_ensemble_keeps_its_stack_axis_first():
     np.testing.assert_allclose(jax.vmap(lambda m: m(x))(ensemble)[2], build(keys[2])(x), atol=1e-5)
 
 
+@pytest.mark.slow
 @given(site_plans)
 def test_gradients_of_random_tied_models_match_a_hand_tied_function(plan):
     arrays = [normal(2, 3, seed=seed) for seed in range(3)]

@@ -72,6 +72,7 @@ def test_new_images_get_the_channels_that_are_asked_for(tmp_path):
     assert images.read(1, color=True).shape == (1, 3, 3)
 
 
+@pytest.mark.slow
 def test_the_command_line_trains_on_a_new_format(tmp_path, monkeypatch):
     X.tofile("a.xyz")
     monkeypatch.setattr(sys, "argv", ["sennit", "train", "a.xyz", "--out", "run", "--atoms", "2", "--steps", "2"])

@@ -31,6 +31,7 @@ def first_layer(kind):
     return sn.f16(sn.Dense(1, 1)) if kind == "half" else sn.Dense(1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", "half", "sparse"])
 @pytest.mark.parametrize("join", [lambda a, b: sn.Chain(a, sn.cpu, b), TwoParts])
 def test_one_model_on_two_devices(device, kind, join):
@@ -96,6 +97,7 @@ def test_a_batch_on_the_wrong_device_is_moved(device):
     assert homes(sn.train(reconstruction, model, iter([x]), optax.sgd(0.1)).model) == [device] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize("as_mesh", [False, True])
 def test_data_parallel_training_equals_one_device(shard, as_mesh):

@@ -37,6 +37,7 @@ def rewrite(path, change):
     safetensors.numpy.save_file(safetensors.numpy.load_file(path), path, metadata)
 
 
+@pytest.mark.slow
 def test_a_model_comes_back_whole_with_each_parameter_stored_once(path):
     sparse = sn.Dense.from_weights(sn.Param(BCOO.fromdense(jnp.eye(10)[::-1])).T, bias=False)
     model = sn.Chain(

@@ -67,6 +67,7 @@ def assert_all_three_agree_with_numpy(method, task, dtype, tolerance):
         np.testing.assert_allclose(found, expected, atol=tolerance * max(1, np.abs(expected).max()))
 
 
+@pytest.mark.slow
 @native
 @settings(max_examples=20)
 @given(tasks())

@@ -42,6 +42,7 @@ def test_overwrites_and_all_gradients_against_the_matrix_exponential():
     assert_agrees(ode, linear_system(saves, times, indices), Y0, normal(2, 3, 2, seed=5))
 
 
+@pytest.mark.slow
 def test_forward_mode_with_a_held_initial_state_and_a_last_overwrite():
     weight, inputs = normal(3, 3), normal(2, 2, 1, seed=5)
     ode = sn.ODE(

@@ -86,6 +86,7 @@ def jacobian_diagonal(model, x):
     return (jax.jacobian(lambda v: rebuild(v)(x).ravel())(vector) ** 2).sum(0) / len(x)
 
 
+@pytest.mark.slow
 def test_diag_hessian_agrees_with_a_full_jacobian_ties_included(device):
     model, x = tied_autoencoder(), normal(7, 10)
     result = sn.diag_hessian(sn.to(model, device), x)

@@ -47,6 +47,7 @@ def test_a_value_that_jax_cannot_hold_is_refused_by_its_type(way, value, dtype):
         WAYS_IN[way](np.array([1, 2, 3, value], dtype))
 
 
+@pytest.mark.slow
 @given(st.sampled_from(["int64", "uint64", ">i8"]), st.integers(-(2**33), 2**33) | st.integers(2**31 - 2, 2**31 + 1))
 def test_a_loader_yields_an_integer_only_if_jit_would_keep_it(dtype, value):
     value = abs(value) if dtype == "uint64" else value

@@ -168,6 +168,7 @@ def test_validation_comes_at_its_interval_and_at_the_end():
         towards_eight(validation=iter([]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cast", [sn.bf16, pytest.param(sn.f16, marks=pytest.mark.slow)])
 def test_mixed_precision_keeps_float32_weights_and_statistics(cast, device):
     x = normal(64, 4) + 1

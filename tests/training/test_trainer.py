@@ -128,6 +128,7 @@ def test_after_step_constrains_a_parameter_through_a_view_unless_it_is_frozen():
     assert (trained.w.tolist(), trained.fixed.weight.tolist()) == ([[0, 0.5, 0.5]] * 2, [1])
 
 
+@pytest.mark.slow
 def test_a_sparse_layer_trains_like_a_masked_dense_one_and_keeps_its_pattern():
     dense = normal(10, 10) * (normal(10, 10, seed=1) > 0.5)
     model = sn.Dense.from_weights(sn.Param(BCOO.fromdense(dense)), bias=False)

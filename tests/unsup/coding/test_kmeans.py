@@ -130,6 +130,7 @@ def test_input_that_would_be_misread_is_loud():
         kmeans(X + 1e9, 2, iterations=1)
 
 
+@pytest.mark.slow
 def test_labels_keep_their_precision_on_any_device(tf32, device):
     # Each sample is a hair's breadth to one side of the border between the centres.
     sides = np.tile([0, 1], 50)

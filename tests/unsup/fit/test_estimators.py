@@ -50,6 +50,7 @@ def test_passes_the_checks_of_scikit_learn(kind):
     assert sum(result["status"] == "passed" for result in results) > 40
 
 
+@pytest.mark.slow
 @every_estimator
 def test_learns_useful_codes_in_a_pipeline(kind):
     rng = np.random.default_rng(0)
@@ -79,12 +80,14 @@ def test_bad_settings_are_named(kind, setting):
         kind(**setting).fit(np.eye(3))
 
 
+@pytest.mark.slow
 def test_importing_sennit_loads_neither_scikit_learn_nor_numba():
     code = "import sys, sennit; print({'sklearn', 'numba'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
     assert not hasattr(sn.unsup, "Estimator")
 
 
+@pytest.mark.slow
 @every_estimator
 @settings(max_examples=4)
 @given(scale=SCALES, offset=OFFSETS)
@@ -101,6 +104,7 @@ def test_units_do_not_matter(kind, scale, offset):
     assert relative_error(rebuilt, expected.inverse_transform(codes)) < 0.03
 
 
+@pytest.mark.slow
 def test_a_top_k_autoencoder_learns_rows_far_from_the_origin():
     estimator = SparseAutoEncoderEstimator(32, k=3, random_state=0).fit(ROWS + 10)
     assert explained(estimator, ROWS + 10) > 0.85
@@ -186,6 +190,7 @@ def test_fits_in_threads_do_not_disturb_each_other(kind):
     np.testing.assert_allclose(together, [atoms(0), atoms(1)], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_estimators_keep_their_precision_on_any_device(tf32, device):
     x = np.float32(ROWS[:200] + 100)
     for kind in (DictionaryEstimator, PSDEstimator, SparseAutoEncoderEstimator):

@@ -37,6 +37,7 @@ def test_an_array_its_file_and_the_command_give_the_same_bits_and_only_out_write
         assert run.metrics == json.loads((tmp_path / "run/metrics.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["tied", "dictionary"])
 def test_a_resumed_run_ends_with_the_bytes_of_an_unbroken_one(tmp_path, model):
     fit(ROWS, model, atoms=8, steps=30, out=tmp_path / "whole")
@@ -66,6 +67,7 @@ def test_a_fitted_model_has_an_autoencoders_methods_in_the_units_of_the_data(mod
     assert np.std(expected - x) < np.std(x)
 
 
+@pytest.mark.slow
 def test_topk_is_one_architecture_and_patches_decode_with_their_own_contrast():
     images = photos.camera()[100:160, 200:260].reshape(1, 60, 60)
     of_patches, of_rows = fit(images, "topk", patch=4, samples=300, **QUICK).model, fit(ROWS, "topk", **QUICK).model
@@ -83,6 +85,7 @@ def test_the_dictionary_is_that_of_the_fast_learner():
     assert found.model.loss(x) == pytest.approx(float(learned.loss(x)), rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_penalty_takes_the_place_of_l1(tmp_path):
     pairs = sn.unsup.GroupL1(np.arange(8) // 2)
     fit(ROWS, "dictionary", penalty=pairs, lam=2.0, out=tmp_path, **QUICK)
@@ -169,6 +172,7 @@ def test_a_table_needs_no_option():
     np.testing.assert_array_equal(run.model.encode(table.iloc[:, ::-1]), run.model.encode(table.to_numpy()))
 
 
+@pytest.mark.slow
 def test_every_incomplete_row_is_learned_from_and_encoded():
     rng = np.random.default_rng(0)
     whole = rng.normal(size=(400, 2)) @ rng.normal(size=(2, 8))
@@ -254,6 +258,7 @@ def test_the_shapes_in_a_signal_are_found_and_its_clock_is_no_channel():
     assert np.std(model.decode(model.infer(signal))[:, 0] - signal) < 0.6 * signal.std()
 
 
+@pytest.mark.slow
 def test_a_signal_is_encoded_in_blocks_as_it_is_whole(monkeypatch):
     from sennit.unsup.fit import encoding
 

@@ -56,6 +56,7 @@ def test_standardized_columns_may_each_have_their_own_units(tmp_path):
     np.testing.assert_allclose(shown(np.geomspace(1e-9, 1e9, 18)), prepared, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_outliers_neither_set_the_scale_nor_flatter_the_figure(tmp_path, capsys):
     rows = planted_rows()
     rows[::100, 0] += 100 * np.median(np.linalg.norm(rows, axis=1))

@@ -69,6 +69,7 @@ def test_other_rows_are_held_out_in_blocks_from_all_over_the_data(tmp_path, shap
     assert (np.diff(held) > 1).sum() < 20
 
 
+@pytest.mark.slow
 def test_the_first_batches_of_activations_come_from_all_over_the_file(tmp_path):
     activations = np.zeros((400, 64, 1024), np.float16)
     activations[..., 0] = np.arange(400)[:, None]

@@ -106,6 +106,7 @@ def test_masked_and_complex_images_are_refused(layer):
         layer(IMAGES * 1j)
 
 
+@pytest.mark.slow
 def test_local_contrast_keeps_its_precision_on_any_device(tf32, device):
     result = call(LocalContrastNorm(), jax.device_put(IMAGES, device))
     assert result.devices() == {device}

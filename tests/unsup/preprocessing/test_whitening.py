@@ -148,6 +148,7 @@ def test_wrong_arguments():
             fit(X)(X[:, :3])
 
 
+@pytest.mark.slow
 def test_importing_loads_no_heavy_library():
     code = "import sys, sennit.unsup;print({'sklearn', 'skimage', 'PIL', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -168,6 +168,7 @@ def test_encoder_and_decoder_may_lie_on_different_devices(device):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "shard"), [("top_k", True)])
 def test_training_on_a_mesh_equals_one_device(name, shard):
     checks.check_training_on_a_mesh_equals_one_device(*built(name), shard)

@@ -91,6 +91,7 @@ def dense_loss(model, x, k):
     return jnp.square(codes @ model.decoder.weight + model.decoder.bias[None] - x).sum(1).mean() / 2
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(st.integers(1, 9), st.integers(2, 70), st.integers(1, 6), st.booleans())
 def test_the_sparse_path_has_the_dense_loss_and_gradient(rows, n_code, k, tied):

@@ -355,6 +355,7 @@ def test_codes_stay_on_the_device_of_the_input(method, device):
     assert lasso(x[:0], atoms, LAM, method=method).devices() == {device}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", "valid"])
 def test_samples_are_split_over_devices(kind):
     x, atoms = example(kind)
@@ -381,6 +382,7 @@ def test_a_wild_warm_start_does_no_harm():
     np.testing.assert_allclose(lasso(x, atoms, 2.0, init=start), lasso(x, atoms, 2.0), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_under_jit_each_cpu_of_a_mesh_solves_its_own_samples(monkeypatch):
     rng, sizes, solve = np.random.default_rng(0), [], solvers.solve_descent
     x, atoms = rng.normal(size=(6, 4)).astype(np.float32), rng.normal(size=(8, 4)).astype(np.float32)
@@ -401,6 +403,7 @@ def test_under_jit_each_cpu_of_a_mesh_solves_its_own_samples(monkeypatch):
     assert sizes == [3, 3, 3, 3, 6, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cannot keep a process to one core")
 def test_the_cpu_solver_under_jit_does_not_wait_for_a_second_core():
     program = """

@@ -41,6 +41,7 @@ RandomState: TypeAlias = int | np.random.RandomState | None
 # Rows are coded this many at a time, so that any number of them needs one compilation.
 _BLOCK = 256
 _ROWS_TO_JUDGE_BY = 512
+_DIVERGED = 1.05
 # A mean this many times as long as the rows' distance from it draws every atom towards itself.
 _DOMINANT_MEAN = 5
 
@@ -85,8 +86,8 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
                 fitted = fit(x, model, preprocess=False, progress_bar=False, **options).model
             except FitError as error:
                 fitted = error.model
-                # A model that was asked to have no intercept need only do better than zero.
-                if units.origin.any() or not np.square(fitted(some) - some).sum() < np.square(some).sum():
+                # As with scikit-learn's own, a high alpha may leave every code at zero. Only divergence is an error.
+                if not np.square(fitted(some) - some).sum() <= _DIVERGED * np.square(some).sum():
                     message = str(error).replace("`lam=`", "`alpha=`").replace("`rate=`", "`learning_rate=`")
                     raise FitError(message.replace("held-out ", "")) from None
             return to(fitted.model, device)

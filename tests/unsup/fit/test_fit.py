@@ -205,7 +205,8 @@ def test_training_on_a_few_directions_of_many_does_not_get_worse(as_table):
     run = fit(pd.DataFrame(x).add_prefix("nm") if as_table else x)
     means = run.losses.reshape(30, 100).mean(1)
     assert (means < 1.05 * np.minimum.accumulate(means)).all()
-    assert run.metrics["variance_explained"] > 0.95
+    # In the data's units, since standardising gives a table's columns of pure noise as much weight as its peaks.
+    assert 1 - np.square(np.asarray(run.model(x)) - x).mean() / x.var(0).mean() > (0.995 if as_table else 0.95)
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ class AutoEncoder(Module):
         self.beta = float(beta)
         self.normalize = bool(normalize)
         self.training = False
-        self.terms = tuple(terms) if penalty is None else (CodePenalty(lam, penalty), *terms)
+        self.terms: tuple[Term, ...] = tuple(terms) if penalty is None else (CodePenalty(lam, penalty), *terms)
         self.sparsifier: Sparsifier | None = None
         self.center = False
         self.skip: Callable[[Array], Array] | None = None
@@ -206,8 +206,8 @@ class AutoEncoder(Module):
         model = on_sphere(self) if self.normalize else self
         batch = model._pass(x, target)
         total = self.beta * batch.misfit(batch.reconstruction)
-        own: list[Term] = [] if model.sparsifier is None else [model.sparsifier.penalty]
-        for term in own + list(model.terms):
+        terms = model.terms if model.sparsifier is None else (model.sparsifier.penalty, *model.terms)
+        for term in terms:
             value = term(batch)
             if np.shape(value) != ():
                 raise TypeError(f"A loss term must return one number, but {term!r:.80} gave shape {np.shape(value)}.")

@@ -21,6 +21,7 @@ from sennit.files import container, pickles, version1
 from sennit.files.migrate import read_current
 from sennit.files.rewriting import part
 from tests.models import assert_same, param, reconstruction
+from tests.released.pickles import unpickle
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -73,7 +74,7 @@ def test_moments_and_the_best_model_follow_a_new_order_of_arrays(tmp_path, monke
 @pytest.mark.parametrize("release", ["v1", "v1-c062117"])
 def test_pickles_go_through_the_same_rows(release, monkeypatch):
     monkeypatch.setitem(version1.MODULES, "Dense", lambda old: old.update(gain=sn.State(7)))
-    pair = pickle.loads((FIXTURES / release / "pickles" / "others.pickle").read_bytes())["pair"]
+    pair = unpickle(FIXTURES / release / "pickles" / "others.pickle")["pair"]
     assert [int(layer.gain) for layer in pair] == [7, 7]
     assert sn.ties(pair) == [["[0].weight", "[1].weight"]]
     # What is written today is not migrated again.
@@ -178,8 +179,8 @@ assert not any("sennit" in type(finder).__module__ for finder in sys.meta_path)
 
 
 def test_a_pickled_optimiser_state_gains_no_leaf_for_what_is_not_trained(monkeypatch):
-    old = (FIXTURES / "v1-c062117" / "pickles" / "others.pickle").read_bytes()
-    before = jax.tree.leaves(pickle.loads(old)["optimizer"])
+    old = FIXTURES / "v1-c062117" / "pickles" / "others.pickle"
+    before = jax.tree.leaves(unpickle(old)["optimizer"])
     released = version1.MODULES.get("AutoEncoder", lambda old: None)
 
     def row(old):
@@ -188,4 +189,4 @@ def test_a_pickled_optimiser_state_gains_no_leaf_for_what_is_not_trained(monkeyp
         released(old)
 
     monkeypatch.setitem(version1.MODULES, "SparseAutoEncoder", row)
-    assert_same(jax.tree.leaves(pickle.loads(old)["optimizer"]), before)
+    assert_same(jax.tree.leaves(unpickle(old)["optimizer"]), before)

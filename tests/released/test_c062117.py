@@ -24,6 +24,7 @@ from sennit.data import DataError
 from sennit.files.structure import with_stored_names
 from tests.models import assert_same, import_nnx, slow_except
 from tests.released import cases
+from tests.released.pickles import unpickle
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "v1-c062117"
 ROWS = np.load(FOLDER / "rows.npy")
@@ -37,7 +38,7 @@ def loaded(name):
 
 @functools.cache
 def unpickled(name):
-    return pickle.loads((FOLDER / "pickles" / f"{name}.pickle").read_bytes())
+    return unpickle(FOLDER / "pickles" / f"{name}.pickle")
 
 
 @pytest.mark.parametrize(

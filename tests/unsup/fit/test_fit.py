@@ -107,12 +107,13 @@ def test_without_preprocessing_the_mean_does_not_count_as_variance_explained():
     assert run.metrics["variance_explained"] == pytest.approx(float(expected), abs=1e-3)
 
 
-def test_an_estimator_with_no_intercept_need_only_beat_zero_and_names_its_own_arguments():
+def test_an_estimator_fails_only_if_it_diverges_and_names_its_own_arguments():
     x = 3 + np.random.default_rng(0).normal(size=(60, 2))
     coder = sn.unsup.DictionaryEstimator(1, alpha=2.0, center=False, steps=3, random_state=0).fit(x)
     assert x.var(0).sum() < np.square(coder.inverse_transform(coder.transform(x)) - x).sum(1).mean() < 7
-    with pytest.raises(FitError, match="lower `alpha=`"):
-        coder.set_params(alpha=1e3).fit(x)
+    assert not coder.set_params(alpha=1e3).fit_transform(x).any()
+    with pytest.raises(FitError, match="lower `alpha=` or `learning_rate=`"):
+        sn.unsup.SparseAutoEncoderEstimator(4, steps=3, learning_rate=100, random_state=0).fit(x)
 
 
 def test_a_fitted_model_takes_one_row_and_what_fit_takes(tmp_path):

@@ -16,6 +16,7 @@ from sennit.unsup.coding.psd import PSD
 from sennit.unsup.fit.folding import folded
 from sennit.unsup.fit.preprocessor import Preprocessor
 from sennit.unsup.sae.autoencoders import AutoEncoder, SparseAutoEncoder, nonzero_entries
+from sennit.unsup.sae.exchange.conversion import weights_of
 from sennit.unsup.sae.exchange.weights import Weights
 from sennit.unsup.sae.sparse_codes import SparseCodes
 from sennit.unsup.solvers.arguments import checked_mask
@@ -197,9 +198,9 @@ class Pipeline(Module):
             return rows.reshape(-1, *np.shape(x)[-2:])
         return rows if self.model.decoder.weight.ndim == 2 else rows.reshape(len(rows), *self.preprocess.sample_shape)
 
-    def fold(self, weights: Weights) -> Weights:
+    def folded_weights(self) -> Weights:
         # For `save_sae`.
-        return folded(weights, self.preprocess, None if self.output is self.preprocess else self.output)
+        return folded(weights_of(self.model), self.preprocess, None if self.output is self.preprocess else self.output)
 
     def _samples(self, x: ArrayInput) -> Any:
         x = self.preprocess.as_array(x)

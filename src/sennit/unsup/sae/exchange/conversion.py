@@ -20,10 +20,7 @@ from sennit.unsup.sae.sparsifiers import Penalized, ReLU, Sparsifier, TopK
 class Preprocessed(Protocol):
     """A model behind preprocessing that it can fold into the model's weights, as a `Pipeline` is."""
 
-    @property
-    def model(self) -> object: ...
-
-    def fold(self, weights: Weights) -> Weights: ...
+    def folded_weights(self) -> Weights: ...
 
 
 def load_sae(folder: PathLike) -> SparseAutoEncoder:
@@ -68,7 +65,7 @@ def save_sae(
         >>> bool(jnp.allclose(loaded(jnp.eye(6)), model(jnp.eye(6))))
         True
     """
-    weights = model.fold(weights_of(model.model)) if isinstance(model, Preprocessed) else weights_of(model)
+    weights = model.folded_weights() if isinstance(model, Preprocessed) else weights_of(model)
     write_folder(folder, weights, format)
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from PIL import Image, ImageDraw
 from skimage.restoration import inpaint_biharmonic
 
-from sennit.restoration import tiles
+from sennit.restoration import inpainting, tiles
 from sennit.unsup import inpaint
 from tests.unsup.units import OFFSETS, SCALES
 
@@ -38,6 +38,17 @@ def test_it_is_a_decibel_ahead_of_the_biharmonic_method_on_average(grey, color, 
         peer = inpaint_biharmonic(np.nan_to_num(damaged), ~known, channel_axis=-1)
         leads.append(decibels_ahead(result, peer, clean))
     assert np.mean(leads) > 1
+
+
+def test_holes_far_apart_are_each_filled_from_their_own_surroundings(monkeypatch):
+    areas, filled = [], inpainting._filled
+    monkeypatch.setattr(inpainting, "_filled", lambda box, *rest: areas.append(box.size) or filled(box, *rest))
+    rows, columns = np.indices((203, 250))
+    clean = 100 * np.sin(0.7 * rows + 0.3 * columns)
+    damaged = clean.copy()
+    damaged[:3, :4] = damaged[100:104, 120:124] = damaged[-3:, -4:] = np.nan
+    assert np.abs(inpaint(damaged) - clean).max() < 10
+    assert sum(areas) < clean.size / 4
 
 
 def test_each_way_of_marking_the_holes_gives_the_same_result(grey):

@@ -18,7 +18,7 @@ from sennit.restoration.pictures import (
     to_volume,
     value_range,
 )
-from sennit.restoration.tiles import Advance, part_of, progress, silently, tiles
+from sennit.restoration.tiles import Advance, Region, part_of, progress, silently, tiles
 from sennit.unsup.preprocessing.samples import require_unmasked
 
 # The passes take turns with these.
@@ -30,6 +30,8 @@ _MOMENTUM = 0.7
 # The share of what a pass took from the known pixels that is added to them for the next.
 _INSISTENCE = 0.7
 _EXTREME_SHARE = 0.001
+# Holes are found in blocks of this side, and the patches that fill one lie within this many blocks of it.
+_BLOCK, _REACH = 8, 3
 
 
 def inpaint(
@@ -153,13 +155,34 @@ def _fill(colors: np.ndarray, is_known: np.ndarray, is_wanted: np.ndarray, advan
             continue
         values = colors[tile.context].astype(np.float64)
         origin, unit = _mean_and_deviation(values[known])
-        observed = to_volume(np.where(known, values, origin)[None], origin, unit or 1.0)
-        has_hole = (is_wanted[tile.context] & ~known).any(axis=2)
-        filled = _filled(observed, np.ascontiguousarray(np.moveaxis(known[None], -1, 0)), has_hole, advance)
-        values = origin + unit * np.moveaxis(filled[:, 0], 0, -1)[tile.core_in_context].astype(np.float64)
-        np.copyto(colors[tile.core], to_pixels(values, colors.dtype, low, high), where=~is_known[tile.core])
+        surroundings = _surroundings(~known)
+        for box, is_own in surroundings:
+            observed = to_volume(np.where(known[box], values[box], origin)[None], origin, unit or 1.0)
+            has_hole = (is_wanted[tile.context][box] & ~known[box]).any(axis=2) & is_own
+            is_observed = np.ascontiguousarray(np.moveaxis(known[box][None], -1, 0))
+            filled = _filled(observed, is_observed, has_hole, part_of(advance, 1 / len(surroundings)))
+            filled = origin + unit * np.moveaxis(filled[:, 0], 0, -1).astype(np.float64)
+            np.copyto(values[box], filled, where=is_own[..., None] & ~known[box])
+        is_new = ~is_known[tile.core]
+        colors[tile.core][is_new] = to_pixels(values[tile.core_in_context][is_new], colors.dtype, low, high)
         # Later tiles go on from these pixels, so a hole that spans several has no seam.
         is_known[tile.core] = True
+
+
+def _surroundings(is_missing: np.ndarray) -> list[tuple[Region, np.ndarray]]:
+    """A box around each cluster of holes in `(h, w, c)`, and which of the box's pixels belong to that cluster."""
+    from scipy.ndimage import find_objects, label, maximum_filter
+
+    height, width = is_missing.shape[:2]
+    blocks = np.logical_or.reduceat(is_missing, np.arange(0, height, _BLOCK), axis=0)
+    blocks = np.logical_or.reduceat(blocks, np.arange(0, width, _BLOCK), axis=1).any(axis=2)
+    clusters = label(maximum_filter(blocks, 2 * _REACH + 1))[0]
+    spans = find_objects(clusters)
+    if sum(clusters[span].size for span in spans) >= clusters.size:  # As for long scratches side by side.
+        return [(np.s_[:, :], np.ones((height, width), bool))]
+    owners = clusters.repeat(_BLOCK, axis=0).repeat(_BLOCK, axis=1)[:height, :width]
+    boxes = [np.s_[_BLOCK * y.start : _BLOCK * y.stop, _BLOCK * x.start : _BLOCK * x.stop] for y, x in spans]
+    return [(box, owners[box] == number) for number, box in enumerate(boxes, 1)]
 
 
 def _mean_and_deviation(values: np.ndarray) -> tuple[float, float]:

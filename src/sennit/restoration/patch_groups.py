@@ -1,5 +1,6 @@
 """One pass over a picture: group like patches, shrink each group, and average the results."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -90,8 +91,7 @@ def shrink_groups(
 
     noisy, pilot = np.ascontiguousarray(noisy), np.ascontiguousarray(pilot)  # The kernels index them as flat.
     size, depth = grouping.size, grouping.depth
-    taper = np.kaiser(size, _KAISER_BETA).astype(np.float32)
-    patch_taper = np.outer(taper, taper)
+    patch_taper = _taper(size)
     channel_sets = [slice(None)] if grouping.jointly else [slice(c, c + 1) for c in range(len(noisy))]
     variances = (
         np.empty((len(noisy), 0, 0, 0), np.float32)
@@ -120,6 +120,12 @@ def shrink_groups(
     sums = whole[..., : noisy.shape[-1]]
     removed = sums[:, :-1] / np.maximum(sums[:, -1:], np.float32(1e-20))
     return noisy - removed.reshape(noisy.shape)
+
+
+@functools.cache
+def _taper(size: int) -> np.ndarray:
+    window = np.kaiser(size, _KAISER_BETA).astype(np.float32)
+    return np.outer(window, window)
 
 
 def _correlation(spectra: np.ndarray | None, channels: slice, grouping: Grouping) -> np.ndarray:

@@ -120,7 +120,8 @@ def to_pixels(values: np.ndarray, dtype: np.dtype, low: float, high: float) -> n
 
 def mixed(matrix: np.ndarray, volume: np.ndarray) -> np.ndarray:
     """New channels, each a row of `matrix` times the old ones."""
-    return np.einsum("ij,j...->i...", matrix.astype(volume.dtype), volume, order="C")
+    flat = np.ascontiguousarray(volume).reshape(len(volume), -1)  # For which einsum has a vectorised loop.
+    return np.einsum("ij,jk->ik", matrix.astype(volume.dtype, order="C"), flat).reshape(-1, *volume.shape[1:])
 
 
 def smooth_fill(planes: np.ndarray, is_known: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Noise as cameras and microscopes make it, with default settings."""
 
+import io
+
 import numpy as np
 import pytest
 import skimage.data
@@ -42,6 +44,16 @@ def smeared(side, blur):
     return clean + 12 * noise / noise.std(), clean
 
 
+def smooth(side, blur=0, quality=None):
+    clean = np.float64(skimage.data.moon()[:side, :side])
+    noise = gaussian_filter(white(clean.shape, 1), blur)
+    noisy = clean + 10 * noise / noise.std()
+    if quality:
+        Image.fromarray(np.uint8(noisy.round().clip(0, 255))).save(file := io.BytesIO(), "JPEG", quality=quality)
+        noisy = np.array(Image.open(file))
+    return noisy, clean
+
+
 def blob(background, side=128):
     rows, columns = np.indices((side, side)) - side / 2
     return background + 20 * np.exp(-(rows**2 + columns**2) / 200), np.hypot(rows, columns) > 45
@@ -58,6 +70,8 @@ def blob(background, side=128):
         (fibres, {"photons": 100, "lag": 0.35}),
         (smeared, {"blur": 0.8}),
         (smeared, {"blur": (0, 1.2)}),
+        (smooth, {"blur": 1.4}),
+        (smooth, {"quality": 40}),
     ],
 )
 def test_the_true_deviation_is_found(source, settings):
@@ -88,6 +102,26 @@ def test_on_a_small_jpeg_the_default_is_near_the_best_sigma():
 def test_the_noise_of_an_enlarged_picture_is_removed(grey):
     noisy, clean = (np.kron(x[:64, :64], np.ones((2, 2))) for x in (grey + white(grey.shape, 20), grey))
     assert gain(noisy, clean) > 3
+
+
+@pytest.mark.parametrize("lines", [(96, 1), (1, 96)])
+@pytest.mark.parametrize("bar", [0, 20])
+def test_the_row_or_column_noise_of_a_sensor_is_removed(lines, bar):
+    rng = np.random.default_rng(0)
+    clean = 100 + blob(5, 96)[0]
+    noisy = np.uint16(100.5 + rng.poisson(clean - 100) + rng.normal(0, 3, lines))
+    noisy[:, :bar] = 0
+    result = denoise(noisy)
+    assert not result[:, :bar].any()
+    before, after = (error(x[:, bar:], clean[:, bar:]) for x in (noisy, result))
+    assert estimate_noise(noisy) == pytest.approx(before, rel=0.2)
+    assert after < 0.4 * before
+
+
+@pytest.mark.parametrize("profile", [np.arange(96) % 2, np.arange(96) % 5 == 0, white(24, 1).repeat(4)])
+def test_the_lines_of_a_scene_are_no_row_noise(profile):
+    clean = 10.0 * profile[:, None] * np.ones(96)
+    assert error(denoise(clean + white(clean.shape, 5)), clean) < 1.5
 
 
 def test_a_photo_keeps_its_colours():

@@ -172,7 +172,7 @@ def _denoise_run(
         core, context, core_in_context = (np.s_[:, rows, columns] for rows, columns in tile)
         valid = is_valid[context] & ~_is_blank(volume[context])
         is_shown = np.moveaxis(valid, -1, 0)
-        values = np.where(valid, volume[context].astype(np.float64), noise.origin)
+        values = np.where(valid, volume[context].astype(np.float64) - noise.stripes.at(*context), noise.origin)
         noisy = mixed(noise.mixing, smooth_fill(to_volume(values, noise.origin, noise.unit), is_shown))
         clean = clean_volume(noisy, noise.models, atoms, part_of(advance, 1 / len(parts)))
 

@@ -20,6 +20,7 @@ from sennit.restoration.spectra import (
     patches_at,
     ring_means,
 )
+from sennit.restoration.stripes import Stripes, find_stripes, no_stripes
 from sennit.unsup.preprocessing.samples import require_unmasked
 
 _MOST_PATCHES = 16_000
@@ -64,6 +65,7 @@ class Noise(NamedTuple):
     models: list[NoiseModel]
     deviations: np.ndarray  # Of each channel, in the picture's units.
     clipped: tuple[bool, bool]  # Whether it is white noise that was clipped at the lowest value, and at the highest.
+    stripes: Stripes  # To be taken off first. The models and deviations are of what is left.
 
 
 def measure_planes(planes: Planes, alpha: bool, name: str) -> dict[int, list[Noise]]:
@@ -79,7 +81,8 @@ def measure_planes(planes: Planes, alpha: bool, name: str) -> dict[int, list[Noi
 
 def deviation_of(measured: dict[int, list[Noise]]) -> float:
     """The root mean square over the planes and their channels."""
-    deviations = np.concatenate([noise.deviations for noises in measured.values() for noise in noises])
+    noises = itertools.chain(*measured.values())
+    deviations = np.concatenate([np.hypot(noise.deviations, noise.stripes.deviations) for noise in noises])
     return math.hypot(*deviations) / math.sqrt(len(deviations))
 
 
@@ -120,24 +123,29 @@ def measure(volume: np.ndarray, is_valid: np.ndarray, channels: list[int], sigma
     """The noise in these channels of a volume `(planes, h, w, c)`. With `sigma` it is white, of that deviation."""
     patches, corners, origin, unit, shown = _sample(volume, is_valid, channels, _MOST_PATCHES)
     mixing = OPPONENTS if len(channels) == 3 else np.eye(1)
+    stripes = no_stripes(volume.shape, len(channels))
     if sigma is not None:
         models = [white_noise(1.0)] * len(channels)
-        return Noise(channels, origin, sigma, mixing, models, np.full(len(channels), sigma), _piles(patches))
+        return Noise(channels, origin, sigma, mixing, models, np.full(len(channels), sigma), _piles(patches), stripes)
     if not patches.size:
-        return Noise(channels, origin, 0.0, mixing, [], np.zeros(len(channels)), (False, False))
+        return Noise(channels, origin, 0.0, mixing, [], np.zeros(len(channels)), (False, False), stripes)
 
-    coefficients = cosine_coefficients(patches)
+    stripes = find_stripes(volume, is_valid, channels)
+    planes, tops, lefts = (axis[:, None] for axis in corners)
+    offsets = stripes.at(planes, tops + np.arange(SIDE), lefts + np.arange(SIDE)) if stripes.deviations.any() else None
+    coefficients = cosine_coefficients(patches if offsets is None else patches - np.moveaxis(offsets, -1, 0) / unit)
     if len(channels) == 3:
         mixing = mixing / _channel_gains(coefficients)
     step = jpeg_step(patches, corners) * math.sqrt(len(channels))
     mixed = np.einsum("ij,j...->i...", mixing, coefficients)
     levels = mixed[0, :, 0]
     ends = tuple(mixing[0] @ extreme(patches, axis=(1, 2, 3)) for extreme in (np.min, np.max))
-    models = fit_models([flat_spectra(channel, levels) for channel in mixed], ends, step)
+    surviving = float(np.mean(np.abs(mixed[0, :, 1:]) > step))
+    models = fit_models([flat_spectra(channel, levels) for channel in mixed], ends, step, surviving)
     variances = np.array([model.variance_at(levels).mean() for model in models])
     deviations = unit * np.sqrt(np.linalg.inv(mixing) ** 2 @ variances / shown)
     if not deviations.all():
-        return Noise(channels, origin, 0.0, mixing, [], 0 * deviations, (False, False))
+        return Noise(channels, origin, 0.0, mixing, [], 0 * deviations, (False, False), stripes)
 
     # In units of the noise, so that float32 holds the picture whatever its range.
     scale = math.sqrt(variances.mean())
@@ -146,7 +154,7 @@ def measure(volume: np.ndarray, is_valid: np.ndarray, channels: list[int], sigma
     darkest = models[0].variance_at(np.quantile(levels, 0.05) / scale)
     is_white = models[0].spectrum is None and darkest > 0.25 * models[0].variances.max()
     clipped = _piles(patches) if is_white else (False, False)
-    return Noise(channels, origin, unit * scale, mixing, models, deviations, clipped)
+    return Noise(channels, origin, unit * scale, mixing, models, deviations, clipped, stripes)
 
 
 def _channel_gains(coefficients: np.ndarray) -> np.ndarray:

@@ -17,8 +17,11 @@ _FAINT_CONTRAST = (0.028, 0.04)
 _BUSY_CONTRAST = (0.032, 0.05)
 # A ring's energy in the flat patches over that in the flattest: for noise, and for the most even textures.
 _NOISE_GAIN, _TEXTURE_GAIN = 1.12, 1.6
-# The deviation of JPEG's own error in steps of its rounding: in the coarsest patterns, and over all.
-_JPEG_PEAK_ERROR, _JPEG_ERROR = 0.7, 0.48
+_SMEAR_GAIN = (1.08, 1.18)
+# The deviation of JPEG's own error in the coarsest patterns, in steps of its rounding.
+_JPEG_PEAK_ERROR = 0.7
+# Its variance over all patterns, in squared steps: in a smooth picture, and in a detailed one.
+_JPEG_VARIANCE = (0.06, 0.33)
 # Flat blocks, whose fine noise JPEG has erased, understate the variance in the others by this factor.
 _JPEG_ERASURE = 1.25
 # JPEG leaves the colour differences of flat blocks no noise to measure, so their peak is set by that of brightness.
@@ -56,8 +59,13 @@ class _Measured(NamedTuple):
     flat: np.ndarray
 
 
-def fit_models(channels: list[FlatSpectra], ends: tuple[float, float], jpeg_step: float) -> list[NoiseModel]:
-    """For one channel, or for brightness and two colour differences. The levels run between `ends`."""
+def fit_models(
+    channels: list[FlatSpectra], ends: tuple[float, float], jpeg_step: float, surviving: float
+) -> list[NoiseModel]:
+    """For one channel, or for brightness and two colour differences.
+
+    The levels run between `ends`. `surviving` is the share of the brightness's coefficients that exceed `jpeg_step`.
+    """
     measured = [_pooled(spectra, ends) for spectra in channels]
     rings = [(ring_means(channel.flattest), ring_means(channel.flat)) for channel in measured]
     floors = [_white_floor(*pair) for pair in rings]
@@ -78,12 +86,17 @@ def fit_models(channels: list[FlatSpectra], ends: tuple[float, float], jpeg_step
     least, most = _CHROMA_PEAKS[0] * first_peak * min(jpeg_share / _JPEG_SHARE[1], 1), _CHROMA_PEAKS[1] * first_peak
     peaks = [first_peak, *(np.clip(spectrum[0, 0], least, most) for spectrum in spectra[1:])]
 
+    is_coarsest = RINGS.reshape(SIDE, SIDE) <= 1
+    spectra = [np.where(is_coarsest, peak, np.minimum(spectrum, peak)) for spectrum, peak in zip(spectra, peaks)]
+    # JPEG adds error to the coefficients that survive it. Flat patches show that only for those that the noise lifts.
+    unseen = 3.7 * surviving * jpeg_step**2 - 0.9 * _JPEG_ERASURE * sum(spectrum.mean() for spectrum in spectra)
+    rounding = np.clip(unseen, *np.multiply(_JPEG_VARIANCE, jpeg_step**2))
+
     models = []
     for (levels, curve, _, _), spectrum, peak in zip(measured, spectra, peaks):
-        spectrum = np.where(RINGS.reshape(SIDE, SIDE) <= 1, peak, np.minimum(spectrum, peak))
         variance = spectrum.mean()
         if jpeg_step:
-            variance = _JPEG_ERASURE * variance + (_JPEG_ERROR * jpeg_step) ** 2 / len(channels)
+            variance = _JPEG_ERASURE * variance + rounding / len(channels)
             curve = np.sqrt(curve)  # Erasing the weakest noise exaggerates the curve.
         removed = gain * spectrum ** (1 - whitening) * peak**whitening
         models.append(NoiseModel(levels, variance * curve, removed / variance))
@@ -155,8 +168,10 @@ def _correlated(flattest: np.ndarray, flat: np.ndarray, contrast: float, is_chro
     cautious = np.minimum(np.maximum.accumulate((shares * ring_means(flattest))[::-1])[::-1] + _TINY, rings)
     if not is_chroma:
         rings *= (cautious / rings)[np.arange(len(rings)).clip(3)] ** np.interp(contrast, _BUSY_CONTRAST, (0, 1))
+    # Smeared noise levels off late, but unlike texture it is even in the coarse rings too.
+    persistence = np.interp((ring_means(flat) / (ring_means(flattest) + _TINY))[2:5].max(), _SMEAR_GAIN, (0.95, 0.7))
     for ring in () if is_chroma else (3, 2, 1):
-        growth = max((rings[ring + 1] / rings[ring + 2]) ** 0.7, 1.15)
+        growth = max((rings[ring + 1] / rings[ring + 2]) ** (0.7 if is_jpeg else persistence), 1.15)
         rings[ring] = min(rings[ring], growth * rings[ring + 1])
     spectrum = flat * (rings / (ring_means(flat) + _TINY))[RINGS]
     spectrum[RINGS <= 1] = rings[1]

@@ -175,8 +175,8 @@ def _surroundings(is_missing: np.ndarray) -> list[tuple[Region, np.ndarray]]:
 
     height, width = is_missing.shape[:2]
     blocks = np.logical_or.reduceat(is_missing, np.arange(0, height, _BLOCK), axis=0)
-    blocks = np.logical_or.reduceat(blocks, np.arange(0, width, _BLOCK), axis=1).any(axis=2)
-    clusters = label(maximum_filter(blocks, 2 * _REACH + 1))[0]
+    blocks = np.logical_or.reduceat(blocks, np.arange(0, width, _BLOCK), axis=1)
+    clusters = label(maximum_filter(blocks.any(axis=2), 2 * _REACH + 1))[0]
     spans = find_objects(clusters)
     if sum(clusters[span].size for span in spans) >= clusters.size:  # As for long scratches side by side.
         return [(np.s_[:, :], np.ones((height, width), bool))]

@@ -26,7 +26,8 @@ class Stripes(NamedTuple):
 
 def no_stripes(shape: tuple[int, ...], channels: int) -> Stripes:
     """For a volume of this shape."""
-    return Stripes(*(np.zeros((shape[0], length, channels)) for length in shape[1:3]), np.zeros(channels))
+    rows, columns = (np.zeros((shape[0], length, channels)) for length in shape[1:3])
+    return Stripes(rows, columns, np.zeros(channels))
 
 
 def find_stripes(volume: np.ndarray, is_valid: np.ndarray, channels: list[int]) -> Stripes:

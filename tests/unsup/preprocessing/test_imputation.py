@@ -1,6 +1,7 @@
 """`impute`: accuracy beside scikit-learn, what stays as it was, units, and odd tables."""
 
 import logging
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,14 @@ import scipy.stats
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import datasets
-from sklearn.experimental import enable_iterative_imputer  # noqa: F401
-from sklearn.impute import IterativeImputer, KNNImputer
 
 from sennit.unsup import impute
 from sennit.unsup.preprocessing import blending, imputation
 from sennit.unsup.preprocessing.gaussian import Gaussian
+
+with warnings.catch_warnings(action="ignore"):  # From scikit-learn 1.10 on, it warns that it is not needed.
+    from sklearn.experimental import enable_iterative_imputer  # noqa: F401
+    from sklearn.impute import IterativeImputer, KNNImputer
 
 
 def with_holes(x, share, seed=0):

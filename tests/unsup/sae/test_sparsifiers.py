@@ -176,7 +176,7 @@ def planted(count=4096, seed=0):
 )
 def test_planted_atoms_are_recovered(sparsifier):
     atoms, x = planted()
-    model, data = unsup.sparse_autoencoder(16, 48, sparsifier), sn.DataLoader(x, batch_size=64, shuffle=True)
+    model, data = unsup.sparse_autoencoder(16, 48, sparsifier), sn.DataLoader(x, batch_size=256, shuffle=True)
     model = sn.train(loss, model, data, optax.adam(0.01), steps=1500).model
     assert np.mean((atoms @ np.asarray(model.atoms).T).max(1) > 0.95) >= 0.9
     np.testing.assert_allclose(np.linalg.norm(model.atoms, axis=1), 1, rtol=1e-5)

@@ -30,6 +30,7 @@ _MOST_ACTIVE_UNITS_OF_A_TOKEN = 32
 _GAIN = 0.5
 _MOST_DECORRELATED_FEATURES = 4096
 _ROWS_TO_SET_THE_GAIN = 256
+_WIDE = 144
 # In the mean of the weights, step t counts as about this power of t, so the last tenth of a run has three fifths.
 _AVERAGING_POWER = 8
 
@@ -105,7 +106,9 @@ class SparsifierRecipe(Recipe):
         model = self._started(replace(model, "decoder.weight", Param(jnp.asarray(atoms))), settings)
         # Where many units fire at once, they would together overshoot their sample.
         output = jax.jit(SparseAutoEncoder.__call__)(replace(model, "encoder.weight", Param(filters).T), _some(x))
-        gain = min(1, _best_gain(np.asarray(output), _some(targets)))
+        # Wide filters have small entries, which Adam soon corrects. Smaller still, they would leave many units dead.
+        leeway = max(1, dataset.features / _WIDE)
+        gain = min(1, leeway * _best_gain(np.asarray(output), _some(targets)))
         return replace(model, "encoder.weight", Param(gain * filters).T)
 
     def optimizer(self, settings: Settings, sample_shape: tuple[int, ...]) -> optax.GradientTransformation:

@@ -97,6 +97,7 @@ def test_the_gan_draws_the_cloud_with_its_running_statistics():
     np.testing.assert_allclose(discriminator[1].running_mean, gan.MEAN @ look, atol=0.15)
 
 
+@pytest.mark.slow
 def test_each_network_of_the_gan_writes_its_statistics_only_in_its_own_step():
     sn.seed(0)
     before = gan.build()
@@ -107,6 +108,7 @@ def test_each_network_of_the_gan_writes_its_statistics_only_in_its_own_step():
         assert not np.array_equal(old[0].weight, new[0].weight)
 
 
+@pytest.mark.slow
 def test_the_average_of_the_weights_resumes_and_lies_nearer_the_least_squares_solution(tmp_path):
     weight_average.main(tmp_path / "broken", steps=123)
     _, resumed = weight_average.main(tmp_path / "broken", steps=400)
@@ -153,6 +155,7 @@ def logged_curves(folder):
     return curves
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_the_curves_of_the_run(tmp_path):
     result = tensorboard_log.main(tmp_path, steps=200)
 

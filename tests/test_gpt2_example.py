@@ -16,6 +16,7 @@ CONFIG = {"vocab_size": 11, "n_positions": 6, "n_embd": 4, "n_layer": 2, "n_head
 TOKENS = np.array([[1, 7, 3, 10]])
 
 
+@pytest.mark.slow
 def test_one_matrix_after_loading_a_step_a_save_and_a_load(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     original = gpt2.GPT2(CONFIG)

@@ -67,6 +67,7 @@ def test_shapes_that_would_broadcast_are_refused(name, shape):
         getattr(losses, name)(P, np.zeros(shape))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16, jnp.bfloat16])
 def test_finite_at_probabilities_zero_and_one(dtype):
     def summed(name):

@@ -43,6 +43,7 @@ def test_the_figure_is_that_of_the_ordinary_rows_of_the_validation_file(folder):
     assert metrics["variance_explained"] == pytest.approx(float(explained), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_sparse_codes_are_the_dense_ones(sennit, folder, tmp_path):
     for name in ("codes.npy", "codes.npz"):
         assert sennit("encode", folder / "run", folder / "held-out.npy", "--out", tmp_path / name)[0] == 0

@@ -67,6 +67,7 @@ def test_every_model_trains_on_a_folder_and_encodes_it(sennit, kind, pictures, t
         np.testing.assert_allclose(codes[-1], method(last_patch)[0], atol=0.05)
 
 
+@pytest.mark.slow
 def test_a_matrix_is_reconstructed_in_its_own_units_and_the_metrics_are_of_held_out_rows(sennit, matrix, matrix_run):
     rows, model = np.load(matrix), sn.load(matrix_run / "model.safetensors")
     held = np.flatnonzero(np.isin(np.float32(rows[:, 0]), dataset_of(matrix).held_out[:, 0]))
@@ -263,6 +264,7 @@ def test_a_finished_run_stands_while_it_is_lengthened(sennit, matrix_run, tmp_pa
     assert json.loads((out / "metrics.json").read_text())["steps"] == 1510
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_stands_for_its_checkpoint(sennit, matrix, tmp_path, monkeypatch):
     monkeypatch.setattr(fitting, "write_results", lambda *_: sys.exit(143))
     assert sennit("train", matrix, "--out", tmp_path, "--atoms", 4, "--steps", 25)[0] == 143

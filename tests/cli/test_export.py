@@ -59,6 +59,7 @@ def test_a_pipeline_keeps_the_leading_axes_of_sequences(name, n_out):
         np.testing.assert_allclose(method(x.reshape(2, 3, -1)), expected, rtol=1e-5, atol=1e-5, strict=True)
 
 
+@pytest.mark.slow
 def test_sequences_with_gaps_are_solved_as_their_rows_are():
     unchanged = unsup.Preprocessor((N_IN,), None, None, unsup.Standardize(None, sn.State(1.0)))
     pipeline = unsup.Pipeline(unchanged, unsup.SparseAutoEncoder(sn.Dense(N_IN, N_CODE)))

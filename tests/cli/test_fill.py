@@ -49,6 +49,7 @@ def test_text_is_the_same_to_the_byte(sennit):
     assert_filled("f.csv")
 
 
+@pytest.mark.slow
 def test_percentages_truths_and_a_single_column_keep_their_manner():
     lines = [f"{a}%,{a},{str(a > 20).upper()}" for a in A]
     Path("t.csv").write_text("\n".join(["p,a,big", *lines, ",38,"]))

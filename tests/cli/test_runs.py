@@ -48,6 +48,7 @@ def stopped_overwrite(sennit, matrix, out, monkeypatch):
     return stop
 
 
+@pytest.mark.slow
 def test_an_overwrite_that_diverges_leaves_the_earlier_run_and_nothing_else(sennit, matrix, out):
     before, names = contents(out), sorted(out.iterdir())
     status, printed = sennit("train", matrix, "--out", out, "--overwrite", *NEW, "--rate", 1e30)
@@ -67,6 +68,7 @@ def test_a_stopped_overwrite_leaves_the_earlier_run_until_it_is_resumed(sennit, 
     assert (atoms_in(out), list(out.glob(".*"))) == ({4}, [])
 
 
+@pytest.mark.slow
 def test_the_earlier_run_can_be_resumed_by_its_own_options(sennit, out, stopped_overwrite):
     stopped_overwrite()
     assert "--atoms 4, not 5" in sennit("train", "--out", out, "--resume", "--atoms", 5)[1]
@@ -75,6 +77,7 @@ def test_the_earlier_run_can_be_resumed_by_its_own_options(sennit, out, stopped_
     assert (atoms_in(out), list(out.glob(".*"))) == ({16}, [])
 
 
+@pytest.mark.slow
 def test_a_crash_among_the_last_moves_is_made_good_by_the_next_command(sennit, matrix, out, monkeypatch):
     replace = Path.replace
 
@@ -92,6 +95,7 @@ def test_a_crash_among_the_last_moves_is_made_good_by_the_next_command(sennit, m
     assert (atoms_in(out), list(out.glob(".*"))) == ({4}, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--overwrite",), ("--resume",)])
 def test_a_second_command_on_a_folder_is_refused(sennit, matrix, tmp_path, monkeypatch, flags):
     second, run_training = [], fitting.train

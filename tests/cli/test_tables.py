@@ -48,6 +48,7 @@ def test_the_model_finds_its_columns_in_any_order(sennit, wine_run, tmp_path):
     assert "no column 'proline'" in sennit("encode", wine_run, fewer, "--out", tmp_path / "codes.npy")[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".npy", ".npz", ".csv", ".xlsx", ".parquet"])
 def test_codes_in_each_format_decode_to_every_column_in_its_own_units(sennit, wine_run, tmp_path, suffix):
     codes, rebuilt = tmp_path / f"codes[1]{suffix}", tmp_path / f"rebuilt{suffix}"
@@ -75,6 +76,7 @@ def test_atoms_are_labelled_bars(sennit, wine_run, tmp_path, monkeypatch):
     assert sennit("train", "--out", tmp_path, "--resume", "--steps", 101)[0] == 0
 
 
+@pytest.mark.slow
 def test_incomplete_rows_are_encoded_from_the_cells_that_they_have(sennit, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("gaps.csv").write_text("a,b\n13,\n,-20\n13,60\n7,-60\n9,-20\n")
@@ -99,6 +101,7 @@ def test_an_autoencoder_ignores_what_is_not_known_and_whitening_is_refused(wine_
         whitened.infer(WINE.data, known=known)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".npy", pytest.param(".csv", marks=pytest.mark.slow)])
 def test_unix_times_come_back_to_the_second(tmp_path, suffix):
     times = 1.7e9 + np.linspace(0, 60, 200)
@@ -114,6 +117,7 @@ def correlated():
     return pd.DataFrame(7 + rng.normal(size=(120, 2)) @ rng.normal(size=(2, 5)), columns=list("abcde"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("origin", "mistyped"), [(0, 7000), (0, -999), (1.7e9, 0)])
 def test_one_mistyped_cell_spoils_neither_the_filling_nor_the_digits_of_its_column(origin, mistyped):
     whole = correlated() + np.array([0, 0, 0, 0, origin])
@@ -124,6 +128,7 @@ def test_one_mistyped_cell_spoils_neither_the_filling_nor_the_digits_of_its_colu
     assert np.abs(np.asarray(fitted.model(given))[10:, 4] - whole.e[10:]).mean() < 0.2 * whole.e.std()
 
 
+@pytest.mark.slow
 def test_the_unit_of_a_column_that_varies_only_in_held_out_rows_does_not_matter():
     def explained(rare):
         held = correlated()[:12].assign(e=[rare] + [0] * 11)

@@ -26,6 +26,7 @@ def shared_tree():
     return {"x": s, "y": jnp.array([3.0, 4.0]), "z": s}
 
 
+@pytest.mark.slow
 def test_an_unused_head_gets_zeros():
     model = sn.Chain(sn.Dense(5, 11), sn.Split(sn.Dense(11, 3), sn.Dense(11, 7)))
     vector, rebuild = sn.destructure(model)

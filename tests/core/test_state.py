@@ -112,6 +112,7 @@ class Noisy(sn.Module):
         return TRANSFORMATIONS[self.transformation](lambda row: sn.apply(self.drop, self.gain * row)[0], rows).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", slow_except(["checkpoint"], ["scan", "checkpoint", "scan of checkpoint", "vmap"]))
 @pytest.mark.parametrize("wrap", slow_except([sn.Chain], [sn.Chain, sn.Remat]))
 def test_the_backward_pass_sees_the_masks_of_the_forward_pass(name, wrap):
@@ -209,6 +210,7 @@ def test_copies_of_one_dropout_differ_in_a_trainer_and_clones_differ_anywhere():
     assert (sn.apply(sn.clone(layer), ones)[0] != sn.apply(sn.clone(layer), ones)[0]).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", slow_except([jax.jit], [jax.checkpoint, jax.jit]))
 @pytest.mark.parametrize(
     "loop",
@@ -291,6 +293,7 @@ def test_a_helper_that_writes_nothing_is_traced_once():
     assert traces == [1]
 
 
+@pytest.mark.slow
 def test_a_loop_in_a_helper_draws_new_masks_from_the_helpers_argument():
     helper = jax.jit(lambda layer, rows: jax.lax.map(lambda row: sn.apply(layer, row)[0], rows))
     assert len(set(masks_of(helper))) == 6

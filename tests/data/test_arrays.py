@@ -169,6 +169,7 @@ def test_one_of_several_matrices_is_picked_by_name(tmp_path, name):
     np.testing.assert_array_equal(Rows([f"{path}:test"])[:], -X[:5])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("fortran_order", [False, True])
 def test_peak_memory_does_not_follow_the_file(tmp_path, fortran_order):

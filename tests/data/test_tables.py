@@ -248,6 +248,7 @@ def test_a_header_of_numbers_is_told_from_data(caplog, first, is_header):
     assert (len(rows), "no header" in caplog.text) == (3 - is_header, not is_header)
 
 
+@pytest.mark.slow
 @given(st.floats(-1e12, 1e12), st.sampled_from([",.", ".,", " ,", "'."]))
 def test_a_number_is_read_back_from_each_way_of_writing_it(value, marks):
     cell = f"{value:,.2f}".translate(str.maketrans(",.", marks))

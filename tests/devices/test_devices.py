@@ -62,6 +62,7 @@ def test_one_model_on_two_devices(device, kind, join):
     np.testing.assert_allclose(sn.destructure(split)[0], sn.destructure(single)[0], rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_each_stage_is_compiled_once_and_its_products_run_beside_its_weights(device, monkeypatch):
     schedules, compile_stages = [], staging._compile
     monkeypatch.setattr(staging, "_compile", lambda j, groups: schedules.append(groups) or compile_stages(j, groups))
@@ -124,6 +125,7 @@ def test_sennits_jit_keeps_ties_in_plain_trees_and_honours_a_move_of_several_arr
     assert homes(sn.jit(lambda x: jax.device_put([x + 1, x + 2], [device, CPU]))(s)) == [device, CPU]
 
 
+@pytest.mark.slow
 def test_an_optimiser_that_joins_all_parameters_trains_on_two_devices(device):
     model = sn.Chain(sn.to(sn.Dense(1, 1), device), sn.cpu, sn.cpu(sn.Dense(1, 1)))
     joined, apart = (

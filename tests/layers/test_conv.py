@@ -184,6 +184,7 @@ def test_train_keeps_xlas_convolution_out_of_loops_on_the_cpu(monkeypatch, uses_
     assert bool(loops) != uses_lax
 
 
+@pytest.mark.slow
 def test_no_bias_stays_no_bias(device, tmp_path):
     conv = sn.Conv((3, 3), 3, 64, bias=False)
     model = sn.Chain(conv, sn.GlobalMaxPool(), sn.flatten, sn.Dense(64, 10), jax.nn.softmax)

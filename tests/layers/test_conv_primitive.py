@@ -107,6 +107,7 @@ def derivatives(method, geometry, x, kernel):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "size", "groups", "is_native"),
     [((2, 5, 6, 2), (3, 2), 2, True), ((13, 5, 8, 2), (2, 5), 1, True), ((3, 5, 6, 2), (3, 2), 2, False)],

@@ -60,6 +60,7 @@ def test_forward_mode_with_a_held_initial_state_and_a_last_overwrite():
     np.testing.assert_allclose(tangent, solve(p, 0 * Y0, inputs), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_each_trajectory_has_its_own_steps_and_failure_is_loud():
     ode = sn.ODE(jnp.square, [0.5, 1.0], solver="bosh3", rtol=1e-2, max_steps=64)
     calm, hard = (np.asarray(ode(np.float32([[0.3], [other]]))) for other in (0.0, 0.95))
@@ -154,6 +155,7 @@ def decay(y):
     return y @ SETTINGS["matrix"] * SETTINGS["rate"]
 
 
+@pytest.mark.slow
 def test_an_eager_call_sees_what_the_right_hand_side_reads_now_and_compiles_only_for_a_change(monkeypatch):
     ode, compiled, solve_leg = sn.ODE(decay, [1.0], solver="euler", step=0.5), [], ode_module._solve_leg
     monkeypatch.setattr(ode_module, "_solve_leg", lambda *args: compiled.append(True) or solve_leg(*args))

@@ -138,6 +138,7 @@ def test_mistakes_are_named(mistake, message):
         mistake()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "lengths", "options"),
     [

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import sennit as sn
 from tests.layers.test_agreement import assert_agrees, normal
@@ -23,6 +24,7 @@ def test_inner_values_are_not_stored():
     assert (7, 4) not in stored(sn.Remat(block))
 
 
+@pytest.mark.slow
 def test_state_and_dropout_are_those_of_the_layer():
     @jax.jit
     @jax.value_and_grad

@@ -64,6 +64,7 @@ def stored_fields(tree):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", slow_except(["pipelines"], cases.FAMILIES))
 def test_what_files_hold_of_a_class_changes_only_with_a_migration(family):
     """If this fails: for a renamed field, set the class's `_stored_as`. For any other change, write a row."""
@@ -87,6 +88,7 @@ def test_a_users_subclass_of_a_built_in_opens_from_a_pickle_and_into_a_template(
     np.testing.assert_allclose(filled.part(cases.ROWS), output, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", slow_except(["k"], ["k", "tied", "gated", "subclass"]))
 def test_a_checkpoint_goes_on_as_it_did_in_its_own_release(name, tmp_path):
     path = shutil.copy(FOLDER / "checkpoints" / f"{name}.safetensors", tmp_path)
@@ -112,6 +114,7 @@ def test_a_finished_run_gives_the_codes_that_it_gave(name, tmp_path, monkeypatch
     np.testing.assert_allclose(np.load(tmp_path / "codes.npy"), np.load(folder / "codes.npy"), atol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", slow_except(["tied"], RUNS))
 def test_an_unfinished_run_resumes(name, tmp_path, monkeypatch):
     monkeypatch.chdir(FOLDER)

@@ -38,6 +38,7 @@ def test_a_checkpoint_still_resumes(tmp_path):
     assert (result.losses.tolist(), result.model.tied.tolist()) == ([0, -2, -5], [[-4.25], [-4.25]])
 
 
+@pytest.mark.slow
 def test_a_run_of_the_command_line_still_encodes_and_resumes(tmp_path):
     out = shutil.copytree(FOLDER / "run", tmp_path / "run")
     rows = str(FOLDER / "rows.npy")
@@ -63,6 +64,7 @@ def test_a_run_of_each_model_goes_on_from_its_checkpoint(kind, tmp_path):
     assert json.loads((out / "metrics.json").read_text())["steps"] == 12
 
 
+@pytest.mark.slow
 def test_a_checkpoint_with_dropout_and_early_stopping_goes_on_as_the_unbroken_run_did(tmp_path):
     path, expected = shutil.copy(FOLDER / "stopping.safetensors", tmp_path), np.load(FOLDER / "stopping-losses.npy")
     model = sn.Chain(sn.Dense(4, 3), sn.BatchNorm(3), sn.Dropout(0.25), sn.Dense(3, 4))

@@ -21,6 +21,7 @@ def psnr(image, clean):
     return 10 * np.log10(255**2 / np.mean((np.float64(image) - clean) ** 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sigma", [10, 25, 50])
 @pytest.mark.parametrize("kind", ["grey", "color"])
 def test_it_is_well_ahead_of_non_local_means(kind, sigma, request):
@@ -57,6 +58,7 @@ def test_a_clean_image_comes_back_nearly_unchanged(grey):
         np.testing.assert_allclose(denoise(grey, sigma), grey, rtol=0, atol=3 * sigma)
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(scale=SCALES, offset=OFFSETS)
 def test_units_do_not_matter(grey, scale, offset):
@@ -153,6 +155,7 @@ def test_the_atoms_of_a_pipeline_are_taken_back_to_pixels(grey):
     np.testing.assert_allclose(found.reshape(5, 16), pixels - pixels.mean(axis=1, keepdims=True), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_picture_made_of_the_atoms_is_found_by_them():
     board = np.float32(np.indices((1, 24, 24)).sum(axis=0) % 2 * 10)
     atoms = patch_atoms(board[:, :6, :6].reshape(1, 36), (24, 24, 1))

@@ -245,6 +245,7 @@ def test_invisible_pixels_are_kept_and_teach_nothing(grey):
     assert error(results[0][is_visible, 0], grey[is_visible]) < 10
 
 
+@pytest.mark.slow
 @hypothesis_settings(max_examples=25)
 @given(
     shape=st.tuples(st.integers(1, 3), st.integers(8, 24), st.integers(8, 24), st.integers(1, 4)),

@@ -94,6 +94,7 @@ def test_diag_hessian_agrees_with_a_full_jacobian_ties_included(device):
     np.testing.assert_allclose(sn.destructure(result)[0], jacobian_diagonal(model, x), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_estimate_is_unbiased_and_never_negative():
     model, x = tied_autoencoder(), normal(7, 10)
     rough, fine = (sn.destructure(sn.diag_hessian(model, x, exact=False, probes=n))[0] for n in (1, 3000))
@@ -120,6 +121,7 @@ def test_a_badly_scaled_problem_is_not_left_on_its_gentle_slope(options):
     np.testing.assert_allclose(result.model["w"], [0.3, 30], rtol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [lambda: sn.Dense(2, 1), lambda: sn.Chain(sn.Dense(2, 4, jnp.tanh), sn.Dense(4, 1))])
 def test_a_minimum_is_still_one_when_the_run_starts_there(build):
     x, model = normal(20, 2), build()

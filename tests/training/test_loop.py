@@ -35,6 +35,7 @@ def test_shuffling_follows_the_seed_and_changes_with_the_epoch():
         sn.DataLoader(DATA, DATA[:3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source", [loader, pytest.param(lambda: loader(drop_last=True), marks=pytest.mark.slow), lambda: list(loader())]
 )
@@ -67,6 +68,7 @@ def test_a_generator_may_reuse_its_buffer_but_cannot_last_two_epochs():
         run(epochs=2)
 
 
+@pytest.mark.slow
 def test_callbacks_come_at_their_intervals_and_can_stop():
     each, fourth, epochs = [], [], []
     hooks = [

@@ -113,6 +113,7 @@ def test_train_takes_the_steps_of_plain_optax(name):
     assert (found["w"] != start()["w"]).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", cases(["sophia", "dpsgd", "opaque sam in a chain", "accumulated plateau", "lbfgs"], {"accumulated plateau"})
 )

@@ -28,6 +28,7 @@ def deep():
 SIZES = pytest.mark.parametrize("build", [small, pytest.param(wide, marks=pytest.mark.slow), deep])
 
 
+@pytest.mark.slow
 @SIZES
 def test_every_model_stays_valid_and_the_loss_is_traced_once(build):
     model, traces = build(), []
@@ -40,6 +41,7 @@ def test_every_model_stays_valid_and_the_loss_is_traced_once(build):
     assert (len(traces), trainer.steps, int(trainer.optimizer_state[0].count)) == (1, 3, 3)
 
 
+@pytest.mark.slow
 def test_the_step_donates_its_buffers():
     trainer = sn.Trainer(reconstruction, wide(), optax.adam(1e-3))
     before = trainer._engine.carry

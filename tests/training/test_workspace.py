@@ -27,6 +27,7 @@ def rows(count):
     return np.random.default_rng(count).normal(size=(count, 2)).astype(np.float32)
 
 
+@pytest.mark.slow
 def test_steps_on_batches_of_any_size_equal_plain_gradient_descent():
     model = network()
     trainer = sn.Trainer(loss, model, optax.sgd(0.1))

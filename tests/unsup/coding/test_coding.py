@@ -149,6 +149,7 @@ def test_beta_reaches_the_dictionary_only_through_joint_inference(joint):
         assert_same(second.encoder, jax.tree.map(lambda leaf: 5 * leaf, first.encoder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_plain", [True, False])
 def test_the_stepping_kernel_equals_fista_in_jax(is_plain):
     extras = (None, None, None) if is_plain else (np.abs(normal(2, *IMAGES.shape)), 0.7, normal(3, 4, 4, 4, 17))
@@ -232,6 +233,7 @@ def test_a_moved_model_flattens_trains_and_has_curvature(name, device):
     checks.check_a_moved_model_flattens_trains_and_has_curvature(*built(name), device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lista", "conv_psd"])
 def test_curvature_agrees_with_a_full_jacobian(name):
     checks.check_curvature_agrees_with_a_full_jacobian(*built(name))
@@ -262,6 +264,7 @@ def test_errors_name_the_fault(attempt, message):
         attempt()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "options"), [((7, 2), {}), ((3, 4, 3, 2), {}), ((7, 2), {"stride": 2, "activation": jnp.tanh})]
 )

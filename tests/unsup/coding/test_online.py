@@ -64,6 +64,7 @@ def test_signed_data_keeps_signed_atoms_unless_told_otherwise():
     assert least(planted(nonnegative=True)[1], nonnegative_atoms=False) < 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [{"lam": 0.3}, {"error": 0.3}], ids=str)
 def test_a_restored_learner_goes_on_to_the_same_bits(rule):
     x = 100 * planted()[1]

@@ -54,6 +54,7 @@ def identity(width, activation=None):
     return sn.Dense.from_weights(sn.Param(jnp.eye(width)), False, activation)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ceiling", [0.5, np.full(4, 0.5)], ids=["number", "array"])
 def test_a_dictionary_minimises_the_energy_of_a_users_penalty(ceiling):
     model = unsup.Dictionary(6, 4, lam=0.2, penalty=Capped(ceiling), tol=1e-4, key=KEY)
@@ -79,6 +80,7 @@ BY_HAND = {
 POINT = np.float32([[6, 8, -4]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BY_HAND)
 def test_with_orthonormal_atoms_every_way_to_a_code_gives_the_proximal_map(name):
     penalty, expected = BY_HAND[name]
@@ -98,6 +100,7 @@ def test_a_convolutional_model_charges_groups_at_each_position():
     np.testing.assert_allclose(model.energy(model.decoder(codes), codes), [36], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_psd_predicts_allowed_codes_and_infers_jointly():
     model = unsup.LinearPSD(6, 4, lam=0.2, beta=0.7, penalty=Capped(0.3), key=KEY)
     predicted = np.clip(model.encoder(X), 0, 0.3)
@@ -137,6 +140,7 @@ def test_a_model_does_not_follow_later_changes_to_its_penalty():
     np.testing.assert_array_equal(model.penalty.ceiling, [5, 5, 5])
 
 
+@pytest.mark.slow
 def test_learn_dictionary_finds_the_atom_that_a_users_penalty_favours():
     """Codes of at most 100 gain less from the few long samples than from the many short ones, unlike the lasso's."""
     x = np.float32([[100, 20]] * 15 + [[0, 600]])

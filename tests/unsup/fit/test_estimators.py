@@ -111,6 +111,7 @@ def test_a_top_k_autoencoder_learns_rows_far_from_the_origin():
     assert estimator.transform(ROWS + 10).any(axis=0).sum() >= 30
 
 
+@pytest.mark.slow
 @every_estimator
 def test_a_given_alpha_is_in_the_units_of_the_data(kind):
     moved = (ROWS + 10) * 1e4

@@ -52,6 +52,7 @@ def test_a_resumed_run_ends_with_the_bytes_of_an_unbroken_one(tmp_path, model):
     assert (tmp_path / "parts/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options"),
     [("tied", {"whiten": True}), ("topk", {"standardize": True}), ("dictionary", {}), ("relu", {})],
@@ -100,6 +101,7 @@ def test_a_penalty_takes_the_place_of_l1(tmp_path):
     assert fit(ROWS, penalty=sn.unsup.GroupL1(np.arange(8) // 2), out=tmp_path, resume=True).metrics["steps"] == 30
 
 
+@pytest.mark.slow
 def test_without_preprocessing_the_mean_does_not_count_as_variance_explained():
     x = 1 + planted_rows(300) / planted_rows(300).std()
     run = fit(x, "topk", k=4, preprocess=False, validation=x[:50], keep_outliers=True, **QUICK)
@@ -116,6 +118,7 @@ def test_an_estimator_fails_only_if_it_diverges_and_names_its_own_arguments():
         sn.unsup.SparseAutoEncoderEstimator(4, steps=3, learning_rate=100, random_state=0).fit(x)
 
 
+@pytest.mark.slow
 def test_a_fitted_model_takes_one_row_and_what_fit_takes(tmp_path):
     table = pd.DataFrame(ROWS).add_prefix("x")
     model, rows = fit(table, "topk", **QUICK).model, table.to_numpy()[:4]
@@ -185,6 +188,7 @@ def test_every_incomplete_row_is_learned_from_and_encoded():
         assert np.std((run.model(gaps) - whole)[np.isnan(gaps)]) < 0.2 * whole.std()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", [1.7e9, -3e12])
 def test_a_column_far_from_zero_keeps_its_digits(origin, tmp_path):
     seconds = np.random.default_rng(0).uniform(0, 60, 300)
@@ -230,6 +234,7 @@ def test_no_default_run_diverges(rows, width, conditioning, scale, offset, as_ta
     assert run.metrics["variance_explained"] > 0
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_worse_than_the_mean_fails_and_the_earlier_one_stands(tmp_path):
     fit(ROWS, out=tmp_path, **QUICK)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}

@@ -250,6 +250,7 @@ def test_a_layer_sees_a_buffer_as_it_was_at_the_call():
         assert np.isfinite(np.asarray(result)).all()
 
 
+@pytest.mark.slow
 def test_whitening_keeps_its_precision_on_any_device(tf32, device):
     covariance = np.cov(X.T)
     expected = np.linalg.solve(scipy.linalg.sqrtm(covariance), (X - X.mean(0)).T).T

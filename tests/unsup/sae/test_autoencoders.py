@@ -66,6 +66,7 @@ def test_top_k_keeps_the_largest():
     assert model.loss(x) == 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tied", "untied", "conv", "ReLU"])
 def test_units_whose_scores_are_never_positive_are_revived(kind):
     family, shape, x = (sn.Conv, (3, 2, 2, 3), IMAGES) if kind == "conv" else (sn.Dense, (6, 3), ROWS)
@@ -134,6 +135,7 @@ def test_the_atoms_of_a_grouped_convolution_are_what_each_unit_adds():
     assert_same(np.moveaxis(model.atoms, -1, 0), model.decoder(np.eye(4).reshape(4, 1, 1, 4)))
 
 
+@pytest.mark.slow
 def test_a_stack_trains_each_model_on_the_codes_below_it():
     first, second, third = (unsup.AutoEncoder(sn.Dense(6, 6, jnp.tanh)) for _ in range(3))
     stack = unsup.train_stack([first, second, jnp.abs, third], [ROWS], optax.sgd(0.1), epochs=3)
@@ -157,6 +159,7 @@ def test_minimize_raises_if_it_leaves_atoms_off_unit_norm():
     assert sn.minimize(loss, model, ROWS, where="encoder", options=options).loss < model.loss(ROWS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["top_k", "conv_sparse"])
 def test_training_mode_drops_only_the_gradient_along_each_atom(name):
     checks.check_training_mode_drops_only_the_gradient_along_each_atom(*built(name))
@@ -174,6 +177,7 @@ def test_training_on_a_mesh_equals_one_device(name, shard):
     checks.check_training_on_a_mesh_equals_one_device(*built(name), shard)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["autoencoder"])
 def test_a_moved_model_flattens_trains_and_has_curvature(name, device):
     checks.check_a_moved_model_flattens_trains_and_has_curvature(*built(name), device)

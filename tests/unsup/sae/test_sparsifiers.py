@@ -102,6 +102,7 @@ def test_the_sparse_path_has_the_dense_loss_and_gradient(rows, n_code, k, tied):
     assert_same(jax.jit(jax.value_and_grad(loss))(model, x), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_plain_jax_path_agrees_with_the_kernels_for_second_derivatives_vmap_and_export(device):
     model = sn.to(unsup.sparse_autoencoder(6, 12, unsup.TopK(2)), device)
     np.testing.assert_allclose(sn.hessian(loss, model, X), sn.hessian(dense_loss, model, X, 2), atol=1e-4)
@@ -112,6 +113,7 @@ def test_the_plain_jax_path_agrees_with_the_kernels_for_second_derivatives_vmap_
     np.testing.assert_allclose(jax.export.deserialize(exported.serialize()).call(X), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparsifier", [unsup.TopK, unsup.BatchTopK])
 def test_training_on_a_mesh_equals_training_with_the_kernels(sparsifier):
     model = unsup.sparse_autoencoder(6, 40, sparsifier(1), nested=[4], dead_after=1)
@@ -169,6 +171,7 @@ def planted(count=4096, seed=0):
     return atoms, ((is_used * rng.uniform(1, 2, (count, 24))) @ atoms).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sparsifier",
     [unsup.TopK(2), unsup.BatchTopK(2), unsup.JumpReLU(0.1), unsup.Gated(0.3), unsup.ReLU(0.3)],
@@ -183,6 +186,7 @@ def test_planted_atoms_are_recovered(sparsifier):
     assert (np.asarray(model.encode(x[:200])) > 0).sum(1).mean() < 5
 
 
+@pytest.mark.slow
 def test_dead_units_learn_from_the_error_and_live_ones_do_not():
     x = jnp.array([[3.0, 1.0, 0.0]])
     plain, helped = (
@@ -197,6 +201,7 @@ def test_dead_units_learn_from_the_error_and_live_ones_do_not():
     assert result.model.encoder.weight.tolist() == [[1, 1.5, 0], [0, 1, 0], [0, 0, 1]]
 
 
+@pytest.mark.slow
 def test_a_transcoder_with_a_skip_learns_a_linear_map():
     target = X @ normal(6, 4, seed=1)
     model = unsup.sparse_autoencoder(6, 8, unsup.TopK(1), n_out=4, skip=True)
@@ -221,6 +226,7 @@ class BestOfEachPair(unsup.Sparsifier):
         return entries.with_values(jnp.tanh(entries.values))
 
 
+@pytest.mark.slow
 def test_a_sparsifier_of_ones_own_can_have_the_sparse_path():
     class Dense(unsup.Sparsifier):
         def __call__(self, scores):

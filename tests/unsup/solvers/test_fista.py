@@ -72,6 +72,7 @@ def test_a_start_at_the_minimum_stops_at_once():
     assert (result.iterations, result.converged) == (1, True)
 
 
+@pytest.mark.slow
 def test_running_out_of_iterations_warns():
     with pytest.warns(ConvergenceWarning, match="2 iterations"):
         result = fista(logistic, shrink, jnp.zeros(6), max_iter=2)

@@ -113,6 +113,7 @@ def test_iterations_run_in_loops_of_known_length_for_which_a_gpu_needs_no_host(m
     assert not list(loops(inner.params["jaxpr"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lasso", "nonlinear", "omp"])
 def test_a_model_that_runs_a_solver_is_exported_for_any_batch(name):
     decoder = sn.Dense.from_weights(sn.Param(ATOMS), False, jnp.tanh if name == "nonlinear" else None)
@@ -127,6 +128,7 @@ def test_the_host_solver_cannot_be_exported_by_name():
         jax.export.export(jax.jit(lambda x: unsup.lasso(x, ATOMS, LAM, method="cd")))(X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lasso", "gradient", "omp", "nonlinear"])
 def test_a_solver_runs_under_shard_map(name):
     model = unsup.SparseCoder(sn.Dense.from_weights(sn.Param(ATOMS), False, jnp.tanh), lam=LAM)

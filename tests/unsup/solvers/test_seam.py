@@ -95,6 +95,7 @@ def test_a_users_penalty_agrees_with_scikit_learn(method):
     np.testing.assert_allclose(codes, elastic_reference(X, ATOMS, LAM, 0.5), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_its_gap_brackets_the_minimum_in_any_units():
     least = elastic_objective(elastic_reference(X, ATOMS, LAM, 0.5), 0.5)
     for unit in (1.0, 1e-6):
@@ -105,6 +106,7 @@ def test_its_gap_brackets_the_minimum_in_any_units():
         assert np.all(info.gap <= 0.3 * info.objective)
 
 
+@pytest.mark.slow
 def test_its_gradients_are_those_of_the_exact_solution():
     pull = np.float32(RNG.normal(size=(3, 12)))
 
@@ -154,6 +156,7 @@ def test_a_constraint_that_excludes_zero_and_its_gradients():
         np.testing.assert_allclose(slope, (up - down) / 2e-4, atol=5e-3)
 
 
+@pytest.mark.slow
 def test_a_users_penalty_with_filters():
     x, filters = np.float32(RNG.normal(size=(2, 9, 1))), np.float32(RNG.normal(size=(3, 1, 2)))
     matrix = np.reshape(unsup.ConvOperator(filters).apply(jnp.eye(14).reshape(14, 7, 2)), (14, 9))
@@ -161,6 +164,7 @@ def test_a_users_penalty_with_filters():
     np.testing.assert_allclose(codes.reshape(2, 14), elastic_reference(x[..., 0], matrix, LAM, 0.5), atol=1e-2)
 
 
+@pytest.mark.slow
 def test_an_eager_call_runs_the_penalty_as_it_is_now():
     settings = {}
 
@@ -200,6 +204,7 @@ def test_a_dual_that_proves_too_much_certifies_nothing():
     assert not info.converged.any()
 
 
+@pytest.mark.slow
 def test_a_dual_that_forgets_its_scale_does_not_certify_codes_of_zero():
     class Unscaled(Pairs):
         def dual(self, slope):

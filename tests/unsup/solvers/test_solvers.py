@@ -143,6 +143,7 @@ def test_agrees_with_sporco(method):
     np.testing.assert_allclose(codes[0], expected.squeeze(), atol=2e-3)
 
 
+@pytest.mark.slow
 @every_method
 def test_dense_nonnegative_codes_and_signed_masked_codes(method):
     x, atoms = example("dense")
@@ -269,6 +270,7 @@ def test_running_out_of_iterations_warns_under_jit():
         jax.effects_barrier()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "method"), [("dense", "fista"), ("dense", "admm"), ("valid", "cd"), ("circular", "cd")]
 )

@@ -33,6 +33,7 @@ def group_reference(x, rows, lams, groups, nonnegative=False):
     return codes
 
 
+@pytest.mark.slow
 @every_method
 def test_weights_and_l2_agree_with_scikit_learn(method):
     codes, info = lasso(X, ATOMS, WEIGHTS, l2=0.2, tol=1e-9, method=method, init=normal(2, 3, 12), return_info=True)
@@ -55,6 +56,7 @@ def test_l2_with_a_warm_start_and_few_rows_of_the_gram_matrix():
     assert np.abs(slope).max() <= 2.001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fista", "admm"])
 def test_groups_with_weights_a_mask_and_atoms_of_any_length(method):
     lams, atoms = np.float32(0.3 + GROUPS / 20), ATOMS * np.float32(np.linspace(0.5, 2, 12))[:, None]
@@ -66,6 +68,7 @@ def test_groups_with_weights_a_mask_and_atoms_of_any_length(method):
     np.testing.assert_array_equal(codes == 0, expected == 0)
 
 
+@pytest.mark.slow
 def test_the_gap_of_the_group_lasso_brackets_the_minimum():
     def objective(codes):
         lengths = [np.linalg.norm(codes[:, label == GROUPS], axis=1) for label in set(GROUPS)]
@@ -79,6 +82,7 @@ def test_the_gap_of_the_group_lasso_brackets_the_minimum():
     assert np.all(least < info.objective)
 
 
+@pytest.mark.slow
 def test_groups_agree_with_sporco():
     # SPORCO's joint penalty groups an atom's codes for several signals, which is one signal with block-diagonal atoms.
     with warnings.catch_warnings():
@@ -91,6 +95,7 @@ def test_groups_agree_with_sporco():
     np.testing.assert_allclose(codes.reshape(3, 12), expected, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["elastic", "groups"])
 def test_gradients_match_finite_differences(kind):
     labels, pull = np.unique(GROUPS, return_inverse=True)[1], normal(3, 3, 12)
@@ -145,6 +150,7 @@ def test_signals_and_volumes_agree_with_scikit_learn(shape, boundary, method):
     np.testing.assert_allclose(flat(codes), weighted_elastic(x, rows, np.resize(lams, len(rows)), 0.1), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_groups_of_filters_are_tied_at_each_position():
     x, filters = normal(0, 2, 7, 2), normal(1, 3, 2, 4) / 3
     codes = conv_lasso(x, filters, 0.5, groups=[0, 0, 1, 1], tol=1e-10)

@@ -14,7 +14,7 @@ import pytest
 import sennit as sn
 from sennit import unsup
 from sennit.cli.main import run
-from sennit.cli.models import open_model
+from sennit.unsup.fit.saved_models import open_model
 from sennit.data import Rows
 from sennit.data.sequences import SequenceMap, Sequences
 from sennit.data.sources import Opened

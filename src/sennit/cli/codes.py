@@ -7,11 +7,11 @@ from typer import Argument, Option
 
 from sennit.cli import flags
 from sennit.cli.messages import say
-from sennit.cli.models import files_of_models, open_model
 from sennit.data.folders import data_files
 from sennit.devices import cluster
 from sennit.devices.placement import to
 from sennit.unsup.fit.code_files import decode_file, encode_file
+from sennit.unsup.fit.saved_models import files_of_models, open_model
 
 
 def encode(

@@ -7,8 +7,8 @@ from typer import Option
 
 from sennit.cli import flags
 from sennit.cli.messages import say
-from sennit.cli.models import open_model
 from sennit.devices import cluster
+from sennit.unsup.fit.saved_models import open_model
 from sennit.unsup.sae.exchange.conversion import save_sae
 
 

@@ -9,7 +9,6 @@ from typer import Argument, Option
 
 from sennit.cli import flags
 from sennit.cli.messages import say
-from sennit.cli.models import files_of_models, open_model
 from sennit.cli.page.writing import examples_in_context, write_page
 from sennit.data.errors import DataError
 from sennit.data.folders import data_files, is_among, warn_if_out_of_order
@@ -24,6 +23,7 @@ from sennit.unsup.fit.datasets import name_of
 from sennit.unsup.fit.pipeline import Pipeline, TranscoderPipeline
 from sennit.unsup.fit.preprocessor import Preprocessor
 from sennit.unsup.fit.row_samples import require_aligned
+from sennit.unsup.fit.saved_models import files_of_models, open_model
 
 # A browser holds no longer string than about 2²⁹ characters, and the page's data is one string.
 _MOST_EXAMPLES = 1 << 22

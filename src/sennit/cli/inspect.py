@@ -7,7 +7,6 @@ from safetensors import SafetensorError, safe_open
 from typer import Argument
 
 from sennit.cli.messages import show
-from sennit.cli.models import is_foreign
 from sennit.core.summary import describe
 from sennit.core.traversal import flatten
 from sennit.data.readers.arrays import DTYPES
@@ -15,6 +14,7 @@ from sennit.files.container import interpreting
 from sennit.files.encoding import decode, decode_array
 from sennit.files.migrate import read_current
 from sennit.unsup.fit.runs import model_file
+from sennit.unsup.fit.saved_models import is_foreign
 from sennit.unsup.sae.exchange.conversion import load_sae
 
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sennit.cli.models import open_model
 from sennit.restoration.files import denoise_files, inpaint_file
+from sennit.unsup.fit.saved_models import open_model
 
 Axes = Annotated[str | None, Option(help="A letter for each axis of a .npy file, such as ZCYX.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Allow a result to replace an input.")]

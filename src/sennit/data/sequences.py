@@ -51,6 +51,12 @@ class SequenceMap:
         """The length of each row's sequence."""
         return self._lengths[_last_begun(self._first_rows, rows)]
 
+    def first_rows(self) -> np.ndarray:
+        """The row at which each sequence begins."""
+        sequences = np.arange(self.count)
+        files = _last_begun(self._first_sequences, sequences)
+        return self._first_rows[files] + (sequences - self._first_sequences[files]) * self._lengths[files]
+
     def are_first(self, rows: np.ndarray) -> np.ndarray:
         """Which of these rows begin a sequence."""
         files = _last_begun(self._first_rows, rows)
@@ -58,10 +64,8 @@ class SequenceMap:
 
     def rows_of(self, sequences: np.ndarray) -> np.ndarray:
         """All the rows of these sequences."""
-        files = _last_begun(self._first_sequences, sequences)
-        lengths = self._lengths[files]
-        firsts = self._first_rows[files] + (sequences - self._first_sequences[files]) * lengths
-        return np.concatenate([np.arange(first, first + length) for first, length in zip(firsts, lengths)])
+        firsts = self.first_rows()[sequences]
+        return np.concatenate([np.arange(first, first + length) for first, length in zip(firsts, self.lengths(firsts))])
 
     def first_difference(self, other: "SequenceMap") -> tuple[int, int] | None:
         """The lengths of the first two sequences that differ, in two maps of as many rows."""

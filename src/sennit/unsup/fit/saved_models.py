@@ -1,4 +1,4 @@
-"""The MODEL of a command: a run, a model's file, or a folder of SAELens or sparsify."""
+"""Opening what a user names as a model: a run, a model's file, or a folder of SAELens or sparsify."""
 
 from pathlib import Path
 

@@ -1,0 +1,86 @@
+"""`Stream`: a model's activations, which are made or read a few sequences at a time."""
+
+import abc
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sennit.data.hookpoints import Hookpoint
+
+
+class Passage(NamedTuple):
+    """One sequence of tokens, or one picture, without any padding.
+
+    Attributes:
+        number: Its place in the stream, from 0.
+        length: How many rows it gives.
+        tokens: The number of each token, `(length,)`, or None for a picture.
+    """
+
+    number: int
+    length: int
+    tokens: np.ndarray | None
+
+
+class Picture(NamedTuple):
+    """A picture as a model saw it. The last rows of its passage are the patches of the grid, line by line.
+
+    Attributes:
+        pixels: `(h, w, 3)`, of 8 bits.
+        grid: How many patches go down it, and how many across.
+    """
+
+    pixels: np.ndarray
+    grid: tuple[int, int]
+
+
+class Stream(abc.ABC):
+    """The activations of one layer or several, for each passage of some text or pictures.
+
+    Attributes:
+        name: What to call it in a message.
+        paths: The files and folders that it comes from.
+        hookpoints: Where each layer lies.
+        widths: The width of each layer.
+    """
+
+    name: str
+    paths: list[str]
+    hookpoints: tuple[Hookpoint, ...]
+    widths: tuple[int, ...]
+
+    @abc.abstractmethod
+    def passages(self) -> Iterator[Passage]:
+        """Every passage, in order. This costs little beside `read`, and can be done again."""
+
+    @abc.abstractmethod
+    def read(self, passages: Sequence[Passage], capacity: int | None = None) -> list[jax.Array]:
+        """For each layer, the float32 rows of these passages end to end, and then zeros up to `capacity` rows."""
+
+    @abc.abstractmethod
+    def token_texts(self, tokens: Iterable[int]) -> list[str]:
+        """The text of each of these tokens."""
+
+    @abc.abstractmethod
+    def picture(self, number: int) -> Picture:
+        """The passage that has this number, if the stream is of pictures."""
+
+    def figures(self, layer: int, model: Any, passages: Sequence[Passage]) -> dict[str, float]:
+        """What the host makes of these passages with `model` in the place of one layer, if there is a host to ask."""
+        return {}
+
+
+def in_groups(passages: Iterable[Passage], rows: int) -> Iterator[list[Passage]]:
+    """The same passages, in lists that give at most `rows` rows, or else hold only one."""
+    group: list[Passage] = []
+    total = 0
+    for passage in passages:
+        if group and total + passage.length > rows:
+            yield group
+            group, total = [], 0
+        group.append(passage)
+        total += passage.length
+    if group:
+        yield group

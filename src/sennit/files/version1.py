@@ -96,6 +96,7 @@ def _autoencoder(old: Part) -> None:
         old.setdefault(name, default)
     terms, lam, penalty = list(old.get("terms", ())), old.pop("lam"), old.pop("penalty")
     if old.is_a("SparseAutoEncoder"):
+        old["hookpoint"] = None
         k, rule = old.pop("k"), old["sparsifier"]
         if k is not None:
             old["sparsifier"] = part("TopK", lam=lam, regularizer=None, k=k, signed=True)
@@ -112,7 +113,7 @@ def _autoencoder(old: Part) -> None:
     elif penalty is not None:
         terms.insert(0, part("CodePenalty", lam=lam, penalty=penalty))
     old["terms"] = tuple(terms)
-    old.arrange(_AUTOENCODER)
+    old.arrange(_AUTOENCODER + " hookpoint" * old.is_a("SparseAutoEncoder"))
 
 
 # Pipelines.

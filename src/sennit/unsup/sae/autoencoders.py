@@ -15,6 +15,7 @@ from sennit.core.module import Module
 from sennit.core.param import Param, as_array
 from sennit.core.random import next_key
 from sennit.core.types import ArrayInput
+from sennit.data.hookpoints import Hookpoint
 from sennit.devices.placement import on_device_of, to
 from sennit.layers.conv import ConvTranspose
 from sennit.layers.dense import Dense
@@ -299,6 +300,7 @@ class SparseAutoEncoder(AutoEncoder):
         skip: A layer whose output for the input is added to the decoder's.
         transcoder: Marks a model whose output stands for something other than its input, for `save_sae` and the
             command line. It changes no result.
+        hookpoint: Where in another library's model the input comes from. Exports carry it. It changes no result.
 
     Example:
         >>> model = sn.unsup.SparseAutoEncoder(sn.Dense(6, 24), sparsifier=sn.unsup.TopK(3))
@@ -325,6 +327,7 @@ class SparseAutoEncoder(AutoEncoder):
         center: bool = False,
         skip: Callable[[Array], Array] | None = None,
         transcoder: bool = False,
+        hookpoint: Hookpoint | None = None,
     ) -> None:
         if normalize is None:
             normalize = atom_layer(encoder if decoder is None else decoder) is not None
@@ -336,6 +339,7 @@ class SparseAutoEncoder(AutoEncoder):
         self.center = bool(center)
         self.skip = skip
         self.transcoder = bool(transcoder)
+        self.hookpoint = hookpoint
 
     @property
     def lam(self) -> float:

@@ -81,6 +81,7 @@ def model_of(weights: Weights) -> SparseAutoEncoder:
         center=weights.center,
         skip=None if weights.skip is None else Dense.from_weights(_param(weights.skip), bias=False),
         transcoder=weights.is_transcoder,
+        hookpoint=weights.hookpoint,
     )
 
 
@@ -115,6 +116,7 @@ def weights_of(model: object) -> Weights:
         is_transcoder=model.transcoder or len(encoder) != len(offset),
         is_tied=is_shared and np.array_equal(encoder.T, atoms),
         skip=skip,
+        hookpoint=model.hookpoint,
     )
 
 

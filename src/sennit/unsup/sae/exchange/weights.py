@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from sennit.data.hookpoints import Hookpoint
 from sennit.unsup.sae.sparsifiers import Sparsifier
 
 
@@ -22,6 +23,7 @@ class Weights:
         is_transcoder: Whether the output is known to stand for something other than the input.
         is_tied: Whether the encoder and the atoms are one parameter.
         skip: `(n_in, n_out)`.
+        hookpoint: Where x comes from.
     """
 
     sparsifier: Sparsifier
@@ -33,6 +35,7 @@ class Weights:
     is_transcoder: bool = False
     is_tied: bool = False
     skip: np.ndarray | None = None
+    hookpoint: Hookpoint | None = None
 
     def with_center(self, center: bool) -> Self:
         """The same function, with the offset subtracted from the input, or with that folded into the bias."""

@@ -107,6 +107,22 @@ class Scores:
         entries = self.at(_row_numbers(units), units)
         return entries if signed else entries.with_values(jax.nn.relu(entries.values))
 
+    def top_of_batch(self, k: int) -> SparseCodes:
+        """The `k · rows` largest scores of the whole matrix. A negative one becomes 0.
+
+        Args:
+            k: How many entries a row gets on average.
+
+        Returns:
+            `rows · k` entries.
+        """
+        rows, n_code = self.shape
+        if isinstance(rows, int) and rows * n_code >= 1 << 31:
+            raise ValueError(f"BatchTopK ranks at most 2³¹ scores, not {rows} rows of {n_code}. Use smaller batches.")
+        places = largest(self.matrix.reshape(1, -1), None, rows * k)[0]
+        entries = self.at(*jnp.divmod(places, n_code))
+        return entries.with_values(jax.nn.relu(entries.values))
+
     def _values(self, rows: Array, units: Array) -> Array:
         return self._scores[rows, units]
 

@@ -16,7 +16,6 @@ from sennit.core.surgery import replace
 from sennit.unsup.sae.passes import Pass, along_units, mean_of_sums, mean_penalty
 from sennit.unsup.sae.sparse_codes import Scores, SparseCodes
 from sennit.unsup.solvers.penalties import Penalty, StoredPenalty, chosen_penalty
-from sennit.unsup.solvers.top_k import largest
 
 # `sennit.unsup` exports these.
 __all__ = ["BatchTopK", "Gated", "JumpReLU", "Penalized", "ReLU", "Sparsifier", "TopK"]
@@ -232,13 +231,8 @@ class BatchTopK(_WithPenalty):
         return clone(self)
 
     def _largest_of_batch(self, scores: Scores) -> SparseCodes:
-        rows, n_code = scores.shape
-        _require_room(self, n_code)
-        if isinstance(rows, int) and rows * n_code >= 1 << 31:
-            raise ValueError(f"BatchTopK ranks at most 2³¹ scores, not {rows} rows of {n_code}. Use smaller batches.")
-        places = largest(scores.matrix.reshape(1, -1), None, rows * self.k)[0]
-        entries = scores.at(*jnp.divmod(places, n_code))
-        return entries.with_values(jax.nn.relu(entries.values))
+        _require_room(self, scores.shape[1])
+        return scores.top_of_batch(self.k)
 
 
 class JumpReLU(_WithPenalty):

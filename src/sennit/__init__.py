@@ -1,6 +1,6 @@
 """Neural networks on JAX in which a tie between weights is part of the model's structure."""
 
-from sennit import data, losses, unsup  # noqa: F401
+from sennit import data, interpret, losses, unsup  # noqa: F401
 from sennit.core.errors import TieError
 from sennit.core.flat import Rebuild, destructure
 from sennit.core.groups import Adopt, Group
@@ -125,6 +125,7 @@ __all__ = [
     "gradient",
     "hessian",
     "hvp",
+    "interpret",
     "jit",
     "load",
     "losses",

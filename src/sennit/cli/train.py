@@ -5,15 +5,16 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from typer import Argument, Option
 
-from sennit.cli.flags import DETERMINISTIC_HELP, DEVICE_HELP, ROWS_HELP
+from sennit.cli.flags import CONTEXT_HELP, DETERMINISTIC_HELP, DEVICE_HELP, HOST_HELP, LAYER_HELP, ROWS_HELP, TRUST_HELP
 from sennit.devices import cluster
+from sennit.interpret import jobs
 from sennit.unsup.fit.defaults import DEFAULT_MODEL, RECIPES
-from sennit.unsup.fit.fitting import fit
 
 Kind: TypeAlias = Literal[tuple(RECIPES)]  # type: ignore[valid-type]
 
 _RUN, _MODEL, _TRAINING, _ROWS = "The run", "The model", "Training", "Tables and matrices"
 _IMAGES, _SOLVERS, _TRANSCODERS, _DEVICES = "Images and signals", "Dictionaries and PSD", "Transcoders", "Devices"
+_HOSTS = "A model's activations"
 
 
 def _option(subject: str, help: str, *names: str, default: str | bool = False, **options: Any) -> Any:
@@ -30,7 +31,9 @@ def _by_model(setting: str) -> str:
 def train(
     data: Annotated[
         list[Path] | None,
-        Argument(help="Images, arrays, tables or folders. Without any: six photos.", show_default=False),
+        Argument(
+            help="Images, arrays, tables or folders; with --host, text. Without any: six photos.", show_default=False
+        ),
     ] = None,
     *,
     out: Annotated[Path, _option(_RUN, "The folder for the results.")],
@@ -39,8 +42,12 @@ def train(
         bool, _option(_RUN, "Replace the run in the folder, if this ends well.", "--overwrite")
     ] = False,
     checkpoint_every: Annotated[int | None, _option(_RUN, "Steps between checkpoints.", min=1, default="5 s")] = None,
+    start: Annotated[
+        Path | None, _option(_RUN, "Go on from this run, or a peer's autoencoder.", metavar="FOLDER")
+    ] = None,
     model: Annotated[
-        Kind | None, _option(_MODEL, f"One of {', '.join(RECIPES)}.", metavar="KIND", default=DEFAULT_MODEL)
+        Kind | None,
+        _option(_MODEL, f"One of {', '.join(RECIPES)}.", metavar="KIND", default=f"{DEFAULT_MODEL}; --host: topk"),
     ] = None,
     atoms: Annotated[
         int | None,
@@ -71,6 +78,13 @@ def train(
         _option(_TRAINING, "Data to judge the model on.", metavar="PATH", default="a tenth is held out"),
     ] = None,
     whiten: Annotated[bool | None, _option(_TRAINING, "Whiten the data.", default="images only")] = None,
+    host: Annotated[str | None, _option(_HOSTS, HOST_HELP)] = None,
+    layer: Annotated[str | None, _option(_HOSTS, f"{LAYER_HELP} 3,6,9 trains one for each.")] = None,
+    context: Annotated[int | None, _option(_HOSTS, CONTEXT_HELP, min=2, default="128")] = None,
+    reuse: Annotated[
+        int | None, _option(_HOSTS, "How often to train on each row.", min=1, default="2; with --steps, 1")
+    ] = None,
+    trust_remote_code: Annotated[bool, _option(_HOSTS, TRUST_HELP, "--trust-remote-code")] = False,
     rows: Annotated[bool | None, _option(_ROWS, ROWS_HELP)] = None,
     columns: Annotated[
         list[str] | None, _option(_ROWS, "The columns to use.", metavar="A,B", default="all measurements")
@@ -112,7 +126,7 @@ def train(
     num_processes: Annotated[int | None, _option(_DEVICES, "Several machines: how many processes.", min=1)] = None,
     process_id: Annotated[int | None, _option(_DEVICES, "Several machines: this one's number.", min=0)] = None,
 ) -> None:
-    """Learn a tied or sparse autoencoder, or a dictionary, from images, arrays, tables or signals."""
+    """Learn a tied or sparse autoencoder, or a dictionary, from images, arrays, tables, signals or activations."""
     options = {name: value for name, value in locals().items() if value is not None and value != []}
     cluster.keep_to(device)
-    fit(**options)
+    jobs.train(**options)

@@ -58,7 +58,7 @@ def _require_known(path: Path) -> None:
 
 def _files_in(folder: Path, skip: Skip, families: list[Family]) -> list[Path]:
     """The files of one family only, since labels often lie beside the data in another format."""
-    known = [file for file in _walk(folder, skip, above=()) if file.suffix.lower() in FORMATS]
+    known = [file for file in walk(folder, skip, above=()) if file.suffix.lower() in FORMATS]
     if not known:
         raise DataError(f"{folder} is a folder with no images, arrays or tables in it ({' '.join(FORMATS)}).")
     by_family = {family: [file for file in known if format_of(file).family == family] for family in families}
@@ -69,7 +69,7 @@ def _files_in(folder: Path, skip: Skip, families: list[Family]) -> list[Path]:
     return by_family[chosen]
 
 
-def _walk(folder: Path, skip: Skip, above: tuple[Path, ...]) -> Iterator[Path]:
+def walk(folder: Path, skip: Skip, above: tuple[Path, ...]) -> Iterator[Path]:
     """Visible files in the order of their names, following links unless they lead back up."""
     real = folder.resolve()
     if real in above:
@@ -81,6 +81,6 @@ def _walk(folder: Path, skip: Skip, above: tuple[Path, ...]) -> Iterator[Path]:
         if name.startswith((".", "~$")) or name in skipped:
             continue
         if is_folder:
-            yield from _walk(folder / name, skip, (*above, real))
+            yield from walk(folder / name, skip, (*above, real))
         else:
             yield folder / name

@@ -44,12 +44,14 @@ class Stream(abc.ABC):
         paths: The files and folders that it comes from.
         hookpoints: Where each layer lies.
         widths: The width of each layer.
+        runs_host: Whether the rows are computed as they are read, and so `paths` hold the host's input.
     """
 
     name: str
     paths: list[str]
     hookpoints: tuple[Hookpoint, ...]
     widths: tuple[int, ...]
+    runs_host: bool
 
     @abc.abstractmethod
     def passages(self) -> Iterator[Passage]:

@@ -119,6 +119,12 @@ def _autoencoder(old: Part) -> None:
 # Pipelines.
 
 
+@module("Pipeline")
+def _pipeline(old: Part) -> None:
+    old["peaks"] = None
+    old.arrange("preprocess model peaks" + " target" * old.is_a("TranscoderPipeline"))
+
+
 @module("Preprocessor")
 def _preprocessor(old: Part) -> None:
     old.rename(column_names="columns")

@@ -1,1 +1,8 @@
-"""What a model of another library computes: the features that an autoencoder finds in its activations."""
+"""Another library's model: recording its activations, judging an autoencoder in it, steering, and the report."""
+
+from sennit.data.hookpoints import Hookpoint
+from sennit.interpret.jobs import capture, train
+from sennit.interpret.recording import activations
+from sennit.interpret.steering import Continuations, attach, steer
+
+__all__ = ["Continuations", "Hookpoint", "activations", "attach", "capture", "steer", "train"]

@@ -64,6 +64,32 @@ def train(
         >>> len(result.losses)
         10
     """
+    options |= {"epochs": epochs, "steps": steps, "callbacks": callbacks, "progress_bar": progress_bar}
+    options |= {"validation": validation, "validate_every": validate_every}
+    with under_way(loss, model, data, optimizer, **options) as (progress, pauses):
+        for _ in pauses:
+            pass
+    if validation is not None:
+        _validate(progress)
+    return progress
+
+
+@contextlib.contextmanager
+def under_way(
+    loss: Loss,
+    model: Model,
+    data: Iterable[PyTree],
+    optimizer: optax.GradientTransformation,
+    *,
+    epochs: int | None = None,
+    steps: int | None = None,
+    callbacks: Sequence[Callable[[Progress[Model]], object]] = (),
+    progress_bar: bool | None = None,
+    validation: Iterable[PyTree] | None = None,
+    validate_every: Interval = "epoch",
+    **options: Any,
+) -> Iterator[tuple[Progress[Model], Iterator[None]]]:
+    """`train`, for a caller that lets several runs take turns. Each item of the iterator is one call to the device."""
     last_epoch = _last_epoch(data, epochs, steps)
     feed = feed_for(data)
     last_step = math.inf if steps is None else steps
@@ -88,10 +114,7 @@ def train(
         for hook in hooks:
             stack.enter_context(hook.during_run(progress))
         # A checkpoint saves what every other callback has made of the step.
-        _run(progress, sorted(hooks, key=lambda hook: hook.runs_last), last_epoch, last_step)
-    if validation is not None:
-        _validate(progress)
-    return progress
+        yield progress, _run(progress, sorted(hooks, key=lambda hook: hook.runs_last), last_epoch, last_step)
 
 
 def _validate(progress: Progress[Any]) -> None:
@@ -110,7 +133,7 @@ def _last_epoch(data: Iterable[PyTree], epochs: int | None, steps: int | None) -
     return epochs
 
 
-def _run(progress: Progress[Any], hooks: list[Callback], last_epoch: float, last_step: float) -> None:
+def _run(progress: Progress[Any], hooks: list[Callback], last_epoch: float, last_step: float) -> Iterator[None]:
     trainer, feed = progress.trainer, progress.feed
     intervals = _intervals(hooks, feed.length)
     sample = None if 1 in intervals else feed.peek()
@@ -132,6 +155,7 @@ def _run(progress: Progress[Any], hooks: list[Callback], last_epoch: float, last
             progress.step += 1
         for hook in hooks:
             hook.at_pause(progress, stepped=progress.step > step, ended_epoch=feed.epoch > epoch)
+        yield
     trainer.finish()
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 _CELLS_AT_ONCE = 1 << 17
+_TEXTS_AT_ONCE = 256
 _INTEGERS = ("tinyint", "smallint", "integer", "bigint", "hugeint")
 _NUMBERS = {"boolean", "float", "double", "decimal", *_INTEGERS, *(f"u{name}" for name in _INTEGERS)}
 # DuckDB would take a folder such as year=2024 for a column.
@@ -43,6 +44,21 @@ def open_parquet(path: Path) -> Table:
     return parse_columns(path, names, records, [place for place, kind in enumerate(kinds) if kind not in _NUMBERS])
 
 
+def text_columns(path: Path) -> list[str]:
+    """The names of the columns that hold text."""
+    with _connect(path) as database:
+        table = database.read_parquet(_pattern(path), hive_partitioning=False)
+        return [name for name, kind in zip(table.columns, table.types) if kind.id == "varchar"]
+
+
+def texts_in(path: Path, column: str) -> Iterator[str]:
+    """The cells of one of those columns that are not null."""
+    with _connect(path) as database:
+        cursor = database.execute(f"SELECT {_quoted(column)} FROM {_PARQUET}", {"file": _pattern(path)})
+        for block in iter(lambda: cursor.fetchmany(_TEXTS_AT_ONCE), []):
+            yield from (text for (text,) in block if text is not None)
+
+
 def require_writable_names(path: Path, names: Sequence[str]) -> None:
     """DuckDB would silently rename one of `t` and `T`."""
     library("duckdb", "parquet", path)
@@ -68,7 +84,7 @@ def copy_parquet(path: Path, out: Path, text: Path) -> None:
     with _writing(out) as database:
         require_writable_names(path, names := _names(database, path))
         kinds = database.read_parquet(_pattern(path), hive_partitioning=False).types
-        quoted = ['"' + name.replace('"', '""') + '"' for name in names]
+        quoted = list(map(_quoted, names))
         cells = ", ".join(
             f"coalesce(new.c{at}::{kind}, old.{name}) AS {name}" if kind.id in _NUMBERS else f"old.{name}"
             for at, (name, kind) in enumerate(zip(quoted, kinds))
@@ -118,6 +134,10 @@ def _names(database: "DuckDBPyConnection", path: Path) -> list[str]:
 def _pattern(path: Path) -> str:
     """DuckDB takes a name for a pattern of names."""
     return glob.escape(str(path.absolute()))
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
 
 
 def _literal(text: str) -> str:

@@ -3,14 +3,16 @@
 import abc
 import math
 import zlib
-from collections.abc import Callable, Sequence
-from typing import ClassVar, Literal, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from sennit.data.hookpoints import Hookpoint
 from sennit.data.rows import Rows
 from sennit.devices.processes import from_all, own_share
 from sennit.training.batches import DataLoader
+from sennit.unsup.fit.outliers import OutlierUnits
 from sennit.unsup.fit.preprocessor import GapFiller
 from sennit.unsup.fit.settings import Options, Settings
 
@@ -22,6 +24,7 @@ IMAGE_OPTIONS = (
     "samples",
 )
 MATRIX_OPTIONS = ("keep_outliers", "standardize", "columns", "exclude", "missing", "target", "preprocess")
+STREAM_OPTIONS = ("host", "layer", "context", "reuse")
 
 # The most values that the held-out and the fitting samples may each have.
 _MOST_VALUES_IN_MEMORY = 1 << 24
@@ -38,6 +41,22 @@ class Matrix(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: slice | np.ndarray, /) -> np.ndarray: ...
+
+
+class Streamed(Protocol):
+    """Endless batches of a host's activations, which are too many for a `Matrix`.
+
+    Attributes:
+        size: How many distinct rows a run draws on.
+    """
+
+    size: int
+    hookpoint: Hookpoint
+
+    def __iter__(self) -> Any: ...
+
+    def host_figures(self, model: Any) -> dict[str, float]:
+        """What the host makes of the held-out passages with this model spliced in, if it can be asked."""
 
 
 class Dataset(NamedTuple):
@@ -62,6 +81,19 @@ class Dataset(NamedTuple):
     """The held-out rows as they were before that, if any has an empty cell."""
     target: "Dataset | None" = None
     """What a transcoder should give for each of these rows."""
+    outlier_units: OutlierUnits | None = None
+    """The units that will give what has been taken off the outliers in `training`."""
+    stream: Streamed | None = None
+    """What is trained on in place of `training`, which is then only its beginning."""
+
+    @property
+    def size(self) -> int:
+        """The number of samples to train on."""
+        return len(self.training) if self.stream is None else self.stream.size
+
+    def batches(self, settings: Settings) -> Iterable[Any]:
+        """What a model is trained on."""
+        return self.loader(settings) if self.stream is None else self.stream
 
     @property
     def sides(self) -> "list[Dataset]":
@@ -84,7 +116,7 @@ class Dataset(NamedTuple):
 class Sampler(abc.ABC):
     """Draws samples from the user's data, to train on and to judge by. Each process reads only its share."""
 
-    kind: Literal["images", "matrix", "table", "signal"]
+    kind: Literal["images", "matrix", "table", "signal", "stream"]
     defaults: Options
     foreign_options: ClassVar[tuple[str, ...]]
     """The options that are for the other kind of data."""
@@ -98,6 +130,8 @@ class Sampler(abc.ABC):
 
     def require_use_for(self, option: str, wanted_by: str | None = None) -> None:
         """Refuse an option that means nothing for this kind of data."""
+        if option in STREAM_OPTIONS and self.kind != "stream":
+            raise ValueError(f"`{option}=` is for the activations that a host makes, not for {self.name}.")
         if option in self.foreign_options:
             raise ValueError(self.refusal.format(option=wanted_by or f"`{option}=`", data=self.name))
 

@@ -6,6 +6,7 @@ from sennit.unsup.fit.datasets import Sampler
 from sennit.unsup.fit.dictionary_recipes import DICTIONARIES
 from sennit.unsup.fit.recipe import Recipe
 from sennit.unsup.fit.settings import Options, Settings
+from sennit.unsup.fit.starting import StartedRecipe
 
 RECIPES = AUTOENCODERS | DICTIONARIES
 DEFAULT_MODEL = "tied"
@@ -21,7 +22,11 @@ def recipe_for(given: Options) -> Recipe:
 
 def choose(given: Options, sampler: Sampler) -> tuple[Recipe, Settings]:
     """The recipe and the whole settings. An option that would have no effect is an error."""
-    recipe, model = recipe_for(given), given.get("model", DEFAULT_MODEL)
+    started = StartedRecipe(given, sampler) if "start" in given else None
+    given = {"model": sampler.defaults.get("model", DEFAULT_MODEL), **given, **(started.settings if started else {})}
+    recipe, model = started or recipe_for(given), given["model"]
+    if sampler.kind == "stream" and model not in AUTOENCODERS:
+        raise ValueError(f"A stream of activations trains an autoencoder: `model=` {', '.join(AUTOENCODERS)}.")
     for name in given:
         sampler.require_use_for(name)
         owners = [other for other in RECIPES if name in RECIPES[other].own_options]
@@ -35,7 +40,7 @@ def choose(given: Options, sampler: Sampler) -> tuple[Recipe, Settings]:
             f"{sampler.name} has one column, so a row has no shape to learn. For the shapes that recur in a signal, "
             "train with `model='conv-psd'` `kernel=64`, or another number of rows that a shape may span."
         )
-    defaults = {"model": model, "data": [], "seed": 0, **recipe.defaults_for(sampler, given), **sampler.defaults}
+    defaults = {"data": [], "seed": 0, **recipe.defaults_for(sampler, given), **sampler.defaults}
     if is_raw:
         defaults["standardize"] = None
     options = {name: value for name, value in {**defaults, **given}.items() if name not in sampler.foreign_options}

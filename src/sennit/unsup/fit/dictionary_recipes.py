@@ -14,7 +14,7 @@ from sennit.unsup.coding.coding import SparseCoder, border_weights
 from sennit.unsup.coding.online import OnlineLearner
 from sennit.unsup.coding.psd import ConvPSD, LinearPSD
 from sennit.unsup.fit.datasets import Dataset, Sampler
-from sennit.unsup.fit.metrics import Measures, measures
+from sennit.unsup.fit.metrics import Outcome
 from sennit.unsup.fit.pipeline import Pipeline
 from sennit.unsup.fit.preprocessor import Preprocessor
 from sennit.unsup.fit.recipe import Recipe, Training
@@ -96,13 +96,13 @@ class PSDRecipe(Recipe):
     def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseCoder:
         return LinearPSD(dataset.features, settings.atoms, **_psd_options(settings))
 
-    def measure(self, pipeline: Pipeline, known: jax.Array | None, x: jax.Array, *target: jax.Array) -> Measures:
+    def outcome(self, pipeline: Pipeline, x: jax.Array) -> Outcome:
         """The encoder's outputs are never exactly zero, so sparsity is that of the solver's codes."""
         model: Any = pipeline.model
         codes = model.infer(x, joint=False)
         outputs = {"variance_explained": model.decoder(codes), "encoder_variance_explained": model(x)}
-        weights = border_weights(x.shape[1:-1], model.atoms.shape[:-2]) if self.slides else known
-        return measures(x, codes, outputs, weights)
+        weights = border_weights(x.shape[1:-1], model.atoms.shape[:-2]) if self.slides else None
+        return Outcome(codes, outputs, weights)
 
 
 class ConvPSDRecipe(PSDRecipe):

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from sennit.core.module import Module
+from sennit.core.param import State
 from sennit.core.types import ArrayInput
 from sennit.devices.placement import on_device_of
 from sennit.unsup.coding.coding import SparseCoder
@@ -37,6 +38,9 @@ class Pipeline(Module):
         preprocess: From raw samples to those that the model was trained on.
         model: A `SparseAutoEncoder`, or a `SparseCoder` such as a `Dictionary` or a `PSD`.
 
+    Attributes:
+        peaks: For a model of activations, each unit's largest code on a sample of its training rows; or else None.
+
     Example:
         >>> rows = 500 + 100 * jax.random.normal(jax.random.key(0), (20, 4))
         >>> preprocess = Preprocessor((4,), None, None, sn.unsup.standardization(rows))
@@ -48,6 +52,7 @@ class Pipeline(Module):
     def __init__(self, preprocess: Preprocessor, model: SparseModel) -> None:
         self.preprocess = preprocess
         self.model = model
+        self.peaks: State | None = None
 
     @property
     def output(self) -> Preprocessor:

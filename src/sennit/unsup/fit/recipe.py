@@ -7,17 +7,22 @@ from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import numpy as np
 import optax
 
+from sennit.core.param import State
+from sennit.core.surgery import replace
 from sennit.training.loss import Loss
 from sennit.training.trainer import Trainer
 from sennit.unsup.fit.datasets import Dataset, Sampler
-from sennit.unsup.fit.metrics import Measures, evaluate, measures
+from sennit.unsup.fit.metrics import Outcome, evaluate, prepared
+from sennit.unsup.fit.outlier_units import with_outlier_units
 from sennit.unsup.fit.pipeline import Pipeline, SparseModel
 from sennit.unsup.fit.preprocessor import Preprocessor
 from sennit.unsup.fit.scaling import fit_preprocessor
 from sennit.unsup.fit.settings import Options, Settings
-from sennit.unsup.sae.autoencoders import AutoEncoder
+from sennit.unsup.fit.usage import usual_peaks
+from sennit.unsup.sae.autoencoders import AutoEncoder, SparseAutoEncoder
 
 _MOST_TABLE_ATOMS = 4096
 _BYTES_PER_VALUE = 4
@@ -96,7 +101,7 @@ class Recipe(abc.ABC):
         def loss(pipeline: Pipeline, *batch: jax.Array) -> jax.Array:
             return pipeline.model.loss(*prepared(pipeline, dataset, *batch))
 
-        return Training(loss, dataset.loader(settings), self.optimizer(settings, dataset.sample_shape))
+        return Training(loss, dataset.batches(settings), self.optimizer(settings, dataset.sample_shape))
 
     def optimizer(self, settings: Settings, sample_shape: tuple[int, ...]) -> optax.GradientTransformation:
         """Adam, at a rate whose decay does not depend on `steps`, so that a finished run can be lengthened."""
@@ -109,24 +114,28 @@ class Recipe(abc.ABC):
         """The model that a run ends with. Every process must ask, since that gathers it."""
         return trainer.model
 
+    def finished(self, settings: Settings, pipeline: Pipeline, dataset: Dataset) -> Pipeline:
+        """The trained model with what is settled only at the end."""
+        if not isinstance(pipeline.model, SparseAutoEncoder):
+            return pipeline
+        rows = dataset.fitting if dataset.origin is None else dataset.fitting + np.array(dataset.origin)
+        if (units := dataset.outlier_units) is not None:
+            shift = np.subtract(dataset.origin or 0, pipeline.preprocess.origin or 0).astype(np.float32)
+            pipeline = with_outlier_units(pipeline, units._replace(centre=units.centre + shift), rows)
+        if settings.rows:
+            pipeline = replace(pipeline, "peaks", State(usual_peaks(pipeline, rows), full_precision=True))
+        return pipeline
+
     def metrics(self, settings: Settings, pipeline: Pipeline, dataset: Dataset) -> dict[str, float]:
         """The figures that judge the trained model, on held-out samples."""
+        return evaluate(self.outcome, pipeline, dataset, self.code_size(settings, dataset.sample_shape))
 
-        def measure(pipeline: Pipeline, known: jax.Array | None, *batch: jax.Array) -> Measures:
-            result = self.measure(pipeline, known, *prepared(pipeline, dataset, *batch))
-            if settings.preprocess is False:  # Nothing has centred these rows, and their mean is no variance.
-                mean = dataset.sides[-1].fitting.mean(0, dtype=float, keepdims=True)
-                result = result._replace(variance=((batch[-1] - mean) ** 2).sum(1))
-            return result
-
-        return evaluate(measure, pipeline, dataset, self.code_size(settings, dataset.sample_shape))
-
-    def measure(self, pipeline: Pipeline, known: jax.Array | None, x: jax.Array, *target: jax.Array) -> Measures:
-        """What the figures are made of, for a batch of prepared samples, of which only the `known` entries count."""
+    def outcome(self, pipeline: Pipeline, x: jax.Array) -> Outcome:
+        """What the figures are made of, for a batch of prepared samples."""
         model = pipeline.model
         codes = model.encode(x)
         output = model.decode(codes, x) if isinstance(model, AutoEncoder) else model.decoder(codes)
-        return measures((x, *target)[-1], codes, {"variance_explained": output}, known)
+        return Outcome(codes, {"variance_explained": output})
 
     def atom_size(self, settings: Settings, sample_shape: tuple[int, ...]) -> int:
         """The number of entries in one atom."""
@@ -148,8 +157,3 @@ class Recipe(abc.ABC):
         on_device = (_COPIES_ON_DEVICE + self.averages) * weights // shards + codes
         on_host = (_COPIES_ON_HOST + 2 * self.averages) * weights
         return Memory(_BYTES_PER_VALUE * on_device, _BYTES_PER_VALUE * on_host)
-
-
-def prepared(pipeline: Pipeline, dataset: Dataset, x: Any, *target: Any) -> list[jax.Array]:
-    """A batch of a dataset, and of its target if it has one, as the model sees them."""
-    return [pipeline.prepare_centered(x.reshape(-1, *dataset.sample_shape)), *map(pipeline.output.transform, target)]

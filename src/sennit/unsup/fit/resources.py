@@ -71,7 +71,7 @@ def require_room(
 
 def warn_of_batch_size(given: Options, settings: Settings, dataset: Dataset, placement: cluster.Placement) -> None:
     """Say so if the batches cannot be as the user wants them."""
-    size = min(settings.batch_size, len(dataset.training))
+    size = settings.batch_size if dataset.stream else min(settings.batch_size, dataset.size)
     if "batch_size" in given and size < settings.batch_size:
         _log.warning(
             f"`batch_size=` is {settings.batch_size}, but there are only {size} training samples, so a batch has those."

@@ -11,9 +11,8 @@ from sennit.files.writing import replacing, write_json
 from sennit.training.batches import in_blocks
 from sennit.unsup.fit import plots, runs
 from sennit.unsup.fit.datasets import Dataset
-from sennit.unsup.fit.metrics import rows_at_once
+from sennit.unsup.fit.metrics import prepared, rows_at_once
 from sennit.unsup.fit.pipeline import Pipeline
-from sennit.unsup.fit.recipe import prepared
 
 _MOST_FILTERS = 1024
 _MOST_PAIRS = 48
@@ -23,15 +22,23 @@ _MOST_BAR_PAIRS = 8
 
 
 def write_results(
-    run: runs.RunFolder, pipeline: Pipeline, metrics: dict[str, float], losses: np.ndarray, dataset: Dataset
-) -> None:
-    """Write the model, its pictures and its figures, and so finish the run."""
+    run: runs.RunFolder,
+    pipeline: Pipeline,
+    metrics: dict[str, float],
+    losses: np.ndarray,
+    dataset: Dataset,
+    *,
+    draws_model: bool,
+) -> list[str]:
+    """Write the model, its pictures and its figures, and so finish the run. Returns the files' names."""
     save(run.folder / runs.MODEL, pipeline)
-    _draw_model(run.folder, pipeline, dataset)
+    if draws_model:
+        _draw_model(run.folder, pipeline, dataset)
     with replacing(run.folder / runs.LOSS) as curve:
         plots.save_loss_curve(curve, losses)
     write_json(run.folder / runs.METRICS, metrics)
     run.finish()
+    return [name for name in runs.RESULTS if (run.out / name).exists()]
 
 
 def _draw_model(folder: Path, pipeline: Pipeline, dataset: Dataset) -> None:

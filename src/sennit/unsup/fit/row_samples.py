@@ -8,12 +8,13 @@ import numpy as np
 
 from sennit.data.errors import DataError
 from sennit.data.folders import warn_if_out_of_order
+from sennit.data.padding import padding_in
 from sennit.data.rows import Rows, row_numbers
 from sennit.devices.processes import from_all, from_first, own_share
 from sennit.unsup.fit import datasets
 from sennit.unsup.fit.centering import Centering
 from sennit.unsup.fit.datasets import Dataset, Matrix, Sampler, name_of
-from sennit.unsup.fit.outliers import Fence
+from sennit.unsup.fit.outliers import MOST_OUTLIERS_FITTED, Fence, OutlierUnits
 from sennit.unsup.fit.settings import Settings
 
 # Narrow rows are shuffled within windows of this many values, so that reads stay close together.
@@ -25,11 +26,14 @@ _MOST_WINDOW_ROWS = 1 << 22
 # Enough to spread over data that is sorted.
 _HELD_OUT_BLOCKS = 20
 _NO_ROWS = np.zeros(0, np.int64)
+_NOT_AUTOENCODERS = ("dictionary", "psd")
+
+_log = logging.getLogger("sennit")
 
 
 class _Survey(NamedTuple):
     checksums: list[int]
-    outliers: int
+    outliers: np.ndarray
     left_out: np.ndarray
 
 
@@ -66,7 +70,11 @@ class RowSampler(Sampler):
         judged = self._alike(validation) if validation else None
         most = min(datasets.rows_in_memory(side.shape[1:]) for side in self._sides)
         held = _NO_ROWS if judged else _rows_to_hold_out(rows, min(datasets.MOST_HELD_OUT, most))
-        training = Without(rows, held)
+        padding = self._padding(settings)
+        held = np.setdiff1d(held, padding)
+        training = Without(rows, np.union1d(held, padding))
+        if not len(training):
+            raise DataError(f"{self.name} has only padding to train on: each row holds one value throughout.")
         fitted = training.numbers(_some_of(len(training), min(datasets.MOST_FITTED, most)))
         centerings = [Centering.of(side, fitted, settings) for side in self._sides]
         sides = [centering.applied(side) for centering, side in zip(centerings, self._sides)]
@@ -75,19 +83,24 @@ class RowSampler(Sampler):
         are_first = rows._sequences.are_first(fitted) if rows._sequences else None
         by_column = bool(settings.standardize)
         fences = [from_first(Fence.around(sample, by_column=by_column, are_first=are_first)) for sample in fitting]
-        survey = self._survey(sides, fences, settings)
+        survey = self._survey(sides, fences, settings, padding)
         if len(survey.left_out):
             is_outlier = np.any([fence.excludes(sample) for fence, sample in zip(fences, fitting)], axis=0)
             fitting = [sample[~is_outlier] for sample in fitting]
 
-        outliers = survey.outliers
+        outliers, units, untrained = len(survey.outliers), None, survey.left_out
+        if self.target is None and not rows.is_table and (settings.rows or rows.shape[1] >= _WIDE):
+            untrained, units = _with_units(sides[0], fitting[0], fences[0], survey.left_out, settings)
+        _say_of_outliers(self.name, len(rows), survey, settings, has_units=units is not None)
         with_gaps = [(judged or self).rows] if centerings[0].has_gaps((judged or self).rows) else []
         held_out: list[Matrix]
         if judged:
             other_sides = [centering.applied(side) for centering, side in zip(centerings, judged._sides)]
-            other = judged._survey(other_sides, fences, settings)
-            held_out = [Without(side, other.left_out) for side in other_sides + with_gaps]
-            outliers += other.outliers
+            other_padding = judged._padding(settings)
+            other = judged._survey(other_sides, fences, settings, other_padding)
+            _say_of_outliers(judged.name, len(judged.rows), other, settings, has_units=units is not None)
+            held_out = [Without(side, np.union1d(other.left_out, other_padding)) for side in other_sides + with_gaps]
+            outliers += len(other.outliers)
         else:
             numbers = _at_most(np.setdiff1d(held, survey.left_out), most)
             held_out = [_shared(side, numbers) for side in sides + with_gaps]
@@ -95,7 +108,7 @@ class RowSampler(Sampler):
             name = (judged or self).name
             raise DataError(f"{name}: every held-out row is an outlier. Check its units, or pass `keep_outliers=True`.")
 
-        unused, window = np.union1d(held, survey.left_out), _window(rows, settings)
+        unused, window = np.union1d(np.union1d(held, padding), untrained), _window(rows, settings)
         inputs, *targets = (
             Dataset(
                 name_of(raw),
@@ -112,6 +125,8 @@ class RowSampler(Sampler):
             )
             for number, (raw, side) in enumerate(zip(self._sides, sides))
         )
+        if units is not None:
+            inputs = inputs._replace(training=_Rest(inputs.training, units), outlier_units=units)
         return inputs._replace(with_gaps=held_out[-1] if with_gaps else None, target=targets[0] if targets else None)
 
     def _alike(self, other: Sampler) -> "RowSampler":
@@ -122,24 +137,32 @@ class RowSampler(Sampler):
                 raise DataError(f"{name_of(others)} is no matrix of width {own.shape[1]}, as {name_of(own)} is.")
         return other
 
-    def _survey(self, sides: list[Rows], fences: list[Fence], settings: Settings) -> _Survey:
+    def _padding(self, settings: Settings) -> np.ndarray:
+        padding = padding_in(self.rows, are_tokens=bool(settings.rows))
+        if len(padding):
+            _log.info(f"{len(padding):,} of the {len(self.rows):,} rows of {self.name} are padding, and are left out.")
+        return padding
+
+    def _survey(self, sides: list[Rows], fences: list[Fence], settings: Settings, padding: np.ndarray) -> _Survey:
         """One pass over every row, which also checks that every value is finite."""
-        checksums, outliers = [], _NO_ROWS
-        leaves_out = not settings.keep_outliers
-        fate = "They are kept, so they may set the scale and flatter the figures."
-        if leaves_out:
-            fate = "They are left out of training and the figures, unless you pass `keep_outliers=True`."
-        for side, fence in zip(sides, fences):
-            checksum, found = _checksum_and_outliers(side, fence)
-            if len(found):
-                logging.getLogger("sennit").log(
-                    logging.WARNING if leaves_out else logging.INFO,
-                    f"{len(found):,} of the {len(side):,} rows of {name_of(side)} are outliers, far from all the rest. "
-                    f"The first is row {found[0]}, counting from 0. {fate}",
-                )
-            checksums.append(checksum)
-            outliers = np.union1d(outliers, found)
-        return _Survey(checksums, len(outliers), outliers if leaves_out else _NO_ROWS)
+        checksums, found = zip(*map(_checksum_and_outliers, sides, fences))
+        outliers = np.setdiff1d(np.concatenate(found), padding)
+        return _Survey(list(checksums), outliers, _NO_ROWS if settings.keep_outliers else outliers)
+
+
+class _Rest:
+    """A matrix less what the outliers' own units give."""
+
+    def __init__(self, rows: Matrix, units: OutlierUnits) -> None:
+        self._rows = rows
+        self._units = units
+        self.shape = rows.shape
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: slice | np.ndarray) -> np.ndarray:
+        return self._units.rest_of(self._rows[index])
 
 
 class Without:
@@ -178,6 +201,37 @@ def require_aligned(rows: Rows, target: Rows) -> None:
         warn_if_out_of_order([*rows.names, *target.names])
 
 
+def _with_units(
+    rows: Rows, ordinary: np.ndarray, fence: Fence, outliers: np.ndarray, settings: Settings
+) -> tuple[np.ndarray, OutlierUnits | None]:
+    """The rows that are outliers even with units of their own, and those units."""
+    if settings.model in _NOT_AUTOENCODERS:
+        return outliers, None
+    units = from_first(OutlierUnits.of(ordinary, rows[_at_most(outliers, MOST_OUTLIERS_FITTED)], settings))
+    if units is None:
+        return outliers, None
+    blocks = np.array_split(outliers, math.ceil(len(outliers) / MOST_OUTLIERS_FITTED))
+    return outliers[from_first(np.concatenate([fence.excludes(units.rest_of(rows[block])) for block in blocks]))], units
+
+
+def _say_of_outliers(name: str, count: int, survey: _Survey, settings: Settings, *, has_units: bool) -> None:
+    if not len(survey.outliers):
+        return
+    level, fate = (
+        logging.WARNING,
+        "They are left out of training and the figures, unless you pass `keep_outliers=True`.",
+    )
+    if settings.keep_outliers:
+        level, fate = logging.INFO, "They are kept, so they may set the scale and flatter the figures."
+    elif has_units:
+        level, fate = logging.INFO, "They get units of their own, and are left out of the scale and the figures."
+    _log.log(
+        level,
+        f"{len(survey.outliers):,} of the {count:,} rows of {name} are outliers, far from all the rest. "
+        f"The first is row {survey.outliers[0]}, counting from 0. {fate}",
+    )
+
+
 def _checksum_and_outliers(rows: Rows, fence: Fence) -> tuple[int, np.ndarray]:
     found = [_NO_ROWS]
 
@@ -200,13 +254,13 @@ def _rows_to_hold_out(rows: Rows, most: int) -> np.ndarray:
     """Whole sequences, or else blocks of rows: a row whose neighbours are trained on would flatter the model."""
     if (sequences := rows._sequences) and sequences.count >= 10:
         most_sequences = max(_HELD_OUT_BLOCKS, most * sequences.count // len(rows))
-        return sequences.rows_of(_one_in_each_stretch(sequences.count, most_sequences))
+        return sequences.rows_of(one_in_each_stretch(sequences.count, most_sequences))
     block = max(1, min(len(rows) // 10, most) // _HELD_OUT_BLOCKS)
-    blocks = _one_in_each_stretch(len(rows) // block, max(_HELD_OUT_BLOCKS, most // block))
+    blocks = one_in_each_stretch(len(rows) // block, max(_HELD_OUT_BLOCKS, most // block))
     return (block * blocks[:, None] + np.arange(block)).ravel()
 
 
-def _one_in_each_stretch(count: int, most: int) -> np.ndarray:
+def one_in_each_stretch(count: int, most: int) -> np.ndarray:
     """A tenth of `count` places, or `most` if that is fewer, spread over the whole range."""
     period = max(min(10, count), math.ceil(count / most))
     # At a fixed place in each stretch, data whose classes take turns would lose a whole class.

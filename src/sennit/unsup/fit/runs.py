@@ -45,6 +45,16 @@ def model_file(path: Path) -> Path:
     return path / MODEL
 
 
+def folder_of_layer(out: Path, layer: str) -> Path:
+    """Where the run of one among several layers lies."""
+    return out / layer.replace(":", "-")
+
+
+def latest_settings(out: Path) -> Path | None:
+    """The settings of the run that resuming `out` would most likely go on with, if there is one."""
+    return next((file for file in (out / _NEXT / SETTINGS, out / SETTINGS) if file.is_file()), None)
+
+
 def files_of_run(folder: Path) -> Sequence[str]:
     """The names in a folder that are a run's, and so are not data even if they lie among it."""
     is_run = (folder / SETTINGS).exists() and model_file(folder).exists()
@@ -177,6 +187,10 @@ def opened(out: Path, given: Options, *, resume: bool, overwrite: bool, is_write
 def _move_into_place(out: Path) -> None:
     whole = out / _WHOLE
     if whole.is_dir():
+        # The pictures are moved after the model, so while that is here, one that is missing was never drawn.
+        for name in (FILTERS, RECONSTRUCTIONS) if (whole / MODEL).exists() else ():
+            if not (whole / name).exists():
+                (out / name).unlink(missing_ok=True)
         for name in FILES:
             if (whole / name).exists():
                 (whole / name).replace(out / name)

@@ -19,10 +19,18 @@ def open_model(path: Path) -> tuple[Pipeline, Path]:
         source = path.parent if path.is_file() else path
         model = load_sae(source)
     else:
+        layers = [str(file.parent) for file in sorted(path.glob(f"[!.]*/{runs.SETTINGS}"))]
+        if layers and not runs.model_file(path).exists():
+            raise ValueError(f"{path} holds several runs. Name one: {', '.join(layers)}.")
         source = runs.model_file(path)
         model = testmode(load(source))
+    return as_pipeline(model, source), source
+
+
+def as_pipeline(model: object, source: object) -> Pipeline:
+    """A bare autoencoder behind preprocessing that does nothing."""
     if isinstance(model, Pipeline):
-        return model, source
+        return model
     if not (isinstance(model, SparseAutoEncoder) and all(isinstance(s, Dense) for s in (model.encoder, model.decoder))):
         raise ValueError(
             f"{source} holds a {type(model).__name__}, not a model from `sennit train` or a SparseAutoEncoder of two "
@@ -30,8 +38,8 @@ def open_model(path: Path) -> tuple[Pipeline, Path]:
         )
     n_in, n_out = model.encoder.weight.shape[0], model.decoder.weight.shape[-1]
     if model.transcoder or n_in != n_out:
-        return TranscoderPipeline(Preprocessor.unchanged(n_in), model, Preprocessor.unchanged(n_out)), source
-    return Pipeline(Preprocessor.unchanged(n_in), model), source
+        return TranscoderPipeline(Preprocessor.unchanged(n_in), model, Preprocessor.unchanged(n_out))
+    return Pipeline(Preprocessor.unchanged(n_in), model)
 
 
 def is_foreign(path: Path) -> bool:

@@ -45,6 +45,7 @@ class Settings:
     rows: bool | None = None
     preprocess: bool | None = None
     deterministic: bool | None = None
+    start: str | None = None
     # For some models:
     penalty: Penalty | None = None
     k: int | None = None
@@ -67,6 +68,11 @@ class Settings:
     columns: list[str] | None = None
     exclude: list[str] | None = None
     missing: bool | None = None
+    # For a stream of activations:
+    host: str | None = None
+    layer: str | None = None
+    context: int | None = None
+    reuse: int | None = None
 
     def options(self) -> dict[str, Any]:
         """The settings that are in use."""

@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sennit.data.captures import Capture, is_capture
 from sennit.data.errors import DataError
 from sennit.data.folders import data_files
 from sennit.data.formats import split_member
 from sennit.data.images import Images
 from sennit.data.opening import bundled_photos, open_data
 from sennit.data.rows import Rows
+from sennit.data.streams import Stream
 from sennit.unsup.fit.datasets import Sampler
 from sennit.unsup.fit.defaults import recipe_for
 from sennit.unsup.fit.patch_samples import PatchSampler
@@ -21,6 +23,7 @@ from sennit.unsup.fit.row_samples import RowSampler
 from sennit.unsup.fit.runs import RunFolder, files_of_run
 from sennit.unsup.fit.settings import IN_MEMORY, PATHS, Options
 from sennit.unsup.fit.signal_samples import SignalSampler, clock_columns
+from sennit.unsup.fit.stream_samples import Buffer, Layer, StreamSampler
 
 _log = logging.getLogger("sennit")
 
@@ -38,13 +41,30 @@ class Inputs(NamedTuple):
 
 def recorded(source: Any) -> list[str]:
     """What `settings.json` says of an argument: paths that hold from any folder."""
+    if isinstance(source, Layer):
+        return source.buffer.stream.paths or [IN_MEMORY]
     paths = _as_paths(source)
     return [IN_MEMORY] if paths is None else [str(path.absolute()) for path in paths]
+
+
+def layers_of(source: Any) -> list[Layer] | None:
+    """The layers of a stream, or of a folder that holds a captured one. None for any other data."""
+    paths = _as_paths(source) or []
+    if any(map(is_capture, paths)):
+        if len(paths) > 1:
+            raise DataError("Give one folder of captured activations, and nothing beside it.")
+        source = Capture(paths[0])
+    if not isinstance(source, Stream):
+        return None
+    buffer = Buffer(source)
+    return [Layer(buffer, index) for index in range(len(source.hookpoints))]
 
 
 def open_inputs(given: Mapping[str, Any], options: Options, folder: RunFolder | None) -> Inputs:
     """Open each of the `PATHS` as the user gave it, or else as the run that is resumed had it."""
     _require_whole_transcoder(options)
+    if streams := _streams(given, options):
+        return streams
     sources, rows = _sources(given, options, folder), options.get("rows")
     if "target" in sources and options.get("missing"):
         raise ValueError("A transcoder cannot learn from rows with empty cells. Remove them from both sides.")
@@ -85,6 +105,22 @@ def open_inputs(given: Mapping[str, Any], options: Options, folder: RunFolder | 
     if validation:
         validation = _with_target(validation, sources["validation_target"], rows, training.target.columns)
     return Inputs(training, validation)
+
+
+def _streams(given: Mapping[str, Any], options: Options) -> Inputs | None:
+    def layer(name: str) -> Layer | None:
+        source = given[name] if name in given else options.get(name)
+        layers = [source] if isinstance(source, Layer) else source is not None and layers_of(source)
+        return layers[0] if layers else None
+
+    training, validation = layer("data"), layer("validation")
+    if "host" in options and not (training and training.buffer.stream.runs_host):
+        raise ValueError("A host's rows come from `sn.interpret.activations`. Give that as the data.")
+    if "validation" in options and (training is None) != (validation is None):
+        raise DataError("The data and `validation=` must both be streams of activations, or neither.")
+    if training is None:
+        return None
+    return Inputs(StreamSampler(training, options), validation and StreamSampler(validation, {"steps": 1}))
 
 
 def _columns_to_take(source: Any, columns: Sequence[str] | None) -> Sequence[str] | None:

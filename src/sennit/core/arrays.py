@@ -107,6 +107,18 @@ def snapshot(array: np.ndarray) -> np.ndarray:
     return copy
 
 
+def without_torch(value: Any) -> Any:
+    """A PyTorch tensor's values, by DLPack, since NumPy's protocol has no bfloat16. Anything else is left as it is."""
+    if isinstance(value, AnyArray) or not (hasattr(value, "__dlpack__") and hasattr(value, "detach")):
+        return value
+    tensor = value.detach().resolve_conj().resolve_neg().contiguous()
+    if tensor.is_cuda and jax.default_backend() == "gpu":
+        return jnp.from_dlpack(tensor, copy=True)
+    tensor = tensor.cpu()
+    # JAX would narrow 64 bits, which some callers have a use for.
+    return np.from_dlpack(tensor) if tensor.element_size() > 2 else np.asarray(jnp.from_dlpack(tensor))
+
+
 def narrowed(array: np.ndarray) -> np.ndarray:
     """`array` in the dtype that JAX would give it. It may be rounded, but nothing wraps around or overflows."""
     if array.dtype in JAX_DTYPES:

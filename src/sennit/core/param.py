@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from sennit.core.arrays import X64_SWITCH, is_array, is_inexact, is_traced, signature, snapshot
+from sennit.core.arrays import X64_SWITCH, is_array, is_inexact, is_traced, signature, snapshot, without_torch
 from sennit.core.cell import Cell, Slot
 from sennit.core.sparse import Pattern, is_sparse, split_sparse
 from sennit.core.types import ArrayInput
@@ -266,9 +266,8 @@ def value_of(value: Any) -> Any:
 
 def as_array(value: ArrayInput) -> jax.Array:
     """An input as a JAX array, which later changes to a NumPy array do not reach."""
-    if isinstance(value, np.ndarray):
-        return jnp.asarray(snapshot(value))
-    return jnp.asarray(value_of(value))
+    value = without_torch(value_of(value))
+    return jnp.asarray(snapshot(value) if isinstance(value, np.ndarray) else value)
 
 
 def is_bare(value: object) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from sennit.core.arrays import is_traced
+from sennit.core.arrays import is_traced, without_torch
 from sennit.core.module import Module
 from sennit.core.param import State
 from sennit.core.types import ArrayInput
@@ -199,7 +199,7 @@ class Preprocessor(Module):
         if isinstance(x, str | os.PathLike | Images):
             raise TypeError("The model needs an array of samples. To encode files of images, use `encode_file`.")
         if not isinstance(x, Rows):
-            return x
+            return without_torch(x)
         if self.columns and x.columns and x.columns != self.columns:
             raise DataError(f"{x.names[0]} has other columns than the model. Open it with the model's `columns=`.")
         return x.precise(slice(None))

@@ -86,6 +86,9 @@ def _sparsifier(old: Part) -> None:
     if old.is_a("TopK"):
         old["signed"] = False
         old.arrange("lam regularizer k signed")
+    elif old.is_a("JumpReLU") or old.is_a("Gated"):
+        old["control"] = None
+        old.arrange("lam regularizer control")
 
 
 @module("AutoEncoder")

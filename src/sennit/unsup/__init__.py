@@ -26,6 +26,7 @@ from sennit.unsup.preprocessing.table_filling import fill_file
 from sennit.unsup.preprocessing.whitening import pca_whitening, standardization, zca_whitening
 from sennit.unsup.sae import sparsifiers
 from sennit.unsup.sae.autoencoders import AutoEncoder, SparseAutoEncoder, sparse_autoencoder
+from sennit.unsup.sae.calibration import calibrated
 from sennit.unsup.sae.exchange.conversion import load_sae, save_sae
 from sennit.unsup.sae.passes import Pass
 from sennit.unsup.sae.sparse_codes import Scores, SparseCodes
@@ -85,6 +86,7 @@ __all__ = [
     "WeightedL1",
     "Whitening",
     "assemble_patches",
+    "calibrated",
     "conv_lasso",
     "decode_file",
     "denoise",

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import sennit as sn
 from sennit import unsup
+from sennit.unsup.sae import calibration
 from sennit.unsup.solvers.top_k import largest_scores
 from tests.models import assert_same, normal
 
@@ -273,3 +274,84 @@ def test_sparse_codes_of_another_model_are_refused(n_code):
     codes = sn.unsup.sparse_autoencoder(4, n_code, sn.unsup.TopK(2)).encode_sparse(np.eye(4))
     with pytest.raises(ValueError, match="codes of 16 units"):
         sn.unsup.sparse_autoencoder(4, 16, sn.unsup.TopK(2)).decode(codes)
+
+
+def sparse_rows(count, seed=0):
+    """Sums of 4 of 48 atoms, with noise."""
+    atoms, rng = np.random.default_rng(9).normal(size=(48, 16)) / 4, np.random.default_rng(seed)
+    rows = (rng.uniform(1, 3, (count, 4, 1)) * atoms[rng.integers(48, size=(count, 4))]).sum(1)
+    return np.float32(rows + rng.normal(size=rows.shape) / 10)
+
+
+def mean_count(model, x):
+    return np.count_nonzero(model.encode(x)) / len(x)
+
+
+def trained(sparsifier, n_code, steps):
+    model = unsup.sparse_autoencoder(16, n_code, sparsifier, key=jax.random.key(0))
+    batches = sn.DataLoader(sparse_rows(8192), batch_size=128, shuffle=True)
+    return sn.train(loss, model, batches, optax.adam(0.005), steps=steps).model
+
+
+@pytest.mark.parametrize("rule", [unsup.JumpReLU, unsup.Gated])
+@pytest.mark.parametrize(("lam", "k", "steps"), [(1e3, 4, 300), pytest.param(1.0, 8, 30_000, marks=pytest.mark.slow)])
+def test_training_steers_the_count_to_k(rule, lam, k, steps):
+    model = trained(rule(lam, k=k), 32, steps)
+    assert mean_count(model, sparse_rows(2000, seed=1)) == pytest.approx(k, rel=0.06)
+    assert 1e-3 < model.lam < 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", [unsup.JumpReLU, unsup.Gated])
+def test_a_steered_model_fits_about_as_well_as_one_that_counts(rule):
+    x, models = sparse_rows(2000, seed=1), [trained(each, 512, 300) for each in (rule(1e-4, k=2), unsup.BatchTopK(2))]
+    assert mean_count(models[0], x) == pytest.approx(2, rel=0.06)
+    steered, counted = (np.square(model(x) - x).mean() for model in models)
+    assert steered < 1.15 * counted
+
+
+def test_steered_losses_by_hand():
+    # A cutoff of 1.5 leaves only the score of 2. It stands for λ = 1.5² / 2, or for λ = 3 and a gate of 0.5.
+    assert identity_model(unsup.JumpReLU(1.125, k=1)).loss(SCORES[:1]) == (1 + 25) / 2 + 1.125
+    assert identity_model(unsup.Gated(3, k=1)).loss(SCORES[:1]) == (1 + 25) / 2 + 3 * 0.5 + (1 + 25 + 1.5**2) / 2
+
+
+@pytest.mark.parametrize("rule", [unsup.JumpReLU, unsup.Gated])
+def test_a_count_out_of_reach_leaves_the_model_finite(rule):
+    model = sn.train(loss, identity_model(rule(1.0, k=3)), [SCORES], optax.sgd(0.0), steps=3000).model
+    assert model.encode(SCORES).tolist() == [[1, 0, 2], [4, 3, 0.5]]
+    assert model.lam > 0
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: unsup.Gated(0, k=1), "cannot be 0"),
+        (lambda: unsup.JumpReLU(1, k=0), "k"),
+        (lambda: identity_model(unsup.JumpReLU(1, k=4)), "only 3 units"),
+        (lambda: unsup.calibrated(identity_model(unsup.BatchTopK(1)), SCORES[:0]), "at least one row"),
+        (lambda: unsup.calibrated(identity_model(unsup.Gated(1, k=1)), SCORES * np.nan), "NaN"),
+    ],
+)
+def test_a_count_that_makes_no_sense_is_refused(build, cause):
+    with pytest.raises(ValueError, match=cause):
+        build()
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [unsup.BatchTopK(3), unsup.JumpReLU(50.0, k=3), unsup.Gated(1e-3, k=3)],
+    ids=lambda rule: type(rule).__name__,
+)
+def test_calibration_gives_exactly_k_across_blocks(rule, monkeypatch):
+    monkeypatch.setattr(calibration, "_SCORES_AT_ONCE", 64 * 50)
+    rng, x = np.random.default_rng(0), sparse_rows(400)
+    model = sn.fmap(lambda a: np.float32(a * rng.uniform(0.5, 2, a.shape)), unsup.sparse_autoencoder(16, 64, rule))
+    assert mean_count(unsup.calibrated(model, x.reshape(20, 20, 16)), x) == 3
+
+
+def test_calibration_leaves_other_models_alone_and_stops_at_zero():
+    for rule in (unsup.TopK(1), unsup.JumpReLU(1.0), unsup.ReLU(1.0)):
+        model = identity_model(rule)
+        assert unsup.calibrated(model, SCORES) is model
+    assert mean_count(unsup.calibrated(identity_model(unsup.BatchTopK(3)), SCORES), SCORES) == 2.5

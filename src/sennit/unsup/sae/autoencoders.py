@@ -344,7 +344,7 @@ class SparseAutoEncoder(AutoEncoder):
     @property
     def lam(self) -> float:
         """The weight of the sparsifier's penalty, or 0 if it has none."""
-        return getattr(self.sparsifier, "lam", 0.0)
+        return getattr(self.sparsifier, "current_lam", getattr(self.sparsifier, "lam", None)) or 0.0
 
     def _for_own_units(self, sparsifier: Sparsifier) -> Sparsifier:
         if atom_layer(self.decoder) is not None:

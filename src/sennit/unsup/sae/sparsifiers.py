@@ -13,6 +13,7 @@ from sennit.core.maps import clone
 from sennit.core.module import Module
 from sennit.core.param import Param, State
 from sennit.core.surgery import replace
+from sennit.unsup.sae.calibration import CountControl
 from sennit.unsup.sae.passes import Pass, along_units, mean_of_sums, mean_penalty
 from sennit.unsup.sae.sparse_codes import Scores, SparseCodes
 from sennit.unsup.solvers.penalties import Penalty, StoredPenalty, chosen_penalty
@@ -115,18 +116,67 @@ class _WithPenalty(Sparsifier):
             raise ValueError(f"{name}: lam must be zero or positive, got {lam}.")
         if penalty is not None and not lam:
             raise ValueError(f"{name}: a penalty needs a weight. Pass lam too.")
-        self.lam = float(lam)
+        self.lam: float | None = float(lam)  # None in a model whose folder does not give it.
         self.regularizer = None if penalty is None else StoredPenalty(chosen_penalty(penalty))
 
     def penalty(self, batch: Pass) -> Array | float:
+        lam = self._known_lam()
         if self.regularizer is None and batch.entries is not None:
-            return self.lam and self.lam * batch.l1(batch.entries)
-        return self.lam and self._charge(batch, batch.codes)
+            return lam and lam * batch.l1(batch.entries)
+        return lam and lam * self._size(batch, batch.codes)
 
-    def _charge(self, batch: Pass, codes: Array) -> Array:
-        if self.regularizer is None:
-            return self.lam * batch.l1(codes)
-        return self.lam * batch.penalty(self.regularizer.unpacked(), codes)
+    def _size(self, batch: Pass, codes: Array) -> Array:
+        return batch.l1(codes) if self.regularizer is None else batch.penalty(self.regularizer.unpacked(), codes)
+
+    def _known_lam(self) -> float:
+        if self.lam is None:
+            raise ValueError(
+                f"This {type(self).__name__} model's folder gives no weight for its penalty, and without one training "
+                'would make its codes dense. Pass `lam=` to fit, or use sn.replace(model, "sparsifier.lam", 0.1).'
+            )
+        return self.lam
+
+
+class _WithControl(_WithPenalty):
+    """A sparsifier whose λ is fixed, or else follows the cutoff that holds its L0 at k."""
+
+    def __init__(self, lam: float, k: int | None, penalty: Penalty | None) -> None:
+        super().__init__(lam, penalty=penalty)
+        self.control: CountControl | None = None
+        if k is not None:
+            require_sizes(type(self).__name__, k=k)
+            if not lam:
+                raise ValueError(f"{type(self).__name__}: with k, lam is where the weight starts, so it cannot be 0.")
+            self.control = CountControl(k, self._cutoff_at(lam))
+
+    @property
+    def k(self) -> int | None:
+        """The mean number of active units that training steers to, if any."""
+        return None if self.control is None else self.control.k
+
+    @property
+    def current_lam(self) -> float | None:
+        """λ as it stands. With `k`, `lam` is only where it started."""
+        return self.lam if self.control is None else self._lam_at(float(self.control.cutoff.value))
+
+    def with_cutoff(self, cutoff: float) -> Self:
+        # For `calibrated`, as is `strengths`.
+        assert self.control is not None
+        return replace(self, "control", self.control.at(cutoff))
+
+    def _cutoff_at(self, lam: float) -> float:
+        raise NotImplementedError
+
+    def _lam_at(self, cutoff: Any) -> Any:
+        raise NotImplementedError
+
+    def _steered_lam(self, batch: Pass) -> Array | float:
+        """λ for this batch. It moves the control on, so it must be the last thing that a penalty asks for."""
+        if self.control is None:
+            return self._known_lam()
+        cutoff = self.control.cutoff_for(batch.scores)
+        self.control.update(cutoff, batch.codes)
+        return self._lam_at(cutoff)
 
 
 class Penalized(_WithPenalty):
@@ -230,72 +280,95 @@ class BatchTopK(_WithPenalty):
         _require_room(self, n_code)
         return clone(self)
 
+    def strengths(self, scores: Array) -> Array:
+        # For `calibrated`, as is `with_cutoff`.
+        return scores
+
+    def with_cutoff(self, cutoff: float) -> Self:
+        rule = replace(self, "threshold", State(cutoff, full_precision=True))
+        return replace(rule, "updates", State(jnp.maximum(self.updates.value, 1), full_precision=True))
+
     def _largest_of_batch(self, scores: Scores) -> SparseCodes:
         _require_room(self, scores.shape[1])
         return scores.top_of_batch(self.k)
 
 
-class JumpReLU(_WithPenalty):
+class JumpReLU(_WithControl):
     """z = scores where they pass a learned threshold θ of each unit, and 0 elsewhere. The penalty is λ for each zᵢ > 0.
 
     A step has no slope, so training uses that of a ramp of width √(2λ), for the scores and for θ alike.
 
     Args:
         lam: λ, in the units of the data squared. A unit is worth using where its score passes about √(2λ).
+        k: The mean number of units that a row should use. Training then steers λ, and its start does not matter.
         penalty: A `Penalty` in place of the count. It sees 1 for each active unit, and 0 for the others.
 
     Attributes:
-        threshold: θ, `(n_code,)`, once an autoencoder has been built with it.
+        threshold: θ, `(n_code,)`, once an autoencoder has been built with it. With `k`, it counts in units of √(2λ).
     """
 
-    def __init__(self, lam: float, *, penalty: Penalty | None = None) -> None:
-        super().__init__(lam, penalty=penalty)
+    def __init__(self, lam: float, *, k: int | None = None, penalty: Penalty | None = None) -> None:
+        super().__init__(lam, k, penalty)
         self.threshold: Param | None = None
 
     def __call__(self, scores: Array) -> Array:
         # The jump is as high as the threshold. The encoder must feel it, or the penalty alone would sink its scores.
-        passes = self._passes(scores)
+        threshold, passes = self._passes(scores)
         is_on = jax.lax.stop_gradient(passes)
-        height = jax.lax.stop_gradient(self._threshold(scores))
-        return is_on * scores + height * (passes - is_on)
+        return is_on * scores + jax.lax.stop_gradient(threshold) * (passes - is_on)
 
     def penalty(self, batch: Pass) -> Array:
-        passes = self._passes(batch.scores)
-        if self.regularizer is None:
-            return self.lam * mean_of_sums(passes)
-        return self.lam * mean_penalty(self.regularizer.unpacked(), passes)
+        _, passes = self._passes(batch.scores)
+        count = mean_of_sums(passes) if self.regularizer is None else mean_penalty(self.regularizer.unpacked(), passes)
+        return self._steered_lam(batch) * count
 
     def for_units(self, n_code: int) -> Self:
+        _require_room(self, n_code)
         if self.threshold is not None:
             return self
-        return replace(self, "threshold", Param(jnp.full(n_code, math.sqrt(2 * self.lam))))
+        start = self._cutoff_at(self._known_lam()) if self.control is None else 1.0
+        return replace(self, "threshold", Param(jnp.full(n_code, start)))
 
     def after_step(self) -> None:
         if self.threshold is not None:
             self.threshold.value = jnp.maximum(self.threshold.value, 0)
 
-    def _threshold(self, scores: Array) -> Array:
-        if self.threshold is None:
-            return jnp.asarray(math.sqrt(2 * self.lam), scores.dtype)
-        return along_units(self.threshold.value, scores)
+    def strengths(self, scores: Array) -> Array:
+        shares = 1.0 if self.threshold is None else along_units(self.threshold.value, scores)
+        return jnp.where(scores <= 0, 0, scores / jnp.maximum(shares, 0))
 
-    def _passes(self, scores: Array) -> Array:
-        """1 where a score is positive and above its threshold, with the derivative of a ramp."""
-        margin = scores - self._threshold(scores)
+    def _cutoff_at(self, lam: float) -> float:
+        return math.sqrt(2 * lam)
+
+    def _lam_at(self, cutoff: Any) -> Any:
+        return cutoff**2 / 2
+
+    def _passes(self, scores: Array) -> tuple[Array, Array]:
+        """θ, and 1 where a score is positive and above θ, with the derivative of a ramp."""
+        if self.control is None:
+            width = jnp.asarray(self._cutoff_at(self.lam or 0.0), scores.dtype)
+        else:
+            width = self.control.cutoff_for(scores).astype(scores.dtype)
+        threshold = width
+        if self.threshold is not None:
+            threshold = along_units(self.threshold.value, scores) * (1 if self.control is None else width)
+        margin = scores - threshold
         is_on = ((margin > 0) & (scores > 0)).astype(margin.dtype)
         if not self.lam:
-            return is_on
-        ramp = jnp.clip(margin / math.sqrt(2 * self.lam), -0.5, 0.5)
-        return is_on + jnp.where(jnp.isfinite(ramp), ramp - jax.lax.stop_gradient(ramp), 0)
+            return threshold, is_on
+        ramp = jnp.clip(margin / width, -0.5, 0.5)
+        return threshold, is_on + jnp.where(jnp.isfinite(ramp), ramp - jax.lax.stop_gradient(ramp), 0)
 
 
-class Gated(_WithPenalty):
+class Gated(_WithControl):
     """z = max(scores · exp(r) + b, 0) where the score is positive, and 0 elsewhere, with r and b for each unit.
 
     The penalty is λ‖g‖₁ + misfit(d(g)) on the gates g = max(scores, 0). It shrinks the gates and not the codes.
 
     Args:
         lam: λ, in the units of the data.
+        k: The mean number of units that a row should use. Training then steers λ, and its start does not matter. The
+            gates are then max(scores − λ / 2, 0).
         penalty: A `Penalty` in place of L1.
 
     Attributes:
@@ -303,27 +376,43 @@ class Gated(_WithPenalty):
         shift: b, `(n_code,)`, likewise.
     """
 
-    def __init__(self, lam: float, *, penalty: Penalty | None = None) -> None:
-        super().__init__(lam, penalty=penalty)
+    def __init__(self, lam: float, *, k: int | None = None, penalty: Penalty | None = None) -> None:
+        super().__init__(lam, k, penalty)
         self.log_gain: Param | None = None
         self.shift: Param | None = None
 
     def __call__(self, scores: Array) -> Array:
-        sizes = scores
-        if self.log_gain is not None and self.shift is not None:
-            sizes = scores * along_units(jnp.exp(self.log_gain.value), scores) + along_units(self.shift.value, scores)
-        return jnp.where(scores <= 0, 0, jax.nn.relu(sizes))
+        return jnp.where(self._margins(scores) <= 0, 0, jax.nn.relu(self._sizes(scores)))
 
     def penalty(self, batch: Pass) -> Array:
-        gates = jax.nn.relu(batch.scores)
-        return self._charge(batch, gates) + batch.misfit(batch.decode(gates))
+        gates = jax.nn.relu(self._margins(batch.scores))
+        size, misfit = self._size(batch, gates), batch.misfit(batch.decode(gates))
+        return self._steered_lam(batch) * size + misfit
 
     def for_units(self, n_code: int) -> Self:
+        _require_room(self, n_code)
         if self.log_gain is not None:
             return self
         return replace(replace(self, "log_gain", Param(jnp.zeros(n_code))), "shift", Param(jnp.zeros(n_code)))
 
+    def strengths(self, scores: Array) -> Array:
+        return jnp.where(self._sizes(scores) <= 0, 0, scores)
 
-def _require_room(sparsifier: TopK | BatchTopK, n_code: int) -> None:
-    if sparsifier.k > n_code:
+    def _cutoff_at(self, lam: float) -> float:
+        return lam / 2
+
+    def _lam_at(self, cutoff: Any) -> Any:
+        return 2 * cutoff
+
+    def _margins(self, scores: Array) -> Array:
+        return scores if self.control is None else scores - self.control.cutoff_for(scores).astype(scores.dtype)
+
+    def _sizes(self, scores: Array) -> Array:
+        if self.log_gain is None or self.shift is None:
+            return scores
+        return scores * along_units(jnp.exp(self.log_gain.value), scores) + along_units(self.shift.value, scores)
+
+
+def _require_room(sparsifier: TopK | BatchTopK | _WithControl, n_code: int) -> None:
+    if (sparsifier.k or 0) > n_code:
         raise ValueError(f"{type(sparsifier).__name__}: k is {sparsifier.k}, but the code has only {n_code} units.")

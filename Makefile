@@ -2,16 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint docs bench test-peers gpu-check
+.PHONY: demo test test-slow test-browser lint docs bench test-peers gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/sennit train --out runs/demo --overwrite
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/peers -m 'not slow'
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/peers --ignore tests/browser -m 'not slow'
 
 test-slow: $(VENV)/installed-test
-	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/peers -m slow
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/peers --ignore tests/browser -m slow
+
+# The report, in Chromium from PATH, or in the browser that SENNIT_CHROMIUM names.
+test-browser: $(VENV)/installed-browser
+	$(BIN)/pytest -q tests/browser
 
 # Against the real PyTorch, transformers, SAELens and sparsify. It downloads a model.
 test-peers: $(VENV)/installed-peers

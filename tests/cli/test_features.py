@@ -1,12 +1,7 @@
 """`sennit features`, on a model whose codes can be read off its input."""
 
-import html
 import json
-import os
 import re
-import shutil
-import subprocess
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -14,12 +9,9 @@ import pytest
 import sennit as sn
 from sennit import unsup
 from sennit.cli.main import run
-from sennit.unsup.fit.saved_models import open_model
-from sennit.data import Rows
 from sennit.data.sequences import SequenceMap, Sequences
-from sennit.data.sources import Opened
 from sennit.data.tokens import read_excerpt
-from sennit.interpret.statistics import Leaders, gather_statistics
+from tests.interpret.report_cases import HOSTILE, contents, explained, top
 from tests.unsup.sae.sae_by_hand import forward
 from tests.unsup.sae.sae_cases import MODELS
 
@@ -28,16 +20,6 @@ ROWS = np.random.default_rng(0).normal(size=(150, 8, 4)).astype(np.float32) + np
 ROWS[:, 0, 0] = 1000
 ROWS[100, 2, 0] = 7
 ORDINARY = ROWS[:, 1:].reshape(-1, 4).astype(float)
-HOSTILE = [
-    "</script>",
-    "<!--<script>",
-    "<b>bold</b>",
-    "&amp;$data",
-    "<img src=x onerror=alert(1)>",
-    "\n",
-    "\u202e",
-    "é\ud83d",
-]
 TOKENS = [HOSTILE if sequence == 100 else [f" {sequence}.{place}" for place in range(8)] for sequence in range(150)]
 
 
@@ -53,8 +35,9 @@ def folder(tmp_path_factory):
     np.save(folder / "turned.npy", np.zeros((8, 150, 5)))
     np.save(folder / "turned-tokens.npy", np.full((8, 150), "a"))
     (folder / "pairs.jsonl").write_text(75 * (json.dumps(16 * ["a"]) + "\n"))
+    np.save(folder / "blank.npy", np.zeros((3, 5, 4)))
     np.save(folder / "short.npy", np.zeros((3, 5)))
-    np.save(folder / "huge.npy", np.full((3, 4), 3e38))
+    np.save(folder / "huge.npy", np.full((3, 4), [3e38, 3e38, 3e38, 2.9e38]))
     np.save(folder / "numbers.npy", np.zeros((150, 8), int))
     np.save(folder / "objects.npy", np.array(TOKENS, object))
     (folder / "tokens.jsonl").write_text("\n".join(map(json.dumps, TOKENS)))
@@ -73,14 +56,6 @@ def folder(tmp_path_factory):
     return folder
 
 
-def contents(page):
-    return json.loads(re.search(r'<script id="data".*?>(.*?)</script>', page.read_text("utf-8"))[1])
-
-
-def explained(output, target):
-    return 1 - np.square(output - target).sum() / np.square(target - target.mean(0)).sum()
-
-
 def test_the_figures_are_those_of_the_ordinary_rows(folder):
     page, firings = contents(folder / "page.html"), [*(ORDINARY[:, :3] > 0).sum(0), 0]
     assert page["firings"] == firings
@@ -88,7 +63,8 @@ def test_the_figures_are_those_of_the_ordinary_rows(folder):
         "rows": 1050,
         "outliers": 150,
         "variance_explained": pytest.approx(explained(ORDINARY.clip(0) * [1, 1, 1, 0], ORDINARY)),
-        "active_units": pytest.approx(sum(firings) / 1050),
+        "padding": 0,
+        "l0": pytest.approx(sum(firings) / 1050),
         "dead_fraction": 0.25,
         "always_on_fraction": 0.25,
     }
@@ -106,8 +82,8 @@ def test_outliers_can_be_kept(sennit, folder, tmp_path):
 def test_each_example_has_its_value_and_its_token(folder):
     page, rows = contents(folder / "page.html"), ROWS.reshape(-1, 4)
     best = np.argsort(np.where(rows[:, :1] == 1000, 0, -rows), axis=0)[:3, :3].T
-    assert (page["counts"], page["rows"]) == ([3, 3, 3, 0], best.ravel().tolist())
-    np.testing.assert_allclose(page["values"], rows[best, np.arange(3)[:, None]].ravel(), rtol=1e-3)
+    assert (page["counts"][3], top(page, "rows")) == (0, best.ravel().tolist())
+    np.testing.assert_allclose(page["values"], rows[page["rows"], np.repeat(range(4), page["counts"])], rtol=1e-3)
     text = page["text"]
     tokens = [text["vocabulary"][text["tokens"][place]] for place in text["places"]]
     assert tokens == [TOKENS[row // 8][row % 8] for row in page["rows"]]
@@ -118,20 +94,6 @@ def test_tokens_and_names_are_not_markup_and_nothing_is_fetched(folder):
     assert set(HOSTILE) <= set(contents(folder / "page.html")["text"]["vocabulary"])
     assert (page.count("<script"), page.count("</script")) == (2, 2)
     assert not re.search(r"<b>|<i>|<img|<!--|innerHTML|https?:", page)
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no Chromium")
-def test_a_browser_shows_the_tokens_as_text_within_their_sequence(folder, tmp_path):
-    quiet = ["--disable-gpu", "--no-first-run", "--disable-background-networking", "--disable-component-update"]
-    as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
-    address = f"{(folder / 'page.html').as_uri()}#0"
-    command = ["chromium", "--headless", *quiet, *as_root, f"--user-data-dir={tmp_path}", "--dump-dom", address]
-    shown = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout
-    first_example = re.sub(r' title=".*?"', "", shown).partition('id="examples"')[2].partition("</tr>")[0]
-    after = "&amp;$data<img src=x onerror=alert(1)>↵\\u202eé\\ud83d"
-    texts = list(map(html.unescape, re.findall(r">([^<>]+)<", first_example)))
-    assert texts == ["7.00", "</script><!--<script>", "<b>bold</b>", after, "100, 2"]
-    assert "1 in over 90% of rows" in shown
 
 
 def test_a_transcoder_is_judged_on_its_target(sennit, folder, tmp_path):
@@ -152,6 +114,7 @@ def test_a_transcoder_is_judged_on_its_target(sennit, folder, tmp_path):
         ("<i> rows.npy --tokens absent.txt", "No such file"),
         ("<i> rows.npy --tokens tokens.pt", "formats .jsonl .txt .npy"),
         ("<i> target.npy", "width of 5, but the model needs 4"),
+        ("<i> blank.npy", "blank.npy holds only padding"),
         ("<i> rows.npy --target rows.npy", "--target is for a transcoder"),
         ("<i> rows.npy --out rows.npy", "must name an .html file"),
         ("transcoder rows.npy", "Pass --target"),
@@ -185,6 +148,37 @@ def test_first_tokens_are_outliers_in_short_sequences_too(sennit, folder, tmp_pa
     assert contents(tmp_path / "x.html")["figures"]["outliers"] == 150
 
 
+@pytest.mark.parametrize("is_flat", [False, True])
+@pytest.mark.parametrize("real", [slice(0, 3), slice(17, 20)])
+def test_padding_is_neither_counted_nor_shown(sennit, folder, tmp_path, real, is_flat):
+    padded, tokens = np.zeros((150, 20, 4)), np.full((150, 20), "<pad>")
+    padded[:, real], tokens[:, real] = ROWS[:, 1:4] if is_flat else ROWS[:, :3], "word"
+    np.save(tmp_path / "x.npy", padded.reshape(-1, 4) if is_flat else padded)
+    np.save(tmp_path / "tokens.npy", tokens.ravel())
+    options = "--tokens", tmp_path / "tokens.npy", "--out", tmp_path / "x.html"
+    assert "padding: 2,550" in sennit("features", folder / "<i>", tmp_path / "x.npy", *options)[1]
+    page, rows = contents(tmp_path / "x.html"), ROWS[:, 1 : 4 if is_flat else 3].reshape(-1, 4).astype(float)
+    assert (page["figures"]["rows"], page["figures"]["outliers"]) == (len(rows), 450 - len(rows))
+    assert page["figures"]["variance_explained"] == pytest.approx(explained(rows.clip(0) * [1, 1, 1, 0], rows))
+    assert page["text"]["vocabulary"] == ["word"]
+    assert page["text"]["beginnings"] == list(range(0, len(page["text"]["tokens"]), 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "padding"), [(["--rows"], 50), ([], 0)])
+def test_blank_rows_of_a_matrix_are_padding_if_they_were_in_training(sennit, tmp_path, options, padding):
+    np.save(tmp_path / "x.npy", np.vstack([ORDINARY[:200], np.zeros((50, 4))]))
+    options = [*options, "--model", "topk", "--atoms", 8, "--k", 4, "--steps", 100]
+    assert sennit("train", tmp_path / "x.npy", *options, "--out", tmp_path / "run")[0] == 0
+    assert sennit("features", tmp_path / "run", tmp_path / "x.npy", "--out", tmp_path / "x.html")[0] == 0
+    assert contents(tmp_path / "x.html")["figures"]["padding"] == padding
+
+
+def test_only_the_first_rows_of_an_array_if_asked(sennit, folder, tmp_path):
+    printed = sennit("features", folder / "<i>", folder / "rows.npy", "--max-tokens", 80, "--out", tmp_path / "x.html")
+    assert "On 70 rows" in printed[1]
+
+
 @pytest.mark.parametrize(("command", "out"), [("features", "x.html"), ("encode", "x.npz")])
 @pytest.mark.parametrize(("names", "is_warned"), [("s9 s10", True), ("s09 s10", False), ("a10 b9", False)])
 def test_files_that_are_not_read_in_the_order_of_their_numbers(
@@ -216,27 +210,3 @@ def test_every_format_of_tokens(tmp_path):
         excerpt = read_excerpt(tmp_path / name, np.arange(4), sequences)
         assert [excerpt.vocabulary[token] for token in excerpt.tokens] == [" a", "", "\u2028", "b\rc"]
         assert np.flatnonzero(excerpt.begins).tolist() == begins
-
-
-def test_leaders_go_by_magnitude_and_then_by_the_earlier_row():
-    leaders = Leaders(3, 2)
-    leaders.add(np.array([0, 0, 1]), np.array([0, 2, 0]), np.float32([1, 4, 2]))
-    leaders.add(np.array([2]), np.array([0]), np.float32([0.5]))
-    leaders.add(np.array([3, 4]), np.array([0, 0]), np.float32([2, -3]))
-    assert (leaders.values.tolist(), leaders.rows[0].tolist()) == ([[-3, 2], [0, 0], [4, 0]], [4, 1])
-
-
-def test_memory_does_not_grow_with_the_rows(folder):
-    pipeline, _ = open_model(folder / "<i>")
-    gather_statistics(pipeline, Rows([folder / "flat.npy"]), None, examples=3, keep_outliers=False)  # It compiles.
-
-    def peak(copies):
-        rows = Rows([Opened("rows", np.tile(ROWS.reshape(-1, 4), (copies, 1)))])
-        tracemalloc.start()
-        try:
-            gather_statistics(pipeline, rows, None, examples=3, keep_outliers=False)
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    assert peak(20) < peak(2) + 4 * 18 * 1200

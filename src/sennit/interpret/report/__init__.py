@@ -1,0 +1,1 @@
+"""The page that judges a model and shows what each unit responds to."""

@@ -33,7 +33,7 @@ const visible = (string) => string.replace(/(?![\u200c\u200d])[\p{Cc}\p{Cf}\p{Cs
 const spelled = (token) => visible(token).replace(/(?! )[\p{Z}\p{Default_Ignorable_Code_Point}]/gu, escaped) || "∅";
 
 function chip(token) {
-  const parts = spelled(token).split(/( )/);
+  const parts = spelled(token).replace(/^\p{M}/u, "◌$&").split(/( )/);
   return element("bdi", "chip", ...parts.map((part) => (part === " " ? element("span", "space", "␣") : part)));
 }
 
@@ -52,6 +52,7 @@ const tokenOf = (example) => text.tokens[text.places[example]];
 const beginnings = new Set(text?.beginnings);
 
 function topTokens(unit) {
+  if (!firings[unit]) return note("never fires");
   const tokens = new Set(text ? examplesOf(unit, TOP).map(tokenOf) : []);
   return element("span", "chips", ...[...tokens].slice(0, 5).map((token) => chip(text.vocabulary[token])));
 }
@@ -388,7 +389,7 @@ document.onkeydown = (event) => {
 };
 document.onkeyup = (event) => STEPS[event.key] && writeAddress(false);
 
-byId("search").placeholder = text ? "Find a token or a unit's number" : "Find a unit's number";
+byId("search").placeholder = text ? "Find a token or a unit" : "Find a unit by number";
 byId("found").textContent = text ? "Top tokens" : "";
 history.scrollRestoration = "manual";
 window.onhashchange = followAddress;

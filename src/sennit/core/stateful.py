@@ -138,6 +138,11 @@ def private_copy(layout: Layout, arrays: Sequence[jax.Array], *, parameters: boo
         run.end()
 
 
+def is_in_a_step() -> bool:
+    """Whether the loss of a training step is being traced."""
+    return _is_in_a_step.get()
+
+
 def run_for_a_step(
     use: Callable[[PyTree], Result], layout: Layout, arrays: Sequence[jax.Array]
 ) -> tuple[Result, Writes]:

@@ -1,7 +1,7 @@
 """Spreading arrays over a row of devices, which may belong to several processes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,15 +9,46 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from sennit.core.arrays import is_key
+from sennit.core.arrays import is_key, is_traced
 from sennit.core.types import Model
 from sennit.devices.processes import from_process, through_numpy
+
+# The name of a row's axis if parameters are cut along it. That is how traced code knows.
+_SHARDS = "shards"
 
 
 def copied(arrays: Model, placement: Any = None) -> Model:
     """Copies that share no buffer with `arrays`. `placement` is a device or a sharding, or a tree of them."""
     # In two moves, since one that spreads an array over more devices keeps its first buffer despite `may_alias`.
     return jax.device_put(jax.device_put(arrays, placement), placement, may_alias=False)
+
+
+def shard_count(length: int) -> int:
+    """Into how many parts the `Trainer` that traces this code cuts an axis of a parameter."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh.size if mesh.axis_names == (_SHARDS,) and mesh.are_all_axes_auto and length % mesh.size == 0 else 1
+
+
+def on_each_shard(function: Callable[..., Any], length: int, tables: Any, *others: Any) -> Any:
+    """`function(first, tables, *others)` for each device's own rows of the tables, which have `length` in all.
+
+    `first` is the number of the device's first row. The results are stacked along a new axis, which is cut likewise.
+    """
+    size = length // shard_count(length)
+
+    def on_one(*arguments: Any) -> Any:
+        return jax.tree.map(lambda array: array[None], function(jax.lax.axis_index(_SHARDS) * size, *arguments))
+
+    cut = PartitionSpec(_SHARDS)
+    specs = cut, *[PartitionSpec()] * len(others)
+    return jax.shard_map(on_one, in_specs=specs, out_specs=cut, check_vma=False)(tables, *others)
+
+
+def cut_last_axis(array: jax.Array) -> jax.Array:
+    """Have XLA leave each unit's scores on the device that holds the unit, in place of fetching the weights."""
+    if not is_traced(array) or shard_count(array.shape[-1]) == 1:
+        return array
+    return jax.lax.with_sharding_constraint(array, PartitionSpec(*[None] * (array.ndim - 1), _SHARDS))
 
 
 class DeviceRow:
@@ -29,13 +60,13 @@ class DeviceRow:
     """
 
     def __init__(self, devices: Sequence[jax.Device], shard: bool) -> None:
-        self.mesh = Mesh(np.array(devices), ("samples",))
+        self.mesh = Mesh(np.array(devices), (_SHARDS if shard else "samples",))
         self.spans_processes = len({device.process_index for device in devices}) > 1
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self._shard = shard
 
     def cut_along(self, axis: int) -> NamedSharding:
-        return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, "samples"))
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, *self.mesh.axis_names))
 
     def for_parameter(self, shape: tuple[int, ...]) -> NamedSharding:
         """A parameter is cut along its longest axis that divides evenly, if it is to be cut at all."""

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sennit import unsup
-from sennit.unsup.solvers.top_k import largest, largest_scores
+from sennit.unsup.solvers.top_k import _by_groups, largest, largest_scores
 
 
 def by_sorting(scores, k):
@@ -44,6 +44,27 @@ def test_the_lowest_index_wins_a_tie(rows, width, k, least, has_offsets):
     for paths, values in zip(every_path(scores), (scores, np.nan_to_num(scores))):
         for places in paths:
             np.testing.assert_array_equal(np.sort(places), by_sorting(values + shifted, k))
+
+
+@pytest.mark.slow
+@settings(max_examples=30)
+@given(
+    st.sampled_from([(1, 1, 1), (3, 7, 7), (4, 50, 9), (3, 1001, 5), (2, 4099, 2), (1, 5000, 300)]),
+    st.sampled_from(["ties", "normal", "at the end", "in one group", "infinite", "integers"]),
+    st.integers(0, 2**16),
+)
+def test_a_gpu_chooses_what_a_stable_sort_does(sizes, kind, seed):
+    (rows, width, k), rng = sizes, np.random.default_rng(seed)
+    scores = np.float32(rng.normal(size=(rows, width)))
+    if kind in ("ties", "integers"):
+        scores = rng.integers(-3, 2, scores.shape).astype(np.float32 if kind == "ties" else np.int32)
+    elif kind == "infinite":
+        scores = np.float32(rng.choice([-np.inf, np.inf, np.nan, -np.nan], scores.shape, p=[0.994, *[0.002] * 3]))
+    elif kind != "normal":
+        first = width - k if kind == "at the end" else rng.integers(width - k + 1)
+        scores[:, first : first + k] += 9
+    expected = np.lexsort((-np.nan_to_num(np.float64(scores)), ~np.isnan(scores)))[:, :k]
+    np.testing.assert_array_equal(jax.jit(_by_groups, static_argnums=1)(scores, k), np.sort(expected))
 
 
 @pytest.mark.parametrize("call", [lambda layer, x: layer(x), lambda layer, x: jax.jit(layer)(x), under_vmap])

@@ -16,6 +16,7 @@ from sennit.core.param import Param, as_array
 from sennit.core.random import next_key
 from sennit.core.types import ArrayInput
 from sennit.data.hookpoints import Hookpoint
+from sennit.devices.meshes import cut_last_axis
 from sennit.devices.placement import on_device_of, to
 from sennit.layers.conv import ConvTranspose
 from sennit.layers.dense import Dense
@@ -249,7 +250,7 @@ class AutoEncoder(Module):
         return on_device_of(x, bias) - along_units(bias.value, x)
 
     def scores(self, x: Array) -> Array:
-        return self.encoder(self.centered(x))
+        return cut_last_axis(self.encoder(self.centered(x)))
 
     def sparsify(self, scores: Array) -> Array:
         return scores if self.sparsifier is None else self.sparsifier(scores)

@@ -3,15 +3,22 @@
 import dataclasses
 import functools
 import math
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from sennit.core.types import ArrayInput
+from sennit.devices.meshes import on_each_shard, shard_count
 from sennit.layers.dense import Dense
-from sennit.unsup.solvers.sparse_products import row_products, weighted_rows
+from sennit.layers.weights import activate, add_bias, as_input
+from sennit.unsup.solvers.sparse_products import row_products, rows_of, weighted_rows
 from sennit.unsup.solvers.top_k import largest, largest_scores
+
+# The filters, `(n_code, n_in)`, and the bias.
+_Tables: TypeAlias = tuple[Array, Array | None]
 
 
 @jax.tree_util.register_dataclass
@@ -24,12 +31,14 @@ class SparseCodes:
         units: The unit of each entry, `(entries,)`.
         values: The value of each entry, `(entries,)`.
         shape: That of the dense codes, `(..., n_code)`.
+        is_even: Whether the entries lie row by row, as many for each. A GPU decodes such codes more quickly.
     """
 
     rows: Array
     units: Array
     values: Array
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    is_even: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def with_values(self, values: Array) -> Self:
         """The same places with other values.
@@ -104,7 +113,7 @@ class Scores:
             `rows · k` entries, row by row.
         """
         units = largest(jnp.abs(self.matrix) if signed else self.matrix, None, k)
-        entries = self.at(_row_numbers(units), units)
+        entries = dataclasses.replace(self.at(_row_numbers(units), units), is_even=True)
         return entries if signed else entries.with_values(jax.nn.relu(entries.values))
 
     def top_of_batch(self, k: int) -> SparseCodes:
@@ -116,51 +125,101 @@ class Scores:
         Returns:
             `rows · k` entries.
         """
-        rows, n_code = self.shape
-        if isinstance(rows, int) and rows * n_code >= 1 << 31:
-            raise ValueError(f"BatchTopK ranks at most 2³¹ scores, not {rows} rows of {n_code}. Use smaller batches.")
-        places = largest(self.matrix.reshape(1, -1), None, rows * k)[0]
-        entries = self.at(*jnp.divmod(places, n_code))
+        entries = self.at(*_largest_of_batch(self.matrix, k))
         return entries.with_values(jax.nn.relu(entries.values))
 
     def _values(self, rows: Array, units: Array) -> Array:
         return self._scores[rows, units]
 
 
+class Bfloat16Dense(Dense):
+    """A dense layer that rounds both factors of its product to bfloat16, and sums in float32."""
+
+    def __call__(self, x: ArrayInput) -> Array:
+        product = _bfloat16_product(as_input(x, self.weight), self.weight.value)
+        return activate(add_bias(product, self.bias), self.activation)
+
+
 class DenseScores(Scores):
-    """The scores of a `Dense` layer that `is_plain_dense`, of which no more are computed or stored than must be."""
+    """The scores of a `Dense` layer that `is_plain_dense`, of which no more are computed or stored than must be.
+
+    If the layer is cut into shards, each device scores and ranks its own units, and only its best ones travel.
+    """
 
     def __init__(self, encoder: Dense, x: Array) -> None:
         n_in, n_code = encoder.weight.shape
         self._code_shape = (*x.shape[:-1], n_code)
         self._x = x.reshape(-1, n_in)
-        self._filters = encoder.weight.T.value
-        self._bias = None if encoder.bias is None else encoder.bias.value
+        self._tables = encoder.weight.T.value, None if encoder.bias is None else encoder.bias.value
         self._is_rectified = encoder.activation is not None
+        self._is_bfloat16 = isinstance(encoder, Bfloat16Dense)
         self.shape = (self._x.shape[0], n_code)
 
     @functools.cached_property
     def matrix(self) -> Array:
-        x, filters, bias = jax.lax.stop_gradient((self._x, self._filters, self._bias))
-        scores = x @ filters.T if bias is None else x @ filters.T + bias[None]
-        return jax.nn.relu(scores) if self._is_rectified else scores
+        return self._matrix(*jax.lax.stop_gradient((self._tables, self._x)))
 
     def top(self, k: int, *, signed: bool = False) -> SparseCodes:
-        if signed and not self._is_rectified:
-            return super().top(k, signed=True)
-        units, values = largest_scores(self._x, self._filters, self._bias, k)
-        rows, units = _row_numbers(units).ravel(), units.ravel()
-        values = _known_entries(values.ravel(), self._x, self._filters, self._bias, rows, units)
-        return SparseCodes(rows, units, jax.nn.relu(values), self._code_shape)
+        signed = signed and not self._is_rectified
+
+        def choose(first: Array | int, tables: _Tables, x: Array) -> tuple[Array, Array]:
+            count = min(k, len(tables[0]))
+            if not (signed or self._is_bfloat16):
+                units, values = largest_scores(x, *tables, count)
+                return first + units, values
+            scores = self._matrix(tables, x)
+            units = largest(jnp.abs(scores) if signed else scores, None, count)
+            return first + units, jnp.take_along_axis(scores, units, 1)
+
+        def merge(*candidates: Array) -> list[Array]:
+            units, values = map(jnp.hstack, candidates)
+            places = largest(jnp.abs(values) if signed else values, None, k)
+            return [jnp.take_along_axis(array, places, 1) for array in (units, values)]
+
+        units, values = self._chosen(choose, merge)
+        entries = self._entries(_row_numbers(units).ravel(), units.ravel(), values.ravel(), is_even=True)
+        return entries if signed else entries.with_values(jax.nn.relu(entries.values))
+
+    def top_of_batch(self, k: int) -> SparseCodes:
+        def choose(first: Array | int, tables: _Tables, x: Array) -> tuple[Array, Array, Array]:
+            scores = self._matrix(tables, x)
+            rows, units = _largest_of_batch(scores, min(k, scores.shape[1]))
+            return rows, first + units, scores[rows, units]
+
+        def merge(*candidates: Array) -> list[Array]:
+            # In the order of the whole matrix, which decides ties.
+            rows, order = jax.lax.sort_key_val(candidates[0].ravel(), jnp.arange(candidates[0].size))
+            units, values = (array.ravel()[order] for array in candidates[1:])
+            (places,) = largest(values[None], None, k * self.shape[0])
+            return [rows[places], units[places], values[places]]
+
+        entries = self._entries(*self._chosen(choose, merge), is_even=False)
+        return entries.with_values(jax.nn.relu(entries.values))
+
+    def _chosen(self, choose: Callable[..., Any], merge: Callable[..., Any]) -> Any:
+        arguments = jax.lax.stop_gradient((self._tables, self._x))
+        if shard_count(self.shape[1]) == 1:
+            return choose(0, *arguments)
+        return merge(*on_each_shard(choose, self.shape[1], *arguments))
+
+    def _matrix(self, tables: _Tables, x: Array) -> Array:
+        filters, bias = tables
+        scores = _bfloat16_product(x, filters.T) if self._is_bfloat16 else x @ filters.T
+        scores = scores if bias is None else scores + bias[None]
+        return jax.nn.relu(scores) if self._is_rectified else scores
+
+    def _entries(self, rows: Array, units: Array, values: Array, *, is_even: bool) -> SparseCodes:
+        values = _known_entries(is_even, values, self._x, self._tables, rows, units)
+        return SparseCodes(rows, units, values, self._code_shape, is_even)
 
     def _values(self, rows: Array, units: Array) -> Array:
-        values = _known_entries(self.matrix[rows, units], self._x, self._filters, self._bias, rows, units)
+        values = self._entries(rows, units, self.matrix[rows, units], is_even=False).values
         return jax.nn.relu(values) if self._is_rectified else values
 
 
 def is_plain_dense(layer: object, *, may_rectify: bool = False) -> bool:
     """Whether a layer is x @ weight + bias and no more, so that single entries of it can be computed."""
-    if not isinstance(layer, Dense) or type(layer) is not Dense:
+    if not isinstance(layer, Dense) or type(layer) not in (Dense, Bfloat16Dense):
         return False
     is_real = jnp.issubdtype(layer.weight.dtype, jnp.floating)
     is_linear = layer.activation is None or (may_rectify and layer.activation is jax.nn.relu)
@@ -172,28 +231,60 @@ def decode_entries(decoder: Dense, codes: SparseCodes) -> Array:
     n_code = decoder.weight.shape[0]
     if codes.shape[-1] != n_code:
         raise ValueError(f"The decoder needs codes of {n_code} units, but got shape {codes.shape}.")
-    count = math.prod(codes.shape[:-1])
-    output = weighted_rows(codes.values, decoder.weight.value, codes.units, codes.rows, count)
+
+    def decode(units: Array, atoms: Array, values: Array, rows: Array) -> Array:
+        return weighted_rows(values, atoms, units, rows, math.prod(codes.shape[:-1]), codes.is_even)
+
+    output = _summed_over_shards(decode, codes.units, decoder.weight.value, codes.values, codes.rows)
     if decoder.bias is not None:
         output += decoder.bias.value[None]
     return output.reshape(*codes.shape[:-1], output.shape[-1])
+
+
+def _summed_over_shards(function: Callable[..., Array], units: Array, tables: Any, *others: Any) -> Array:
+    """`function(units, tables, *others)`, to which units past the end of the tables must add nothing."""
+    n_code = len(jax.tree.leaves(tables)[0])
+    if shard_count(n_code) == 1:
+        return function(units, tables, *others)
+
+    def for_own_units(first: Array, tables: Any, units: Array, *others: Any) -> Array:
+        return function(jnp.where(units < first, n_code, units - first), tables, *others)
+
+    return on_each_shard(for_own_units, n_code, tables, units, *others).sum(0)
+
+
+def _largest_of_batch(scores: Array, k: int) -> tuple[Array, Array]:
+    """The rows and the units of the `k · rows` largest scores."""
+    rows, n_code = scores.shape
+    if isinstance(rows, int) and rows * n_code >= 1 << 31:
+        raise ValueError(f"BatchTopK ranks at most 2³¹ scores, not {rows} rows of {n_code}. Use smaller batches.")
+    return jnp.divmod(largest(scores.reshape(1, -1), None, rows * k)[0], n_code)
+
+
+def _bfloat16_product(x: Array, weight: Array) -> Array:
+    return jnp.matmul(x.astype(jnp.bfloat16), weight.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
 
 
 def _row_numbers(units: Array) -> Array:
     return jax.lax.broadcasted_iota(jnp.int32, units.shape, 0)
 
 
-@jax.custom_jvp
-def _known_entries(values: Array, x: Array, weight: Array, bias: Array | None, rows: Array, units: Array) -> Array:
-    """Some entries of `x @ weight.T + bias`, whose `values` are known, with the derivative of those entries alone."""
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _known_entries(is_even: bool, values: Array, x: Array, tables: _Tables, rows: Array, units: Array) -> Array:
+    """Some entries of `x @ filters.T + bias`, whose `values` are known, with the derivative of those entries alone."""
     return values
 
 
 @_known_entries.defjvp
-def _derivative(arguments: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    values, x, weight, bias, rows, units = arguments
-    _, x_change, weight_change, bias_change, _, _ = tangents
-    change = row_products(x_change, weight, rows, units) + row_products(x, weight_change, rows, units)
-    if bias is not None:
-        change += bias_change[units]
-    return _known_entries(*arguments), change.astype(values.dtype)
+def _derivative(is_even: bool, arguments: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    values, x, (filters, _), rows, units = arguments
+    _, x_change, table_changes, _, _ = tangents
+
+    def change(units: Array, tables: Any, x: Array, x_change: Array, rows: Array) -> Array:
+        filters, filter_change, bias_change = tables
+        total = row_products(x_change, filters, rows, units, is_even)
+        total += row_products(x, filter_change, rows, units, is_even)
+        return total if bias_change is None else total + rows_of(bias_change, units)
+
+    total = _summed_over_shards(change, units, (filters, *table_changes), x, x_change, rows)
+    return _known_entries(is_even, *arguments), total.astype(values.dtype)

@@ -98,17 +98,22 @@ class DeadUnits(Module):
             lift = jnp.sqrt(jnp.square(error).mean()) * on_device_of(shortfalls.sum(), error)
             return (mean_of_sums(jnp.square(decode(codes) + error)) / 2 + lift).astype(error.dtype)
 
-        return self.weight * is_dead.mean() * jax.lax.cond(is_dead.any(), misfit, lambda: jnp.zeros((), error.dtype))
+        def unless_idle() -> Array:
+            return jax.lax.cond(is_dead.any(), misfit, lambda: jnp.zeros((), error.dtype))
+
+        # A GPU would wait for the host to take the branch, which costs more than a few dense units do.
+        on_gpu = misfit if isinstance(model.encoder, Dense) else unless_idle
+        return self.weight * is_dead.mean() * jax.lax.platform_dependent(cuda=on_gpu, default=unless_idle)
 
     def _take_turn(self, count: int) -> tuple[Array, Array]:
         """The next `count` dead units, going round, and which of them are real."""
         n_code = self.idle.size
         order = (jnp.arange(n_code) + self.turn.value.astype(jnp.int32)) % n_code
-        is_dead = self.idle.value[order] >= self.after
-        (places,) = jnp.nonzero(is_dead, size=count)
-        units = order[places]
+        so_far = jnp.cumsum(self.idle.value[order] >= self.after)
+        is_real = jnp.arange(count) < so_far[-1]
+        units = order[jnp.where(is_real, jnp.searchsorted(so_far, jnp.arange(1, count + 1)), 0)]
         self.turn.value = (units[-1] + 1).astype(jnp.float32)
-        return units, jnp.arange(count) < is_dead.sum()
+        return units, is_real
 
 
 Map: TypeAlias = Callable[[Array], Array]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sennit.core.arrays import is_traced
+from sennit.core.stateful import is_in_a_step
 from sennit.cpu.bridge import call_for_target
 from sennit.cpu.primitives import Target
 from sennit.unsup.solvers.arguments import AnyArray
@@ -70,14 +71,17 @@ def warn_unless(converged: AnyArray | np.bool_, message: str, result: Tree) -> T
     """Give a `ConvergenceWarning` if `converged` is false, and return `result`.
 
     A compiled program warns only if it uses what this returns. An exported one cannot call Python, and is silent.
+    So is a training step on a GPU, which must not wait for the host. Its guard still stops the run at a NaN.
     """
     check = _checker(message)
     if not is_traced(converged):
         check(converged)
         return result
 
+    is_training = is_in_a_step()
+
     def report(target: Target, converged: jax.Array) -> jax.Array:
-        if not target.is_exported:
+        if not target.is_exported and (target.is_cpu or not is_training):
             jax.debug.callback(check, converged)
         return converged
 

@@ -18,7 +18,7 @@ SUITES = {
     "restoration": "denoising and inpainting",
     "tables": "filling empty cells beside scikit-learn, and `fit` on small tables beside PCA",
     "defaults": "each model of the command line with its defaults, with pictures",
-    "quality": "sparse autoencoders on a language model's activations, beside sparsify and SAELens",
+    "hosts": "from text to a saved autoencoder, beside the runners of sparsify and SAELens",
     "scale": "time and memory of the command line at ten times the data",
 }
 

@@ -14,17 +14,26 @@ from PIL import Image
 from benchmarks import photos
 
 # A child's peak memory starts at its parent's size, so a small process stands in between.
-_LAUNCHER = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.executable, sys.argv[1:]), 0)[2].ru_maxrss)"
+_LAUNCHER = """import os, sys
+_, status, usage = os.wait4(os.spawnv(os.P_NOWAIT, sys.executable, sys.argv[1:]), 0)
+print(usage.ru_maxrss)
+sys.exit(bool(status))
+"""
+
+
+def run_python(*arguments: object) -> tuple[float, float]:
+    """Seconds, start-up included, and the peak of resident memory in MiB."""
+    command = [sys.executable, "-c", _LAUNCHER, sys.executable, *map(str, arguments)]
+    start = time.perf_counter()
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert finished.returncode == 0, finished.stderr
+    units_per_mib = 2**20 if sys.platform == "darwin" else 2**10
+    return time.perf_counter() - start, int(finished.stdout.split()[-1]) / units_per_mib
 
 
 def measure(*arguments: object) -> tuple[float, float]:
-    """Seconds, start-up included, and the peak of resident memory in MiB."""
-    command = [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", "sennit", *map(str, arguments)]
-    start = time.perf_counter()
-    finished = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "Wrote" in finished.stderr, finished.stderr
-    units_per_mib = 2**20 if sys.platform == "darwin" else 2**10
-    return time.perf_counter() - start, int(finished.stdout) / units_per_mib
+    """`run_python` for a command of Sennit."""
+    return run_python("-m", "sennit", *arguments)
 
 
 def write_matrix(folder: Path, factor: int) -> Path:

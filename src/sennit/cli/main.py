@@ -15,6 +15,7 @@ from sennit.cli.features import features
 from sennit.cli.fill import fill
 from sennit.cli.flags import CommandWithSubjects
 from sennit.cli.inspect import inspect
+from sennit.cli.interpreting import capture, evaluate, steer
 from sennit.cli.messages import log_shown, printable, say
 from sennit.cli.restoring import denoise, inpaint
 from sennit.cli.train import train
@@ -27,9 +28,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    help="Learn sparse codes from images, arrays and tables.",
+    help="Learn sparse codes from images, arrays, tables and a model's activations.",
 )
-for command in (train, encode, decode, fill, features, export, inspect, denoise, inpaint):
+for command in (train, encode, decode, fill, capture, evaluate, features, steer, export, inspect, denoise, inpaint):
     app.command(cls=CommandWithSubjects)(command)
 
 

@@ -63,7 +63,9 @@ def train(
     ] = None,
     k: Annotated[
         int | None,
-        _option(_MODEL, "topk, batch-topk, dictionary: active units.", min=1, default="atoms / 16; a table: width / 2"),
+        _option(
+            _MODEL, "Active units, for all but tied, relu and PSD.", min=1, default="atoms / 16; a table: width / 2"
+        ),
     ] = None,
     steps: Annotated[
         int | None, _option(_TRAINING, "Optimiser steps.", min=1, max=10**9, default=_by_model("steps"))

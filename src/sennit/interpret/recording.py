@@ -76,7 +76,7 @@ class Activations(Stream):
         torch, _ = torch_and_transformers()
         ends = np.cumsum([passage.length for passage in passages]).tolist()
         rows = [torch.zeros(capacity or ends[-1], width, device=self.host.model.device) for width in self.widths]
-        for places in self.batches(passages):
+        for places in self._batches(passages):
             for result, tensor in zip(rows, self._tensors([passages[place] for place in places])):
                 for place, sequence in zip(places, tensor):
                     result[ends[place] - passages[place].length : ends[place]] = sequence[: passages[place].length]
@@ -85,7 +85,12 @@ class Activations(Stream):
                 raise DataError(f"{self.host.name} gives activations that are not finite at layer {site.layer}.")
         return list(map(to_jax, rows))
 
-    def batches(self, passages: Sequence[Passage], share: float = 1) -> Iterator[list[int]]:
+    def batches_for_logits(self, passages: Sequence[Passage]) -> Iterator[dict[str, Any]]:
+        """The host's arguments, in smaller batches, since a token has far more logits than activations."""
+        for places in self._batches(passages, share=0.25):
+            yield self.inputs.arguments([passages[place] for place in places])
+
+    def _batches(self, passages: Sequence[Passage], share: float = 1) -> Iterator[list[int]]:
         """Which of these to run together. Passages of like length need little padding."""
         is_on_cpu = self.host.model.device.type == "cpu"
         tokens = share * (_TOKENS_AT_ONCE_ON_A_CPU if is_on_cpu else _TOKENS_AT_ONCE_ON_A_GPU)
@@ -103,8 +108,7 @@ class Activations(Stream):
         return self.inputs.picture(number)
 
     def figures(self, layer: int, model: Any, passages: Sequence[Passage]) -> dict[str, float]:
-        batches = ([passages[place] for place in places] for places in self.batches(passages, share=0.5))
-        return host_losses(self.host, self.sites[layer], model, map(self.inputs.arguments, batches))
+        return host_losses(self.host, self.sites[layer], model, self.batches_for_logits(passages))
 
     def _tensors(self, passages: Sequence[Passage]) -> list[Any]:
         """Each layer's `(passages, positions, width)`."""

@@ -130,7 +130,7 @@ class StreamCorpus(Corpus):
 
     def blocks(self, size: int) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
         done = 0
-        for group in in_groups(self._passages(), _ROWS_A_READ):
+        for group in in_groups(self.passages(), _ROWS_A_READ):
             rows = self._read(group)[: self.length - done]
             for first in range(0, len(rows), size):
                 block = rows[first : first + size]
@@ -140,7 +140,7 @@ class StreamCorpus(Corpus):
     def sample(self) -> tuple[list[np.ndarray], np.ndarray | None]:
         count = max(_FEWEST_SAMPLE_PASSAGES, math.ceil(_SAMPLE_ROWS * self._count / self.length))
         chosen = set(_some_of(self._count, count).tolist())
-        passages = [passage for place, passage in enumerate(self._passages()) if place in chosen]
+        passages = [passage for place, passage in enumerate(self.passages()) if place in chosen]
         rows = np.concatenate([self._read(group) for group in in_groups(passages, _ROWS_A_READ)])
         are_first = np.concatenate([np.arange(passage.length) == 0 for passage in passages])
         some = _some_of(len(rows), _SAMPLE_ROWS)
@@ -150,7 +150,7 @@ class StreamCorpus(Corpus):
         around = _around(rows, context if self.has_text else 0, self.length + context)
         sequences, positions, tokens = np.zeros((3, len(around)), np.int64)
         pictures, first = {}, 0
-        for passage in self._passages():
+        for passage in self.passages():
             own = slice(*np.searchsorted(around, [first, first + passage.length]))
             sequences[own], positions[own] = passage.number, around[own] - first
             if passage.tokens is not None:
@@ -167,7 +167,8 @@ class StreamCorpus(Corpus):
         excerpt = Excerpt(self._stream.token_texts(distinct.tolist()), tokens, positions[:end] == 0)
         return {**found, "text": _text(excerpt, around[:end], rows, context)}
 
-    def _passages(self) -> Iterator[Passage]:
+    def passages(self) -> Iterator[Passage]:
+        """Those that hold its rows."""
         return itertools.islice(self._stream.passages(), self._count)
 
     def _read(self, passages: list[Passage]) -> np.ndarray:

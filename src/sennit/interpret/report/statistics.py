@@ -169,6 +169,11 @@ class Statistics:
         self._spread.add(target)
         self._error += float(np.square(np.subtract(output, target, dtype=float)).sum())
 
+    @property
+    def mean(self) -> np.ndarray:
+        """The mean of the rows that the model should give."""
+        return self._spread.mean
+
     def figures(self) -> dict[str, float | None]:
         """The usual measures. Rows that are all the same have no variance to explain."""
         rows = self._spread.count

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from sennit.unsup.fit.scaling import fit_preprocessor
 from sennit.unsup.fit.settings import Options, Settings
 from sennit.unsup.sae import sparsifiers
 from sennit.unsup.sae.autoencoders import SparseAutoEncoder, sparse_autoencoder
+from sennit.unsup.sae.calibration import calibrated
 
 _ATOMS_PER_FEATURE_OF_A_TOKEN = 4
 _ATOMS_PER_ACTIVE_UNIT = 16
@@ -50,27 +51,30 @@ class SparsifierRecipe(Recipe):
     """`sparse_autoencoder`, started from the data, and ended with a mean of its late weights.
 
     Args:
-        sparsifier: A class that takes `lam=` and `penalty=`, and before them `k` if `lam` is 0 here.
+        sparsifier: A class that takes `lam=` and `penalty=`, and `k=` if `lam` is 0 here.
         lam: The default weight of the penalty, or 0 for a sparsifier that counts units.
         table_lam: That for a table.
+        takes_k: Whether one with a penalty takes `k=` too, and then finds the weight that gives that L0.
     """
 
     matrices = 2
     averages = True
 
-    def __init__(self, sparsifier: Callable[..., sparsifiers.Sparsifier], lam: float = 0, table_lam: float = 0) -> None:
+    def __init__(
+        self, sparsifier: Callable[..., Any], lam: float = 0, table_lam: float = 0, *, takes_k: bool = False
+    ) -> None:
         self._sparsifier = sparsifier
         self.defaults = {**Recipe.defaults, "lam": float(lam), "rate": 0.01}
         self.table_lam = float(table_lam)
         self.needs_penalty = bool(lam)
         self.code_copies = 8 if lam else 4
-        self.own_options = ("rate", "target", "validation_target", "skip", *(() if lam else ("k",)))
+        self.own_options = ("rate", "target", "validation_target", "skip", *(("k",) if takes_k or not lam else ()))
 
     def defaults_for(self, sampler: Sampler, given: Options) -> Options:
         defaults = dict(super().defaults_for(sampler, given))
         if given.get("rows"):
             defaults["atoms"] = _ATOMS_PER_FEATURE_OF_A_TOKEN * sampler.width
-        if "k" in self.own_options:
+        if not self.needs_penalty:
             atoms = given.get("atoms", defaults["atoms"])
             k = math.ceil(atoms / _ATOMS_PER_ACTIVE_UNIT)
             if sampler.kind == "table":
@@ -90,11 +94,11 @@ class SparsifierRecipe(Recipe):
         return TranscoderPipeline(preprocess, self.build(settings, preprocess, dataset), target)
 
     def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseAutoEncoder:
-        counts = [settings.k] if "k" in self.own_options else []
+        count = {"k": settings.k} if settings.k else {}
         model = sparse_autoencoder(
             dataset.features,
             settings.atoms,
-            self._sparsifier(*counts, lam=settings.lam, penalty=settings.penalty),
+            self._sparsifier(**count, lam=settings.lam, penalty=settings.penalty),
             n_out=dataset.target.features if dataset.target else None,
             skip=bool(settings.skip),
             key=jax.random.key(settings.seed),
@@ -105,7 +109,10 @@ class SparsifierRecipe(Recipe):
         filters, atoms = filters_and_atoms(x, targets, settings.atoms, settings.seed)
         model = self._started(replace(model, "decoder.weight", Param(jnp.asarray(atoms))), settings)
         # Where many units fire at once, they would together overshoot their sample.
-        output = jax.jit(SparseAutoEncoder.__call__)(replace(model, "encoder.weight", Param(filters).T), _some(x))
+        trial = replace(model, "encoder.weight", Param(filters).T)
+        output = jax.jit(SparseAutoEncoder.__call__)(
+            calibrated(trial, _some(x)) if self.needs_penalty else trial, _some(x)
+        )
         # Wide filters have small entries, which Adam soon corrects. Smaller still, they would leave many units dead.
         leeway = max(1, dataset.features / _WIDE)
         gain = min(1, leeway * _best_gain(np.asarray(output), _some(targets)))
@@ -126,6 +133,8 @@ class GatedRecipe(SparsifierRecipe):
     """The gates start as shrunk as the penalty wants them, and the codes do not. Adam would be slow to get there."""
 
     def _started(self, model: SparseAutoEncoder, settings: Settings) -> SparseAutoEncoder:
+        if settings.k:  # Its gates are then shrunk by the cutoff.
+            return model
         shrinkage = jnp.full(settings.atoms, _GAIN * settings.lam, float)
         return replace(replace(model, "encoder.bias", Param(-shrinkage)), "sparsifier.shift", Param(shrinkage))
 
@@ -134,8 +143,8 @@ AUTOENCODERS: dict[str, Recipe] = {
     "tied": TiedRecipe(),
     "topk": SparsifierRecipe(sparsifiers.TopK),
     "batch-topk": SparsifierRecipe(sparsifiers.BatchTopK),
-    "jumprelu": SparsifierRecipe(sparsifiers.JumpReLU, lam=2.0, table_lam=0.1),
-    "gated": GatedRecipe(sparsifiers.Gated, lam=2.5, table_lam=0.3),
+    "jumprelu": SparsifierRecipe(sparsifiers.JumpReLU, lam=2.0, table_lam=0.1, takes_k=True),
+    "gated": GatedRecipe(sparsifiers.Gated, lam=2.5, table_lam=0.3, takes_k=True),
     "relu": SparsifierRecipe(sparsifiers.ReLU, lam=1.2, table_lam=0.1),
 }
 

@@ -14,7 +14,7 @@ from sennit.core.param import State
 from sennit.core.surgery import replace
 from sennit.training.loss import Loss
 from sennit.training.trainer import Trainer
-from sennit.unsup.fit.datasets import Dataset, Sampler
+from sennit.unsup.fit.datasets import Dataset, Sampler, rows_in_memory
 from sennit.unsup.fit.metrics import Outcome, evaluate, prepared
 from sennit.unsup.fit.outlier_units import with_outlier_units
 from sennit.unsup.fit.pipeline import Pipeline, SparseModel
@@ -23,8 +23,10 @@ from sennit.unsup.fit.scaling import fit_preprocessor
 from sennit.unsup.fit.settings import Options, Settings
 from sennit.unsup.fit.usage import usual_peaks
 from sennit.unsup.sae.autoencoders import AutoEncoder, SparseAutoEncoder
+from sennit.unsup.sae.calibration import calibrated
 
 _MOST_TABLE_ATOMS = 4096
+_ROWS_TO_CALIBRATE = 100
 _BYTES_PER_VALUE = 4
 # Of each weight: the first one, the current one, its gradient, its update and Adam's two moments.
 _COPIES_ON_DEVICE = 6
@@ -122,6 +124,10 @@ class Recipe(abc.ABC):
         if (units := dataset.outlier_units) is not None:
             shift = np.subtract(dataset.origin or 0, pipeline.preprocess.origin or 0).astype(np.float32)
             pipeline = with_outlier_units(pipeline, units._replace(centre=units.centre + shift), rows)
+        # A model fits the rows that it has seen with fewer units than new ones.
+        unseen = dataset.held_out if len(dataset.held_out) >= _ROWS_TO_CALIBRATE else dataset.fitting
+        (x,) = prepared(pipeline, dataset, unseen[:: math.ceil(len(unseen) / rows_in_memory(dataset.sample_shape))])
+        pipeline = replace(pipeline, "model", calibrated(pipeline.model, x))
         if settings.rows:
             pipeline = replace(pipeline, "peaks", State(usual_peaks(pipeline, rows), full_precision=True))
         return pipeline

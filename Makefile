@@ -8,10 +8,10 @@ demo: $(VENV)/installed
 	$(BIN)/sennit train --out runs/demo --overwrite
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/peers --ignore tests/browser -m 'not slow'
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/peers -m 'not slow'
 
 test-slow: $(VENV)/installed-test
-	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/peers --ignore tests/browser -m slow
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/peers -m slow
 
 # The report, in Chromium from PATH, or in the browser that SENNIT_CHROMIUM names.
 test-browser: $(VENV)/installed-browser

@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 expect.set_options(timeout=10_000)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def browser():
     path = os.environ.get("SENNIT_CHROMIUM") or shutil.which("chromium")
     if not path:
@@ -16,7 +16,7 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def window(browser):
     return browser.new_context(viewport={"width": 1280, "height": 800})
 

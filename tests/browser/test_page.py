@@ -18,6 +18,7 @@ FIRINGS = {
     5: [("\n", 4.5)],
     6: [(" rope", value) for value in np.linspace(4, 0.1, 40)],
     42: [(" unquestionably", 3.0)],
+    63: [(" the", 0.5)],
 }
 BEFORE, AFTER = (
     [f" {word}" for word in words.split()]
@@ -135,7 +136,8 @@ def test_a_message_stands_where_a_missing_result_would_be(tab, address, width):
 
 def test_units_that_peak_on_exactly_the_token_come_first(tab, address):
     tab.goto(address)
-    searches = {"the": [3, 2, 1, 0], " The": [2, 3, 1, 0], " ": [4, 0, 1, 2, 6, 42], "\\n": [5], "↵": [5], "42": [42]}
+    searches = {"the": [3, 63, 2, 1, 0], " The": [2, 3, 63, 1, 0], " ": [4, 0, 1, 2, 6, 42, 63]}
+    searches |= {"\\n": [5], "↵": [5], "42": [42]}
     for search, units in searches.items():
         tab.locator("#search").fill(search)
         assert listed(tab) == units, search
@@ -162,7 +164,7 @@ def test_the_captions_are_plain(tab, address):
     assert tab.locator("#figures .note").all_inner_texts() == [
         "100% is a perfect reconstruction",
         "units fire on the average token",
-        "54 of 64 units never fire",
+        "53 of 64 units never fire",
         "0 of 64 units fire on over 90% of tokens",
     ]
 
@@ -208,12 +210,12 @@ def test_the_patch_is_marked_in_its_picture(tab, tmp_path):
 
 def test_a_large_model_is_drawn_a_page_at_a_time(tab, tmp_path):
     random = np.random.default_rng(0)
-    atoms = random.normal(size=(4000, 4))
-    np.save(tmp_path / "rows.npy", random.normal(size=(20, 4)))
-    tab.goto(write(tmp_path / "page.html", linear_model(atoms, atoms.T), tmp_path / "rows.npy") + "#3899?order=number")
-    assert (listed(tab), tab.locator("*").count() < 1500) == (list(range(3800, 3900)), True)
+    atoms = random.normal(size=(16_000, 4))
+    np.save(tmp_path / "rows.npy", random.normal(size=(12, 4)))
+    tab.goto(write(tmp_path / "page.html", linear_model(atoms, atoms.T), tmp_path / "rows.npy") + "#15899?order=number")
+    assert (listed(tab), tab.locator("*").count() < 1500) == (list(range(15_800, 15_900)), True)
     tab.keyboard.press("ArrowDown")
-    shows(tab, 3900)
+    shows(tab, 15_900)
     expect(tab.locator("#next")).to_be_disabled()
     tab.locator("#previous").click()
-    shows(tab, 3800)
+    shows(tab, 15_800)

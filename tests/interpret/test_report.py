@@ -28,7 +28,7 @@ ROWS = np.float32(RANDOM.normal(size=(LENGTHS.sum(), 4)) * np.linspace(1, 3, LEN
 ROWS[FIRSTS, 0] = 1000
 ORDINARY = np.delete(ROWS, FIRSTS, 0).astype(float)
 ATOMS = np.eye(4) + 0.2 * RANDOM.normal(size=(4, 4))
-WEIGHTS = np.float32(RANDOM.normal(size=(50, 4)))
+WEIGHTS = np.float32(RANDOM.normal(3, size=(50, 4)))
 MODEL = linear_model(ATOMS)
 
 
@@ -128,6 +128,7 @@ def test_leaders_go_by_magnitude_and_then_by_the_earlier_row():
 def test_the_tokens_that_a_unit_raises_and_lowers(report, monkeypatch):
     monkeypatch.setattr(directions, "_PRODUCTS_AT_ONCE", 100)
     logits, effects = report()["logits"], ATOMS @ WEIGHTS.T
+    effects -= effects.mean(1, keepdims=True)
     for name, sign in [("raises", -1), ("lowers", 1)]:
         best = np.argsort(sign * effects)[:, :10]
         assert np.int64(logits["vocabulary"])[logits[name]["tokens"]].tolist() == best.tolist()

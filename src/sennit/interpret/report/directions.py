@@ -33,7 +33,9 @@ def nearest_units(atoms: jax.Array) -> JsonObject:
 
 def logit_effects(atoms: jax.Array, weights: np.ndarray, stream: Stream) -> JsonObject:
     """For each unit, the tokens whose logits an activation of 1 changes most each way, and by how much."""
-    (raised, up), (lowered, down) = _largest_products(atoms, on_device_of(weights, atoms), _LOGITS, signs=(1, -1))
+    # A change that all tokens share changes no probability, and is often larger than the rest.
+    centred = on_device_of(weights - weights.mean(0, dtype=float).astype(np.float32), atoms)
+    (raised, up), (lowered, down) = _largest_products(atoms, centred, _LOGITS, signs=(1, -1))
     distinct, places = np.unique(np.stack([up, down]), return_inverse=True)
     return {
         "vocabulary": stream.token_texts(distinct.tolist()),

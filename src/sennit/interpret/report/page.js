@@ -120,16 +120,17 @@ const ORDERS = {
   rarest: (a, b) => (firings[a] || figures.rows + 1) - (firings[b] || figures.rows + 1),
   number: (a, b) => a - b,
 };
-// The ways in which a unit can answer a search, best first. A token is alike if only its case and outer spaces differ.
+// The ways in which a unit can answer a search, best first.
 const MATCHES = [
   "The unit of that number",
   "Peak on exactly that token",
-  "Peak on it, with other case or spaces",
+  "Peak on it, apart from spaces",
+  "Peak on it, apart from case",
   "Have it among their top examples",
   "Have it within a longer token",
 ];
-const [NUMBER, EXACT, ALIKE, AMONG, WITHIN] = MATCHES.keys();
-const loosely = (token) => (token.trim() || token).toLowerCase();
+const [NUMBER, EXACT, SPACED, CASED, AMONG, WITHIN] = MATCHES.keys();
+const bare = (token) => token.trim() || token;
 let spellings;
 
 function matcher(search) {
@@ -137,7 +138,8 @@ function matcher(search) {
   const queries = [...new Set([typed, typed.replaceAll("\\n", SIGNS["\n"]).replaceAll("\\t", SIGNS["\t"])])];
   const fit = (token, query) => {
     if (token === query) return EXACT;
-    if (loosely(token) === loosely(query)) return ALIKE;
+    if (bare(token) === bare(query)) return SPACED;
+    if (bare(token).toLowerCase() === bare(query).toLowerCase()) return CASED;
     return token.toLowerCase().includes(query.toLowerCase()) ? WITHIN : Infinity;
   };
   spellings ??= text?.vocabulary.map(spelled);
@@ -145,7 +147,7 @@ function matcher(search) {
   return (unit) => {
     if (String(unit) === search.trim()) return NUMBER;
     const own = text ? examplesOf(unit, TOP).map((example) => fits[tokenOf(example)]) : [];
-    return own[0] <= ALIKE ? own[0] : Math.max(AMONG, Math.min(...own));
+    return own[0] <= CASED ? own[0] : Math.max(AMONG, Math.min(...own));
   };
 }
 
@@ -287,7 +289,7 @@ function logitsPanel(unit) {
     return withId(id, element("div", "", note(title), ...lines));
   };
   const columns = element("div", "logits", column("raises", "Raises", 1), column("lowers", "Lowers", -1));
-  return [heading("Logits", "Direct effect"), columns];
+  return [heading("Logits", "Direct effect, less its mean"), columns];
 }
 
 function nearestPanel(unit) {

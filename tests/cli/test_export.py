@@ -1,8 +1,11 @@
 """`sennit export`, and other libraries' folders as MODEL."""
 
+import json
+
 import numpy as np
 import pytest
 import scipy.sparse
+from safetensors.numpy import load_file
 
 import sennit as sn
 from sennit import unsup
@@ -101,3 +104,28 @@ def test_a_peers_folder_among_the_data_encodes_and_decodes(sennit, name, format,
     by_hand = expected @ np.asarray(model.atoms) + np.asarray(model.decoder.bias)
     np.testing.assert_allclose(np.load("rows.npy"), by_hand, atol=1e-4)
     assert "such as data/sae" in sennit("encode", "data", "data", "--out", "codes.npz")[1]
+
+
+def metadata_in(folder):
+    return json.loads((folder / "cfg.json").read_text())["metadata"]
+
+
+def test_flags_say_where_an_export_hooks_and_a_peers_folder_keeps_it(sennit, tmp_path):
+    sn.save(tmp_path / "model.safetensors", MODELS["relu"][0]())
+    assert "pass --host and --layer" in sennit("export", tmp_path, "--out", tmp_path / "bare")[1]
+    assert sennit("export", tmp_path / "bare", "--host", "org/host", "--layer", "2", "--out", tmp_path / "a")[0] == 0
+    first = metadata_in(tmp_path / "a")
+    assert (first["model_name"], first["hook_name"]) == ("org/host", "blocks.2.hook_resid_post")
+    assert sennit("export", tmp_path / "a", "--out", tmp_path / "b")[0] == 0
+    for name in ("cfg.json", "sae_weights.safetensors"):
+        same = load_file if name.endswith("tensors") else lambda path: json.loads(path.read_text())
+        np.testing.assert_equal(same(tmp_path / "b" / name), same(tmp_path / "a" / name))
+    assert sennit("export", tmp_path / "b", "--layer", "4.mlp", "--out", tmp_path / "c")[0] == 0
+    assert metadata_in(tmp_path / "c") == first | {"hook_name": "blocks.4.hook_mlp_out"}
+
+
+@pytest.mark.parametrize("layer", ["3,6", "-1", "../up", ""])
+def test_what_is_not_one_layer_is_refused(sennit, layer, tmp_path):
+    sn.save(tmp_path / "model.safetensors", MODELS["topk"][0]())
+    status, text = sennit("export", tmp_path, f"--layer={layer}", "--format", "sparsify", "--out", tmp_path / "sae")
+    assert (status, "--layer must be a block's number" in text, (tmp_path / "sae").exists()) == (1, True, False)

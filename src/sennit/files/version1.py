@@ -75,7 +75,7 @@ def _l1(nonnegative: bool) -> Part:
 
 # Autoencoders.
 
-_AUTOENCODER = "encoder decoder criterion beta normalize training terms sparsifier center skip transcoder"
+_AUTOENCODER = "encoder decoder criterion beta normalize training terms sparsifier center skip transcoder row_scaling"
 
 
 @module("TopK", "BatchTopK", "ReLU", "JumpReLU", "Gated")
@@ -87,8 +87,11 @@ def _sparsifier(old: Part) -> None:
         old["signed"] = False
         old.arrange("lam regularizer k signed")
     elif old.is_a("JumpReLU") or old.is_a("Gated"):
-        old["control"] = None
-        old.arrange("lam regularizer control")
+        old["k"] = old["control"] = None
+        old.arrange("lam regularizer k control")
+    if old.is_a("JumpReLU"):
+        old["atom_length"] = 1.0
+        old.arrange("lam regularizer k control threshold atom_length")
 
 
 @module("AutoEncoder")
@@ -97,9 +100,10 @@ def _autoencoder(old: Part) -> None:
     defaults = {"training": False, "sparsifier": None, "center": False, "skip": None, "transcoder": False}
     for name, default in defaults.items():
         old.setdefault(name, default)
+    old["row_scaling"] = None
     terms, lam, penalty = list(old.get("terms", ())), old.pop("lam"), old.pop("penalty")
     if old.is_a("SparseAutoEncoder"):
-        old["hookpoint"] = None
+        old["hookpoint"] = old["peer"] = None
         k, rule = old.pop("k"), old["sparsifier"]
         if k is not None:
             old["sparsifier"] = part("TopK", lam=lam, regularizer=None, k=k, signed=True)
@@ -116,7 +120,7 @@ def _autoencoder(old: Part) -> None:
     elif penalty is not None:
         terms.insert(0, part("CodePenalty", lam=lam, penalty=penalty))
     old["terms"] = tuple(terms)
-    old.arrange(_AUTOENCODER + " hookpoint" * old.is_a("SparseAutoEncoder"))
+    old.arrange(_AUTOENCODER + " hookpoint peer" * old.is_a("SparseAutoEncoder"))
 
 
 # Pipelines.

@@ -24,6 +24,10 @@ def batch_topk(**options):
     return sn.replace(model, "sparsifier.updates", sn.State(5.0))
 
 
+def steered(rule):
+    return sn.replace(usual(rule(1.0, k=K)), "sparsifier.control.cutoff", sn.State(0.7))
+
+
 def with_k(activation):
     return randomised(unsup.SparseAutoEncoder(sn.Dense(N_IN, N_CODE, activation, bias=False), k=K))
 
@@ -44,6 +48,8 @@ MODELS = {
     "relu": (lambda: usual(unsup.ReLU(0.1)), "saelens"),
     "jumprelu": (lambda: usual(unsup.JumpReLU(0.1)), "saelens"),
     "gated": (lambda: usual(unsup.Gated(0.1)), "saelens"),
+    "steered-jumprelu": (lambda: steered(unsup.JumpReLU), "saelens"),
+    "steered-gated": (lambda: steered(unsup.Gated), "saelens"),
     "batch-topk": (batch_topk, "saelens"),
     "k-after-relu": (lambda: with_k(jax.nn.relu), "saelens sparsify"),
     "k-by-magnitude": (lambda: with_k(None), "saelens"),

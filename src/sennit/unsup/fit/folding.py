@@ -13,7 +13,11 @@ def folded(weights: Weights, before: Preprocessor, target: Preprocessor | None) 
     after = target or before
     if before.contrast is not None or len(before.sample_shape) > 1:
         raise ValueError("A model of images normalises each patch's contrast, which SAELens and sparsify cannot do.")
-    weights = weights.with_center(False)
+    if _is_identity(before) and _is_identity(after):
+        return dataclasses.replace(weights, is_transcoder=target is not None)
+    if weights.row_scaling is not None:
+        raise ValueError("This model scales each row by its own size, so no preprocessing can be folded into it.")
+    weights = weights.with_center(False).with_lam_for(_common_scale(after))
     encoder, bias = _taking_raw(before, weights.encoder, weights.bias)
     skip, offset = None, weights.offset
     if weights.skip is not None:
@@ -26,6 +30,16 @@ def folded(weights: Weights, before: Preprocessor, target: Preprocessor | None) 
         return dataclasses.replace(raw, is_transcoder=True)
     # Centring first keeps the digits of data that lies far from the origin.
     return dataclasses.replace(raw.with_center(True), is_transcoder=False)
+
+
+def _common_scale(preprocess: Preprocessor) -> float | None:
+    """The one factor by which raw errors are larger than the model's, if there is one."""
+    is_uniform = preprocess.whiten is None and preprocess.column_scale is None
+    return float(_exact(preprocess.scale.scale)) if is_uniform else None
+
+
+def _is_identity(preprocess: Preprocessor) -> bool:
+    return _common_scale(preprocess) == 1 and preprocess.scale.mean is None and preprocess.origin is None
 
 
 def _taking_raw(preprocess: Preprocessor, matrix: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -165,7 +165,7 @@ class Pipeline(Module):
             codes = codes.todense()
         is_one_signal = self.is_for_signals and len(codes.shape) == 2
         if isinstance(model, AutoEncoder):
-            needs_input = x is not None and model.skip is not None
+            needs_input = x is not None and (model.skip is not None or model.row_scaling is not None)
             y = model.decode(codes, self.prepare(x).reshape(*codes.shape[:-1], -1) if needs_input else None)  # type: ignore[arg-type]
         else:
             y = model.decoder(codes[None])[0] if is_one_signal else model.decoder(codes)  # type: ignore[index]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from sennit.core.arrays import is_traced, without_torch
+from sennit.core.arrays import is_traced, widened, without_torch
 from sennit.core.module import Module
 from sennit.core.param import State
 from sennit.core.types import ArrayInput
@@ -214,7 +214,7 @@ class Preprocessor(Module):
             shapes.append(self.sample_shape[:2])
         if samples.shape[1:] not in shapes:
             raise self._wrong_shape(samples.shape)
-        return samples.reshape(len(samples), features) / self._white(samples)
+        return widened(samples.reshape(len(samples), features)) / self._white(samples)
 
     def _wrong_shape(self, shape: tuple[int, ...]) -> ValueError:
         return ValueError(f"The model needs a batch of samples of shape {self.sample_shape}, got {shape}.")

@@ -22,6 +22,7 @@ from sennit.layers.conv import ConvTranspose
 from sennit.layers.dense import Dense
 from sennit.unsup.coding.atoms import Linear, as_dictionary, atom_layer, atom_norms, normalise_atoms, on_sphere
 from sennit.unsup.sae.passes import Pass, along_units, difference
+from sennit.unsup.sae.row_scaling import RowScaling
 from sennit.unsup.sae.sparse_codes import DenseScores, SparseCodes, decode_entries, is_plain_dense
 from sennit.unsup.sae.sparsifiers import Penalized, ReLU, Sparsifier, TopK, selects
 from sennit.unsup.sae.terms import CodePenalty, DeadUnits, Nested, Term, can_revive
@@ -90,6 +91,7 @@ class AutoEncoder(Module):
         self.center = False
         self.skip: Callable[[Array], Array] | None = None
         self.transcoder = False
+        self.row_scaling: RowScaling | None = None
 
     @property
     def atoms(self) -> Array:
@@ -147,10 +149,11 @@ class AutoEncoder(Module):
         """
         rule = self.sparsifier
         is_lasso = type(rule) in (Penalized, ReLU) and is_plain_dense(self.decoder) and self.skip is None
-        if not (isinstance(rule, Penalized | ReLU) and is_lasso and rule.lam and not self.transcoder):
+        is_plain = not self.transcoder and self.row_scaling is None
+        if not (isinstance(rule, Penalized | ReLU) and is_lasso and rule.lam and is_plain):
             raise ValueError(
                 "Only an autoencoder that an L1 penalty alone makes sparse has an exact solver. One with a top-k rule, "
-                "a threshold or a gate has none, and a folder of SAELens or sparsify holds no penalty."
+                "a threshold or a gate has none, nor has one whose folder gives no penalty."
             )
         penalty = None if rule.regularizer is None else rule.regularizer.unpacked()
         is_rectified = isinstance(rule, ReLU) or getattr(self.encoder, "activation", None) is jax.nn.relu
@@ -170,7 +173,8 @@ class AutoEncoder(Module):
 
         Args:
             codes: Dense codes `(..., n_code)`, or `SparseCodes`.
-            x: The input that they were made from. Without it a skip connection is left out.
+            x: The input that they were made from. Without it a skip connection is left out. A model that
+                scales each row needs it.
             like: An array of the size that a strided convolution should give. By default `x`, or else the least size
                 that fits.
 
@@ -186,6 +190,8 @@ class AutoEncoder(Module):
             output = (
                 self.decoder(dense, np.shape(like)[1:-1]) if is_strided and like is not None else self.decoder(dense)
             )
+        if self.row_scaling is not None:
+            output = self.row_scaling.undone(output, None if x is None else as_array(x))
         if self.skip is None or x is None:
             return output
         return output + on_device_of(self.skip(_as_input(x)), output)
@@ -242,6 +248,8 @@ class AutoEncoder(Module):
     # The stages of `encode`, which a `Pass` computes once each.
 
     def centered(self, x: Array) -> Array:
+        if self.row_scaling is not None:
+            x = self.row_scaling(x)
         if not self.center:
             return x
         bias = self.decoder.bias
@@ -341,6 +349,7 @@ class SparseAutoEncoder(AutoEncoder):
         self.skip = skip
         self.transcoder = bool(transcoder)
         self.hookpoint = hookpoint
+        self.peer: str | None = None  # What the folder that it was loaded from says besides, for `save_sae`.
 
     @property
     def lam(self) -> float:

@@ -32,26 +32,25 @@ class CountControl(Module):
     cutoff at once, and the weights then settle where that λ would have put them.
     """
 
-    def __init__(self, k: int, cutoff: float) -> None:
-        self.k = int(k)
+    def __init__(self, cutoff: float) -> None:
         self.cutoff = State(cutoff, full_precision=True)
         self.start = State(0.0, full_precision=True)  # The first cutoff that came from scores.
         self.training = False
 
-    def cutoff_for(self, scores: Array) -> Array:
+    def cutoff_for(self, scores: Array, k: int) -> Array:
         """The first batch of training sets its own cutoff, so that a poor λ does not spoil even one step."""
         cutoff = self.cutoff.value.astype(jnp.float32)
         if self.training:
-            cutoff = jax.lax.cond(self.start.value > 0, lambda: cutoff, lambda: self._guess(scores, cutoff))
+            cutoff = jax.lax.cond(self.start.value > 0, lambda: cutoff, lambda: self._guess(scores, k, cutoff))
         return jax.lax.stop_gradient(cutoff)
 
-    def update(self, cutoff: Array, codes: Array) -> None:
+    def update(self, cutoff: Array, codes: Array, k: int) -> None:
         """Take a step from the cutoff that gave these codes."""
         if not self.training:
             return
         count = (codes != 0).sum(-1).mean(dtype=jnp.float32)
         start = jnp.where(self.start.value > 0, self.start.value, cutoff)
-        moved = cutoff * jnp.exp(_GAIN * jnp.minimum(count / self.k - 1, _LARGEST_ERROR))
+        moved = cutoff * jnp.exp(_GAIN * jnp.minimum(count / k - 1, _LARGEST_ERROR))
         self.cutoff.value = jnp.clip(moved, start / _RANGE, start * _RANGE).astype(self.cutoff.dtype)
         self.start.value = start.astype(self.start.dtype)
 
@@ -60,11 +59,11 @@ class CountControl(Module):
         moved = replace(self, "cutoff", State(cutoff, full_precision=True))
         return replace(moved, "start", State(cutoff, full_precision=True))
 
-    def _guess(self, scores: Array, otherwise: Array) -> Array:
+    def _guess(self, scores: Array, k: int, otherwise: Array) -> Array:
         """What k of a row's scores would pass if they were Gaussian."""
         scores = widened(jax.lax.stop_gradient(scores))
         spread = scores.std()
-        guess = jnp.maximum(scores.mean() - spread * ndtri(self.k / (scores.shape[-1] + 1)), spread / 10)
+        guess = jnp.maximum(scores.mean() - spread * ndtri(k / (scores.shape[-1] + 1)), spread / 10)
         return jnp.where(guess > 0, guess, otherwise).astype(jnp.float32)
 
 

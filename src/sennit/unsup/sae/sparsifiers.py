@@ -142,17 +142,13 @@ class _WithControl(_WithPenalty):
 
     def __init__(self, lam: float, k: int | None, penalty: Penalty | None) -> None:
         super().__init__(lam, penalty=penalty)
+        self.k = k
         self.control: CountControl | None = None
         if k is not None:
             require_sizes(type(self).__name__, k=k)
             if not lam:
                 raise ValueError(f"{type(self).__name__}: with k, lam is where the weight starts, so it cannot be 0.")
-            self.control = CountControl(k, self._cutoff_at(lam))
-
-    @property
-    def k(self) -> int | None:
-        """The mean number of active units that training steers to, if any."""
-        return None if self.control is None else self.control.k
+            self.k, self.control = int(k), CountControl(self._cutoff_at(lam))
 
     @property
     def current_lam(self) -> float | None:
@@ -172,11 +168,16 @@ class _WithControl(_WithPenalty):
 
     def _steered_lam(self, batch: Pass) -> Array | float:
         """λ for this batch. It moves the control on, so it must be the last thing that a penalty asks for."""
-        if self.control is None:
+        if self.control is None or self.k is None:
             return self._known_lam()
-        cutoff = self.control.cutoff_for(batch.scores)
-        self.control.update(cutoff, batch.codes)
+        cutoff = self._cutoff(batch.scores)
+        self.control.update(cutoff, batch.codes, self.k)
         return self._lam_at(cutoff)
+
+    def _cutoff(self, scores: Array) -> Array:
+        assert self.control is not None
+        assert self.k is not None
+        return self.control.cutoff_for(scores, self.k)
 
 
 class Penalized(_WithPenalty):
@@ -310,6 +311,7 @@ class JumpReLU(_WithControl):
     def __init__(self, lam: float, *, k: int | None = None, penalty: Penalty | None = None) -> None:
         super().__init__(lam, k, penalty)
         self.threshold: Param | None = None
+        self.atom_length = 1.0  # A loaded model's atoms have other lengths, and its scores other units than λ.
 
     def __call__(self, scores: Array) -> Array:
         # The jump is as high as the threshold. The encoder must feel it, or the penalty alone would sink its scores.
@@ -346,9 +348,9 @@ class JumpReLU(_WithControl):
     def _passes(self, scores: Array) -> tuple[Array, Array]:
         """θ, and 1 where a score is positive and above θ, with the derivative of a ramp."""
         if self.control is None:
-            width = jnp.asarray(self._cutoff_at(self.lam or 0.0), scores.dtype)
+            width = jnp.asarray(self._cutoff_at(self.lam or 0.0) / self.atom_length, scores.dtype)
         else:
-            width = self.control.cutoff_for(scores).astype(scores.dtype)
+            width = self._cutoff(scores).astype(scores.dtype)
         threshold = width
         if self.threshold is not None:
             threshold = along_units(self.threshold.value, scores) * (1 if self.control is None else width)
@@ -405,7 +407,7 @@ class Gated(_WithControl):
         return 2 * cutoff
 
     def _margins(self, scores: Array) -> Array:
-        return scores if self.control is None else scores - self.control.cutoff_for(scores).astype(scores.dtype)
+        return scores if self.control is None else scores - self._cutoff(scores).astype(scores.dtype)
 
     def _sizes(self, scores: Array) -> Array:
         if self.log_gain is None or self.shift is None:

@@ -1,5 +1,6 @@
 """Sparse autoencoders from and to the folders of SAELens and sparsify."""
 
+import dataclasses
 from typing import Literal, Protocol, runtime_checkable
 
 import jax
@@ -7,13 +8,16 @@ import numpy as np
 
 from sennit.core.maps import ties
 from sennit.core.param import Param
+from sennit.core.surgery import replace
+from sennit.data.hookpoints import Hookpoint
 from sennit.files.writing import PathLike
 from sennit.layers.conv import dense_value
 from sennit.layers.dense import Dense
 from sennit.unsup.sae.autoencoders import SparseAutoEncoder
 from sennit.unsup.sae.exchange.folders import read_folder, write_folder
+from sennit.unsup.sae.exchange.places import require_layer
 from sennit.unsup.sae.exchange.weights import Weights
-from sennit.unsup.sae.sparsifiers import Penalized, ReLU, Sparsifier, TopK
+from sennit.unsup.sae.sparsifiers import Gated, JumpReLU, Penalized, ReLU, Sparsifier, TopK
 
 
 @runtime_checkable
@@ -26,8 +30,9 @@ class Preprocessed(Protocol):
 def load_sae(folder: PathLike) -> SparseAutoEncoder:
     """Load a sparse autoencoder or a transcoder that SAELens or sparsify saved. Neither need be installed.
 
-    The model is in float32, and gives that library's codes and outputs. Its atoms keep their lengths in training, and
-    a sparsifier that has a `lam` has it at 0.
+    The model is in float32, and gives that library's codes and outputs. Its atoms keep their lengths in training.
+    It has the `hookpoint` and the penalty that the folder gives. A ReLU, JumpReLU or gated model whose folder gives no
+    penalty has no `loss` until `"sparsifier.lam"` is replaced.
 
     Args:
         folder: It holds `cfg.json`, and `sae_weights.safetensors` or `sae.safetensors`.
@@ -42,7 +47,11 @@ def load_sae(folder: PathLike) -> SparseAutoEncoder:
 
 
 def save_sae(
-    folder: PathLike, model: SparseAutoEncoder | Preprocessed, format: Literal["saelens", "sparsify"] = "saelens"
+    folder: PathLike,
+    model: SparseAutoEncoder | Preprocessed,
+    format: Literal["saelens", "sparsify"] = "saelens",
+    *,
+    hookpoint: Hookpoint | None = None,
 ) -> None:
     """Save a sparse autoencoder or a transcoder for SAELens or sparsify, which then give its outputs in test mode.
 
@@ -51,6 +60,7 @@ def save_sae(
         model: One with a `Dense` on each side and a built-in sparsifier. A `Pipeline` has its preprocessing folded into
             the weights, so that they take raw rows.
         format: `"saelens"`, or for `TopK` also `"sparsify"`.
+        hookpoint: Where the library is to hook it. What this leaves as None is taken from the model's own.
 
     Raises:
         ValueError: If the format cannot express the model.
@@ -66,23 +76,39 @@ def save_sae(
         True
     """
     weights = model.folded_weights() if isinstance(model, Preprocessed) else weights_of(model)
+    if hookpoint is not None:
+        weights = dataclasses.replace(weights, hookpoint=_merged(weights.hookpoint or Hookpoint(), hookpoint))
     write_folder(folder, weights, format)
+
+
+def _merged(own: Hookpoint, given: Hookpoint) -> Hookpoint:
+    facts = own.as_json()
+    if given.layer is not None:
+        require_layer(given.layer)
+        if given.layer != own.layer:
+            facts["module"] = None
+    facts |= {name: value for name, value in given.as_json().items() if value is not None}
+    return Hookpoint(**facts | {"centered": own.centered or given.centered})
 
 
 def model_of(weights: Weights) -> SparseAutoEncoder:
     """The model that computes what `weights` describe."""
     atoms = _param(weights.atoms)
     filters = atoms if weights.is_tied else _param(weights.encoder.T)
-    return SparseAutoEncoder(
+    rule = weights.sparsifier
+    if isinstance(rule, JumpReLU):
+        rule = replace(rule, "atom_length", float(np.median(np.linalg.norm(weights.atoms, axis=1))) or 1.0)
+    model = SparseAutoEncoder(
         Dense.from_weights(filters.T, _param(weights.bias)),
         Dense.from_weights(atoms, _param(weights.offset)),
-        sparsifier=weights.sparsifier,
+        sparsifier=rule,
         normalize=False,  # Rescaling the atoms alone would change the output.
         center=weights.center,
         skip=None if weights.skip is None else Dense.from_weights(_param(weights.skip), bias=False),
         transcoder=weights.is_transcoder,
         hookpoint=weights.hookpoint,
     )
+    return replace(replace(model, "row_scaling", weights.row_scaling), "peer", weights.peer)
 
 
 def _param(array: np.ndarray) -> Param:
@@ -106,7 +132,7 @@ def weights_of(model: object) -> Weights:
         if skip_bias.any():
             raise _no_such_part("bias in a skip")
     is_shared = any({"encoder.weight", "decoder.weight"} <= set(paths) for paths in ties(model))
-    return Weights(
+    weights = Weights(
         sparsifier=_rule_of(model),
         encoder=encoder,
         bias=bias,
@@ -117,7 +143,25 @@ def weights_of(model: object) -> Weights:
         is_tied=is_shared and np.array_equal(encoder.T, atoms),
         skip=skip,
         hookpoint=model.hookpoint,
+        row_scaling=model.row_scaling,
+        peer=model.peer,
     )
+    # The peers know only the squared error, and the penalty that each sparsifier has by default.
+    is_usual = model.criterion is None and getattr(model.sparsifier, "regularizer", None) is None and model.beta
+    return _without_control(weights).with_lam(model.lam / model.beta if is_usual and model.lam else None)
+
+
+def _without_control(weights: Weights) -> Weights:
+    """The same function, with the cutoff that holds L0 at k moved into the parameters."""
+    rule = weights.sparsifier
+    if not isinstance(rule, JumpReLU | Gated) or rule.control is None:
+        return weights
+    cutoff, fixed = float(rule.control.cutoff.value), replace(replace(rule, "control", None), "k", None)
+    if isinstance(rule, JumpReLU):
+        fixed = replace(fixed, "threshold", Param(cutoff * _array(rule.threshold)))
+        return dataclasses.replace(weights, sparsifier=fixed)
+    fixed = replace(fixed, "shift", Param(_array(rule.shift) + cutoff * np.exp(_array(rule.log_gain))))
+    return dataclasses.replace(weights, sparsifier=fixed, bias=weights.bias - cutoff)
 
 
 def _affine(role: str, layer: object, *, may_rectify: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -138,7 +182,7 @@ def _rule_of(model: SparseAutoEncoder) -> Sparsifier:
     if type(rule) is Penalized:
         if not is_rectified:
             raise _no_such_part("linear encoder without a sparsifier")
-        return ReLU(rule.lam)
+        return ReLU(model.lam)
     return TopK(rule.k) if type(rule) is TopK and is_rectified else rule
 
 

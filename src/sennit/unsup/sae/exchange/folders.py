@@ -1,6 +1,8 @@
 """Telling the formats apart, and writing a folder whole or not at all."""
 
 import dataclasses
+import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -8,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import safetensors
 
-from sennit.files.container import FormatError, JsonObject, Tensors, write_tensors
+from sennit.files.container import FormatError, write_tensors
 from sennit.files.writing import PathLike, new_folder, write_json
 from sennit.unsup.sae.exchange import saelens, sparsify
 from sennit.unsup.sae.exchange.reading import Arrays, Settings
-from sennit.unsup.sae.exchange.weights import Weights
+from sennit.unsup.sae.exchange.weights import Contents, Weights
 
 SETTINGS = "cfg.json"
 
@@ -27,12 +29,12 @@ class Format(NamedTuple):
 
     file: str
     read: Callable[[Settings, Arrays], Weights]
-    written: Callable[[Weights], tuple[JsonObject, Tensors]]
+    written: Callable[[Weights], Contents]
 
 
 FORMATS = {
-    "saelens": Format(saelens.FILE, saelens.read, saelens.written),
-    "sparsify": Format(sparsify.FILE, sparsify.read, sparsify.written),
+    saelens.FORMAT: Format(saelens.FILE, saelens.read, saelens.written),
+    sparsify.FORMAT: Format(sparsify.FILE, sparsify.read, sparsify.written),
 }
 FILES = (SETTINGS, *(format.file for format in FORMATS.values()))
 
@@ -61,7 +63,7 @@ def write_folder(folder: PathLike, weights: Weights, format: str) -> None:
     """Write a folder that is new or empty, in float32."""
     if format not in FORMATS:
         raise ValueError(f"The format must be {' or '.join(FORMATS)}, got {format!r}.")
-    settings, tensors = FORMATS[format].written(weights)
+    settings, tensors, others, module = FORMATS[format].written(weights)
     with np.errstate(over="ignore"):
         tensors = {name: tensor.astype(np.float32, copy=False) for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
@@ -71,7 +73,20 @@ def write_folder(folder: PathLike, weights: Weights, format: str) -> None:
     notes = {"format": "pt"} | {note: "true" for note, holds in facts.items() if holds}
     with new_folder(folder) as temporary:
         write_tensors(temporary / FORMATS[format].file, tensors, notes)
-        write_json(temporary / SETTINGS, settings)
+        for name, contents in {SETTINGS: settings, **others}.items():
+            write_json(temporary / name, contents)
+        # sparsify has one loader for a folder of these files, and others for a folder of folders named after modules.
+        if module and module != Path(folder).name:
+            (temporary / module).mkdir()
+            for name in (SETTINGS, FORMATS[format].file):
+                _link(temporary / name, temporary / module / name)
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Not every file system has links.
+        shutil.copyfile(source, target)
 
 
 def _format_of(folder: Path) -> Format:

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from sennit.files.container import FormatError, read_file
+from sennit.files.container import FormatError, JsonObject, read_file
 
 _MOST_SETTINGS_BYTES = 1 << 24
 
@@ -99,6 +99,19 @@ class Arrays:
         """Refuse whatever has not been taken."""
         if self.left:
             raise FormatError(f"{self.path} has tensors that its settings have no use for: {_listed(self.left)}.")
+
+
+def notes_in(path: Path) -> JsonObject:
+    """The contents of a JSON file that changes no output. It may be absent, or some other program's."""
+    try:
+        return Settings(path).left
+    except (FormatError, PermissionError):
+        return {}
+
+
+def typed(notes: JsonObject, name: str, kind: type) -> Any:
+    """A value that changes no output, or None if it is not of its kind."""
+    return notes[name] if type(notes.get(name)) is kind else None
 
 
 def _listed(names: Collection[str]) -> str:

@@ -25,6 +25,7 @@ nav:
       - command-line.md
       - tables.md
       - language-models.md
+      - exchange.md
       - report.md
       - data.md
       - first-dictionary.md

@@ -1,6 +1,10 @@
 """`train --shard`, on simulated devices."""
 
+import math
+import os
 import re
+import shutil
+import subprocess
 import sys
 
 import numpy as np
@@ -9,9 +13,9 @@ import pytest
 import sennit as sn
 from sennit.cli.main import run
 from sennit.devices import cluster
-from sennit.unsup.fit import fitting
+from sennit.training import trainer
 from sennit.unsup.fit.row_samples import RowSampler
-from tests.cli.test_processes import environment, finish, on_loopback, pair, python  # noqa: F401
+from tests.cli.test_processes import environment, finish, pair, python  # noqa: F401
 from tests.models import assert_same
 
 OPTIONS = ["--model", "topk", "--atoms", "88", "--k", "2", "--batch-size", "16"]
@@ -29,12 +33,12 @@ def unsplit(matrix, tmp_path_factory):
 def test_each_device_holds_its_share_and_the_run_resumes_on_any_number(sennit, matrix, unsplit, tmp_path, monkeypatch):
     engines = []
 
-    def watched(*arguments, **options):
-        result = sn.train(*arguments, **options)
-        engines.append(result.trainer._engine)
-        return result
+    def watched(*arguments):
+        engines.append(build(*arguments))
+        return engines[-1]
 
-    monkeypatch.setattr(fitting, "train", watched)
+    build = trainer._engine
+    monkeypatch.setattr(trainer, "_engine", watched)
     assert sennit("train", matrix, "--out", tmp_path, *OPTIONS, "--steps", 4, *SHARDED)[0] == 0
     assert sennit("train", "--out", tmp_path, "--resume", "--steps", 8)[0] == 0
     assert sennit("train", "--out", tmp_path, "--resume", "--steps", 12, *SHARDED)[0] == 0
@@ -48,17 +52,73 @@ def test_each_device_holds_its_share_and_the_run_resumes_on_any_number(sennit, m
     assert not re.search(r"\[(88,20|20,88)\]", step)
 
 
-@on_loopback
-@pytest.mark.slow
-def test_two_processes_share_the_weights_and_resume(python, sennit, matrix, unsplit, tmp_path):  # noqa: F811
-    def start(out, *flags):
-        program = "from sennit.cli.main import main; main()"
-        return python(program, "train", matrix, "--out", out, *OPTIONS, "--device", "cpu", "--shard", *flags)
+# JAX's collectives on the CPU would listen at the address of the host name.
+ON_LOOPBACK = """
+import functools, jaxlib._jax as runtime
+runtime.make_gloo_tcp_collectives = functools.partial(runtime.make_gloo_tcp_collectives, hostname="127.0.0.1")
+from sennit.cli.main import main
+main()
+"""
 
-    assert sennit("train", matrix, "--out", tmp_path / "0", *OPTIONS, "--steps", 4)[0] == 0
-    for status, printed in map(finish, pair(start, tmp_path, "--resume", "--steps", 12)):
-        assert status == 0, printed
-    assert_same(sn.load(tmp_path / "0/model.safetensors"), unsplit, atol=1e-4)
+
+@pytest.mark.slow
+def test_two_processes_share_the_weights_and_resume(python, sennit, matrix, tmp_path):  # noqa: F811
+    def start(out, *flags):
+        return python(ON_LOOPBACK, "train", matrix, "--out", out, *options, "--device", "cpu", "--shard", *flags)
+
+    options = [*OPTIONS, "--model", "batch-topk"]
+    assert sennit("train", matrix, "--out", tmp_path / "whole", *options, "--steps", 12)[0] == 0
+    for flags in (["--steps", 4], ["--resume", "--steps", 12]):
+        for status, printed in map(finish, pair(start, tmp_path, *flags)):
+            assert status == 0, printed
+    assert_same(*(sn.load(tmp_path / name / "model.safetensors") for name in ("0", "whole")), atol=1e-4)
+    assert not list(tmp_path.glob("1/*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["tied", "batch-topk", "gated", "psd"])
+def test_shards_give_the_model_and_the_figures_of_one_device(model, matrix, tmp_path):
+    options = {"atoms": 88, "batch_size": 16, "steps": 12, "lam": 0.2}
+    whole = sn.unsup.fit(matrix, model, **options)
+    sharded = {"out": tmp_path, "devices": ["cpu:0", "cpu:1"], "shard": True}
+    sn.unsup.fit(matrix, model, **options | {"steps": 6}, **sharded)
+    cut = sn.unsup.fit(matrix, model, **options, **sharded, resume=True)
+    assert cut.metrics == pytest.approx(whole.metrics, rel=0.02, abs=2e-3)
+    assert_same(sn.load(tmp_path / "model.safetensors"), whole.model, atol=1e-2 if model == "psd" else 1e-4)
+    assert_same(sn.load(tmp_path / "model.safetensors", like=cut.model), cut.model, atol=0)
+
+
+WATCHED = """
+import sys, tracemalloc, jax, numpy as np, sennit as sn
+jax.config.update("jax_num_cpu_devices", 8)
+rng, fit = np.random.default_rng(0), sn.unsup.fit
+x = rng.normal(size=(200, 3)) @ rng.normal(size=(3, 256))
+x[7] *= 1000
+options = dict(atoms=65536, k=4, batch_size=24, out=sys.argv[1], devices="all", shard=True, rows=True)
+tracemalloc.start()
+fit(x, sys.argv[2], steps=1, **options)
+fit(x, sys.argv[2], steps=2, resume=True, **options)
+print(tracemalloc.get_traced_memory()[1])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["topk", "batch-topk"])
+def test_no_device_or_host_ever_holds_a_whole_weight(model, tmp_path):
+    """Every program that a run compiles is read, from its start to its saved model, and again as it resumes."""
+    flags = {"XLA_FLAGS": f"--xla_dump_to={tmp_path}/programs --xla_dump_hlo_as_text", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-c", WATCHED, tmp_path / "run", model]
+    peak = int(subprocess.check_output(command, env=os.environ | flags, timeout=600))
+    shutil.rmtree(tmp_path / "run")
+    largest, steps = {}, []
+    for path in tmp_path.glob("programs/*after_optimizations.txt"):
+        shapes = set(re.findall(r"\w\[([\d,]+)\]", path.read_text()))
+        largest[path.name] = max((math.prod(map(int, shape.split(","))) for shape in shapes), default=0)
+        steps += [shapes] if "jit_step" in path.name else []
+    assert [name for name, size in largest.items() if size >= 65536 * 256] == []
+    assert steps
+    assert all("24,8192" in shapes and not {"24,65536", "65536,24", "1,1572864"} & shapes for shapes in steps)
+    assert peak < 4 * 65536 * 256
 
 
 def test_what_cannot_be_split_is_refused(sennit, matrix, tmp_path):

@@ -74,6 +74,9 @@ def train(
         int | None, _option(_TRAINING, "Samples a step.", min=1, default=_by_model("batch_size"))
     ] = None,
     rate: Annotated[float | None, _option(_TRAINING, "Adam's first learning rate.", default=_by_model("rate"))] = None,
+    precision: Annotated[
+        str | None, _option(_TRAINING, "Autoencoders: bf16 runs the encoder's product in bfloat16.", default="f32")
+    ] = None,
     seed: Annotated[int | None, _option(_TRAINING, "Fixes every draw.", min=0, max=2**32 - 1, default="0")] = None,
     validation: Annotated[
         list[Path] | None,

@@ -1,7 +1,9 @@
 """Spreading arrays over a row of devices, which may belong to several processes."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,10 +13,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from sennit.core.arrays import is_key, is_traced
 from sennit.core.types import Model
-from sennit.devices.processes import from_process, through_numpy
+from sennit.devices.processes import through_numpy
+from sennit.devices.shards import from_parts, in_rows, is_cut, is_global
 
 # The name of a row's axis if parameters are cut along it. That is how traced code knows.
 _SHARDS = "shards"
+_row_to_make_on: contextvars.ContextVar["DeviceRow | None"] = contextvars.ContextVar("row", default=None)
 
 
 def copied(arrays: Model, placement: Any = None) -> Model:
@@ -51,6 +55,37 @@ def cut_last_axis(array: jax.Array) -> jax.Array:
     return jax.lax.with_sharding_constraint(array, PartitionSpec(*[None] * (array.ndim - 1), _SHARDS))
 
 
+@contextlib.contextmanager
+def making_on(row: "DeviceRow | None") -> Iterator[None]:
+    """Have `made` and `drawn` cut their arrays over this row. Otherwise they are whole, on the default device."""
+    token = _row_to_make_on.set(row)
+    try:
+        yield
+    finally:
+        _row_to_make_on.reset(token)
+
+
+def made(function: Callable[..., Model], *arguments: Any) -> Model:
+    """The parameters that a function computes, compiled, so that each device can compute only its own part."""
+    row = _row_to_make_on.get()
+    return (jax.jit(function) if row is None else row.maker(function, *arguments))(*arguments)
+
+
+def drawn(count: int, width: int, rng: np.random.Generator) -> jax.Array:
+    """Gaussian rows for `made`, which are the same however they are cut."""
+    row = _row_to_make_on.get()
+    if row is None:
+        return jnp.asarray(rng.standard_normal((count, width), np.float32))
+    shape = count // row.mesh.size, width
+    return from_parts((count, width), row.cut_along(0), lambda _: rng.standard_normal(shape, np.float32))
+
+
+def row_of(arrays: Iterable[Any]) -> "DeviceRow | None":
+    """The row over which `shard=True` has cut any of these parameters."""
+    meshes = (array.sharding.mesh for array in arrays if is_cut(array) and isinstance(array.sharding, NamedSharding))
+    return next((DeviceRow(list(mesh.devices), True) for mesh in meshes if mesh.axis_names == (_SHARDS,)), None)
+
+
 class DeviceRow:
     """A mesh with one axis, along which batches are cut.
 
@@ -75,13 +110,32 @@ class DeviceRow:
             return self.replicated
         return self.cut_along(max(axes, key=shape.__getitem__))
 
+    def for_parameters(self, tree: Any) -> Any:
+        return jax.tree.map(lambda array: self.for_parameter(array.shape), tree)
+
+    def in_context(self, function: Callable[..., Model]) -> Callable[..., Model]:
+        """The function, to be traced with this row as its mesh, as a `shard_map` in it needs."""
+
+        def on_mesh(*arguments: Any) -> Model:
+            with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+                return function(*arguments)
+
+        return on_mesh
+
+    def maker(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The function under `jit`, with what it makes of such arguments laid out as parameters."""
+        on_mesh = self.in_context(function)
+        return jax.jit(on_mesh, out_shardings=self.for_parameters(jax.eval_shape(on_mesh, *arguments)))
+
     def for_batch(self, shape: tuple[int, ...], axis: int) -> NamedSharding:
         """A batch that does not divide evenly, such as a short last one, is computed whole on every device."""
         divides = len(shape) > axis and shape[axis] % self.mesh.size == 0
         return self.cut_along(axis) if divides else self.replicated
 
     def spread(self, array: jax.Array, sharding: Sharding) -> jax.Array:
-        """A copy of an array that every process holds whole."""
+        """A copy of an array that every process holds whole, or that lies on this row already."""
+        if is_global(array):
+            return jax.jit(jnp.copy, out_shardings=sharding)(array)
         spread = functools.partial(copied, placement=sharding)
         # From NumPy, JAX checks that all processes hold the same values.
         return through_numpy(spread, array) if self.spans_processes else spread(array)
@@ -93,18 +147,12 @@ class DeviceRow:
         if is_key(array):
             data = self.gathered(jax.random.key_data(array))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
-        whole = np.zeros(array.shape, array.dtype)
-        for shard in array.addressable_shards:
-            whole[shard.index] = shard.data
-        places = array.sharding.devices_indices_map(array.shape)
-        for device in self.mesh.devices:
-            whole[places[device]] = from_process(device.process_index, whole[places[device]])
-        return jnp.asarray(whole)
+        return jnp.asarray(np.concatenate(list(in_rows(array))))
 
     def spread_batch(self, array: Any, axis: int) -> jax.Array:
         """Cut an array whose samples lie along `axis`. With several processes, it holds this process's samples."""
         shape = np.shape(array)
-        if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        if is_global(array):
             return array
         if not self.spans_processes:
             return jax.device_put(array, self.for_batch(shape, axis))

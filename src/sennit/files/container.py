@@ -1,10 +1,11 @@
 """The safetensors container: checksums, limits and the format version."""
 
+import collections
 import contextlib
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
@@ -13,16 +14,19 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from sennit.devices.shards import in_rows
 from sennit.files.writing import PathLike, replacing
 
 FORMAT_VERSION = 2
 MAX_HEADER_BYTES = 32 << 20
 
 Tensors: TypeAlias = dict[str, np.ndarray]
+"""In place of NumPy's, an array may be one of JAX's that is cut over devices."""
 JsonObject: TypeAlias = dict[str, Any]
 
 # A file begins with the length of its header, in this many bytes.
 _LENGTH_BYTES = 8
+_LARGEST_CHECKSUM = 2**32 - 1
 # safetensors gives none of these to NumPy.
 _FLOAT8 = {
     "F8_E4M3": jnp.float8_e4m3fn,
@@ -45,46 +49,76 @@ class Contents(NamedTuple):
     document: JsonObject | None
 
 
-def write_file(path: PathLike, tensors: Tensors, document: JsonObject) -> None:
-    """Write tensors and the document that describes them, with checksums of both."""
-    tensors = _as_stored(tensors)
-    checksums = {name: _checksum(array) for name, array in tensors.items()}
-    text = json.dumps({**document, "checksums": checksums})
-    metadata = {
-        "format": "sennit",
-        "format_version": str(FORMAT_VERSION),
-        "sennit": text,
-        "checksum": str(zlib.crc32(text.encode())),
-    }
-    write_tensors(path, tensors, metadata)
+def write_file(path: PathLike, tensors: Tensors, document: JsonObject, *, is_writer: bool = True) -> None:
+    """Write tensors and the document that describes them, with checksums of both.
+
+    If a tensor is cut over several processes, all must call this. One that is no writer only hands over its parts.
+    """
+
+    def metadata(checksums: dict[str, int]) -> dict[str, str]:
+        text = json.dumps({**document, "checksums": checksums})
+        versioned = {"format": "sennit", "format_version": str(FORMAT_VERSION)}
+        return {**versioned, "sennit": text, "checksum": str(zlib.crc32(text.encode()))}
+
+    if is_writer:
+        _write(path, tensors, metadata)
+        return
+    for name in _entries(tensors):
+        collections.deque(in_rows(tensors[name]), maxlen=0)
 
 
 def write_tensors(path: PathLike, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
-    """Write a plain safetensors file, all at once. Equal arguments give equal bytes."""
-    data = memoryview(safetensors.numpy.save(_as_stored(tensors), metadata))
-    end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
-    # safetensors writes the metadata in a random order.
-    header = json.dumps(json.loads(bytes(data[_LENGTH_BYTES:end])), sort_keys=True, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)  # It keeps the tensors aligned.
-    if len(header) > MAX_HEADER_BYTES:
+    """Write a plain safetensors file. Equal arguments give equal bytes."""
+    _write(path, tensors, lambda _: metadata)
+
+
+def _write(path: PathLike, tensors: Tensors, metadata: Callable[[dict[str, int]], dict[str, str] | None]) -> None:
+    """safetensors would want all the bytes in memory at once. The header comes last, when the checksums are known."""
+    entries, checksums = _entries(tensors), dict.fromkeys(tensors, _LARGEST_CHECKSUM)
+
+    def header() -> bytes:
+        notes = metadata(checksums)
+        fields = entries if notes is None else {**entries, "__metadata__": notes}
+        return json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
+
+    room = len(header()) + len(str(_LARGEST_CHECKSUM))  # For that of the document.
+    room += -room % 8  # It keeps the tensors aligned.
+    if room > MAX_HEADER_BYTES:
         raise ValueError(f"The model's structure takes more than the {MAX_HEADER_BYTES >> 20} MiB that a file allows.")
     with replacing(path) as temporary, temporary.open("wb") as file:
-        file.writelines([len(header).to_bytes(_LENGTH_BYTES, "little"), header, data[end:]])
+        file.seek(_LENGTH_BYTES + room)
+        for name in entries:
+            checksums[name] = _checksum(tensors[name], file.write)
+        file.seek(0)
+        file.writelines([room.to_bytes(_LENGTH_BYTES, "little"), header().ljust(room)])
 
 
-def _as_stored(tensors: Tensors) -> Tensors:
-    """safetensors writes memory as it lies, whatever the strides and the byte order."""
-    return {name: np.asarray(array, array.dtype.newbyteorder("="), order="C") for name, array in tensors.items()}
+def _entries(tensors: Tensors) -> JsonObject:
+    """The header's entries, in the order and with the names of dtypes that safetensors gives one value of each."""
+    sample = safetensors.numpy.save({name: np.zeros(1, _native(array)) for name, array in tensors.items()})
+    found = json.loads(sample[_LENGTH_BYTES : _LENGTH_BYTES + int.from_bytes(sample[:_LENGTH_BYTES], "little")])
+    entries, end = {}, 0
+    for name in sorted(found, key=lambda name: found[name]["data_offsets"]):
+        start, end = end, end + tensors[name].nbytes
+        entries[name] = found[name] | {"shape": tensors[name].shape, "data_offsets": [start, end]}
+    return entries
 
 
-def read_file(path: PathLike) -> Contents:
-    """Read any safetensors file. One that Sennit wrote is checked against its checksums."""
+def _native(array: np.ndarray) -> np.dtype:
+    return array.dtype.newbyteorder("=")
+
+
+def read_file(path: PathLike, *, mapped: bool = False) -> Contents:
+    """Read any safetensors file. One that Sennit wrote is checked against its checksums.
+
+    With `mapped`, its matrices stay on disk, as read-only views.
+    """
     with Path(path).open("rb") as file:
         header_bytes = _header_length(path, file)
         try:
             with safetensors.safe_open(path, framework="numpy") as opened:
                 document = _document(path, opened.metadata() or {})
-                tensors = _read_tensors(path, opened, file, header_bytes)
+                tensors = _read_tensors(path, opened, file, header_bytes, mapped)
         except (safetensors.SafetensorError, TypeError) as error:
             raise FormatError(f"{path} is truncated, damaged or not a safetensors file ({error}).") from None
     if document is not None:
@@ -103,19 +137,22 @@ def _header_length(path: PathLike, file: BinaryIO) -> int:
     return header_bytes
 
 
-def _read_tensors(path: PathLike, opened: safetensors.safe_open, file: BinaryIO, header_bytes: int) -> Tensors:
+def _read_tensors(
+    path: PathLike, opened: safetensors.safe_open, file: BinaryIO, header_bytes: int, mapped: bool
+) -> Tensors:
     """`opened` has checked the header already. `file` is the same file, just before its header."""
-    header: JsonObject = {}
-    tensors = {}
+    header = json.loads(file.read(header_bytes))
+    tensors: Tensors = {}
     for name in opened.keys():  # noqa: SIM118
-        dtype = opened.get_slice(name).get_dtype()
+        dtype, shape, (start, end) = (header[name][key] for key in ("dtype", "shape", "data_offsets"))
         if dtype in _PACKED:
             raise FormatError(f"{path} holds {name!r} as {dtype}. Sennit reads floats of 8 bits or more.")
         if dtype in _FLOAT8:
-            header = header or json.loads(file.read(header_bytes))
-            start, end = header[name]["data_offsets"]
             file.seek(_LENGTH_BYTES + header_bytes + start)
-            tensors[name] = np.frombuffer(file.read(end - start), _FLOAT8[dtype]).reshape(header[name]["shape"]).copy()
+            tensors[name] = np.frombuffer(file.read(end - start), _FLOAT8[dtype]).reshape(shape).copy()
+        elif mapped and len(shape) > 1 and end > start:
+            first_row = opened.get_slice(name)[:1]
+            tensors[name] = np.memmap(file, first_row.dtype, "r", _LENGTH_BYTES + header_bytes + start, tuple(shape))
         else:
             tensors[name] = opened.get_tensor(name)
     return tensors
@@ -164,7 +201,11 @@ def interpreting(path: PathLike) -> Iterator[None]:
         raise FormatError(f"{path} is damaged: its structure is not valid ({error!r:.200}).") from None
 
 
-def _checksum(array: np.ndarray) -> int:
-    """Covers the dtype and the shape too, which the header could otherwise change unnoticed."""
-    description = f"{array.dtype}{list(array.shape)}".encode()
-    return zlib.crc32(array.reshape(-1).view(np.uint8).data, zlib.crc32(description))
+def _checksum(array: np.ndarray, take: Callable[[memoryview], object] = len) -> int:
+    """Covers the dtype and the shape too, which the header could otherwise change unnoticed. `take` gets the bytes."""
+    total = zlib.crc32(f"{_native(array)}{list(array.shape)}".encode())
+    for block in in_rows(array):
+        data = np.asarray(block, _native(array), order="C").reshape(-1).view(np.uint8).data
+        take(data)
+        total = zlib.crc32(data, total)
+    return total

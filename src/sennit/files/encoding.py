@@ -15,6 +15,7 @@ from sennit.core.paths import join
 from sennit.core.sparse import Pattern
 from sennit.core.traversal import Flat
 from sennit.core.views import apply_view, invert, view_shape
+from sennit.devices.shards import is_cut
 from sennit.files.container import JsonObject, Tensors
 from sennit.files.structure import decode_node, encode_node, with_classes_of, with_field_names, with_stored_names
 
@@ -67,6 +68,9 @@ def encode_array(array: Array | np.ndarray, name: str, tensors: Tensors) -> Json
     if isinstance(array, Array) and is_key(array):
         entry["key"] = str(jax.random.key_impl(array))
         array = jax.random.key_data(array)
+    if is_cut(array) and array.dtype.name in _STORED_AS_IS.split():
+        tensors[name] = array  # type: ignore[assignment]
+        return entry
     refuse_mask(array)
     array = np.asarray(array)
     if array.dtype.kind in "OSUMm" or array.dtype.names:

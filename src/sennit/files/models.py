@@ -1,12 +1,22 @@
 """Saving and loading models."""
 
-from typing import overload
+import functools
+import itertools
+import json
+from typing import Any, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 from sennit.core.cell import Slot
 from sennit.core.containers import Kind
 from sennit.core.layout import Branch, Layout, Site
 from sennit.core.traversal import Flat, flatten, unflatten
 from sennit.core.types import Model, PyTree
+from sennit.devices.meshes import row_of
+from sennit.devices.processes import from_first, text_from_first
+from sennit.devices.shards import from_parts
 from sennit.files.container import (
     Contents,
     FormatError,
@@ -70,16 +80,49 @@ def load(path: PathLike, like: PyTree = None, *, check_axes: bool = True) -> PyT
         TieError: The file's ties and the template's cannot both hold.
         ValueError: A path or a shape differs between the file and the template.
     """
-    contents = read_file(path)
+    contents = read_for(path, like)
     model = model_from(path, contents, like)
     if contents.document is None and check_axes:
         _require_plain_axes(path, contents.tensors, flatten(like))
     return model
 
 
+def read_for(path: PathLike, like: PyTree, *, to_resume: bool = False) -> Contents:
+    """A file in today's format. If `like` lies in shards, its matrices go there a part at a time.
+
+    `to_resume`, so do the optimiser's, and only the first process reads the file, for all.
+    """
+    row, is_shared = row_of(flatten(like).arrays), to_resume and jax.process_count() > 1
+    tensors: Tensors = {}
+    document = None
+    if not is_shared or jax.process_index() == 0:
+        tensors, document = migrate(path, read_file(path, mapped=row is not None), like)
+    if is_shared:
+        shapes = {name: [array.shape, array.dtype.name] for name, array in tensors.items()}
+        shapes, document = json.loads(text_from_first(json.dumps([shapes, document])))
+        tensors = tensors or {name: np.broadcast_to(np.zeros((), jnp.dtype(t)), s) for name, (s, t) in shapes.items()}
+    if row is None:
+        return Contents(from_first(tensors) if is_shared else tensors, document)
+
+    def read(tensor: np.ndarray, index: Any = ...) -> np.ndarray:
+        return from_first(np.array(tensor[index])) if is_shared else np.array(tensor[index])
+
+    with interpreting(path):
+        fields = document["training"]["state"].values() if document and to_resume and "training" in document else []
+        entries = itertools.chain(document["slots"] if document else [], *fields)
+        in_jax = {entry["tensor"] for entry in entries if not (entry["numpy"] or {"key", "bytes_of"} & entry.keys())}
+    placed: dict[str, Any] = {}
+    for name, tensor in tensors.items():
+        if name in in_jax and tensor.ndim > 1 and jax.dtypes.canonicalize_dtype(tensor.dtype) == tensor.dtype:
+            placed[name] = from_parts(tensor.shape, row.for_parameter(tensor.shape), functools.partial(read, tensor))
+        elif to_resume or not name.startswith("training:"):
+            placed[name] = read(tensor)
+    return Contents(placed, document)
+
+
 def model_from(path: PathLike, contents: Contents, like: PyTree) -> PyTree:
-    """`load`, for a file that has been read already."""
-    tensors, document = migrate(path, contents, like)
+    """`load`, for what `read_for` has given."""
+    tensors, document = contents
     if document is None:
         if like is None:
             raise FormatError(f"{path} was not written by Sennit. Pass like= to read its tensors by path.")

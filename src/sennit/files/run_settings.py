@@ -49,7 +49,7 @@ def carried_over(checkpoint: Path) -> CarriedOver | None:
     """None if there is no checkpoint, or if it can be resumed exactly."""
     if not checkpoint.exists():
         return None
-    contents = read_file(checkpoint)
+    contents = read_file(checkpoint, mapped=True)
     if contents.document is None or contents.document["version"] == FORMAT_VERSION:
         return None
     with interpreting(checkpoint):
@@ -59,7 +59,7 @@ def carried_over(checkpoint: Path) -> CarriedOver | None:
     checksums = {name: value for name, value in settings.items() if name.startswith("the checksum")}
     # It was taken over the complete rows alone.
     checksums = {} if settings.get("missing") else checksums
-    return CarriedOver(load(checkpoint), np.asarray(losses), list(map(np.asarray, optimizer)), checksums)
+    return CarriedOver(load(checkpoint), np.array(losses), list(map(np.array, optimizer)), checksums)
 
 
 def _migrated(settings: JsonObject, checkpoint: Path) -> JsonObject:

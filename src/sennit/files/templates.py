@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from sennit.core.arrays import X64_SWITCH, is_inexact, is_traced
+from sennit.core.arrays import X64_SWITCH, is_inexact, is_key, is_traced
 from sennit.core.cell import Slot
 from sennit.core.constants import Constant
 from sennit.core.errors import TieError
@@ -15,15 +15,16 @@ from sennit.core.param import Variable, variable
 from sennit.core.surgery import wrapped
 from sennit.core.traversal import KEEP, Flat
 from sennit.core.types import PyTree
-from sennit.core.views import apply_view, invert
+from sennit.core.views import apply_view, compose, invert
 from sennit.files.writing import PathLike
 
 
 class _Stored(NamedTuple):
-    """A value of the file, as the template would store it."""
+    """A value of the file, as the template would store it. Those of one `source` need no comparing."""
 
     array: Array | np.ndarray
     slot: Slot
+    source: object = None
 
 
 def fill(path: PathLike, saved: Flat, template: Flat, *, from_sennit: bool) -> PyTree:
@@ -95,6 +96,8 @@ def _read_parameter(path: PathLike, saved: Flat, template: Flat, uses: list[tupl
     first = _read_site(path, saved, template, first_path, first_site)
     for at, site in other_uses:
         other = _read_site(path, saved, template, at, site)
+        if other.source and other.source == first.source:
+            continue
         if other.slot.pattern != first.slot.pattern or _bits(other.array) != _bits(first.array):
             raise TieError(
                 f"{first_path} and {at} are tied in the template, but {path} holds different values for them. "
@@ -112,8 +115,8 @@ def _read_site(path: PathLike, saved: Flat, template: Flat, at: str, site: Site)
     _require_alike(path, at, found, variable(template.cells[site.slot], site.view))
     if found.pattern:
         return _Stored(cell.array, cell.slot._replace(pattern=found.pattern.viewed(invert(site.view))))
-    shown = apply_view(cell.array, source.view)
-    return _Stored(apply_view(shown, invert(site.view)), cell.slot)
+    view = compose(source.view, invert(site.view))
+    return _Stored(apply_view(cell.array, view), cell.slot, (source.slot, view))
 
 
 def _require_alike(path: PathLike, at: str, found: Variable, expected: Variable) -> None:
@@ -126,5 +129,5 @@ def _require_alike(path: PathLike, at: str, found: Variable, expected: Variable)
 
 
 def _bits(array: Array | np.ndarray) -> tuple[np.dtype, bytes]:
-    data = array if isinstance(array, np.ndarray) else jax.random.key_data(array)
+    data = jax.random.key_data(array) if is_key(array) else array
     return array.dtype, np.asarray(data).tobytes()

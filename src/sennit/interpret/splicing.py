@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from sennit.devices.shards import fetched, is_cut
 from sennit.interpret.hosts import Host, to_jax, to_torch, torch_and_transformers
 from sennit.interpret.sites import Site
 from sennit.unsup.fit.metrics import rows_at_once
@@ -56,7 +57,11 @@ def through_jax(function: Callable[..., jax.Array], model: Pipeline, tensor: Any
     results = []
     for block in tensor.reshape(-1, width).split(rows_at_once(model.model.decoder.weight.shape[0])):
         padded = torch.nn.functional.pad(block, (0, 0, 0, (1 << (len(block) - 1).bit_length()) - len(block)))
-        results.append(to_torch(_compiled(function, model, to_jax(padded), *others), tensor)[: len(block)])
+        if is_cut(model.model.decoder.weight.stored):  # Shards cannot work on an array that is tied to one device.
+            output = jnp.asarray(fetched(_compiled(function, model, jax.device_get(to_jax(padded)), *others)))
+        else:
+            output = _compiled(function, model, to_jax(padded), *others)
+        results.append(to_torch(output, tensor)[: len(block)])
     return torch.cat(results).reshape(tensor.shape)
 
 

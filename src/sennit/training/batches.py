@@ -11,6 +11,7 @@ import numpy as np
 
 from sennit.core.arrays import JAX_DTYPES, AnyArray, is_on_cpu, narrowed, refuse_mask, snapshot
 from sennit.core.types import PyTree
+from sennit.devices.shards import fetched
 
 Batch = tuple[PyTree, ...]
 """The arguments that a loss gets after the model."""
@@ -217,7 +218,7 @@ class DataLoader:
 def in_blocks(function: Callable[[np.ndarray], PyTree], rows: np.ndarray, size: int) -> PyTree:
     """`function` of the rows, `size` at a time. The last block is padded, so that a compiled one meets one shape."""
     blocks = (rows[first : first + size] for first in range(0, len(rows), size))
-    results = [jax.device_get(function(np.pad(block, [(0, size - len(block)), (0, 0)], "edge"))) for block in blocks]
+    results = [fetched(function(np.pad(block, [(0, size - len(block)), (0, 0)], "edge"))) for block in blocks]
     return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *results)
 
 

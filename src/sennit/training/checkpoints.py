@@ -19,6 +19,8 @@ from sennit.training.callbacks import Callback
 from sennit.training.progress import Interval, Progress
 from sennit.training.saved_runs import SavedRun, contents_of
 
+_WORK_FOR_A_SAVE = 30
+
 
 class Checkpoint(Callback):
     """A callback that saves the run to one file, from which it resumes as if it had never stopped.
@@ -32,7 +34,7 @@ class Checkpoint(Callback):
     Args:
         path: The file.
         every: Save after each multiple of this many steps, or after each `"epoch"`.
-        seconds: Save when this long has passed since the last save.
+        seconds: Save when this long has passed since the last save, and at least 30 times as long as that took.
         resume: Go on from the file if it exists. Without this, an existing file is an error.
         settings: Anything JSON can hold that must be the same when the run resumes.
     """
@@ -50,7 +52,7 @@ class Checkpoint(Callback):
     ) -> None:
         super().__init__(self._save, every)
         self.path = Path(path)
-        self._seconds = seconds
+        self._seconds = self._wait = seconds
         self._resume = resume
         self._settings = settings or {}
 
@@ -69,7 +71,7 @@ class Checkpoint(Callback):
         self._signals.release(self._signals.received)
 
     def at_pause(self, progress: Progress[Any], stepped: bool, ended_epoch: bool) -> None:
-        news = np.array([self._signals.received, time.monotonic() - self._saved_at >= self._seconds])
+        news = np.array([self._signals.received, time.monotonic() - self._saved_at >= self._wait])
         # Saving is collective, so all processes must decide alike.
         received, is_due = from_all(news).max(axis=0)
         if received or is_due:
@@ -80,9 +82,9 @@ class Checkpoint(Callback):
 
     def _save(self, progress: Progress[Any]) -> None:
         if self._saved_step != progress.step:
-            contents = contents_of(progress, self._settings)
-            if jax.process_index() == 0:
-                write_file(self.path, *contents)
+            started = time.monotonic()
+            write_file(self.path, *contents_of(progress, self._settings), is_writer=jax.process_index() == 0)
+            self._wait = max(self._seconds, _WORK_FOR_A_SAVE * (time.monotonic() - started))
         self._saved_step = progress.step
         self._saved_at = time.monotonic()
 

@@ -15,6 +15,7 @@ from sennit.core.types import PyTree
 from sennit.cpu.ffi import unwritten
 from sennit.devices.meshes import DeviceRow, copied
 from sennit.devices.scheduling import destination
+from sennit.devices.shards import is_global
 from sennit.devices.staging import equations, staged
 from sennit.training.batches import Batch, Gather, as_input, plainly_fits
 from sennit.training.buffers import Buffers, Packing
@@ -197,6 +198,8 @@ class MeshEngine(Engine):
 
     def __init__(self, step: Step, arrays: list[jax.Array], devices: Sequence[jax.Device], shard: bool) -> None:
         self.row = DeviceRow(devices, shard)
+        # A model that comes spread over processes stays so, since none of them need have room for it.
+        self._gathers = self.row.spans_processes and not any(map(is_global, arrays))
         super().__init__(step, arrays)
         self._compile(out_shardings=([array.sharding for array in self.carry], self.row.replicated))
         # Collectives on the CPU can deadlock when two steps are in flight.
@@ -213,12 +216,12 @@ class MeshEngine(Engine):
         return jax.tree.map(place_leaf, batch)
 
     def read(self, select: Callable[[TrainState], Part]) -> Part:
-        if not self.row.spans_processes:
-            return super().read(select)
-        return jax.tree.map(self.row.gathered, select(self._packing.unpack(self.carry)))
+        part = select(self._packing.unpack(self.carry))
+        return jax.tree.map(self.row.gathered if self._gathers else jnp.copy, part)
 
     def write(self, state: TrainState) -> None:
-        self.carry = list(map(self.row.spread, jax.tree.leaves(state), [array.sharding for array in self.carry]))
+        for place, array in enumerate(jax.tree.leaves(state)):  # One by one, so that each frees the room for the next.
+            self.carry[place] = self.row.spread(array, self.carry[place].sharding).block_until_ready()
 
     def needs_several_devices(self, batch: Batch) -> bool:
         return False
@@ -228,18 +231,15 @@ class MeshEngine(Engine):
             return step.start(arrays)._replace(arrays=[])
 
         arrays = [self.row.spread(array, self.row.for_parameter(array.shape)) for array in arrays]
-        specs = jax.eval_shape(start_without_model, arrays)
-        shardings = jax.tree.map(lambda spec: self.row.for_parameter(spec.shape), specs)
-        shardings = shardings._replace(key=None if specs.key is None else self.row.replicated)
+        shardings = self._shardings(jax.eval_shape(start_without_model, arrays))
         rest = jax.jit(start_without_model, out_shardings=shardings)(arrays)
         return copied(rest, shardings)._replace(arrays=arrays)
 
-    def _in_context(self, step: Step) -> Callable[..., tuple[TrainState, StepOutput]]:
-        def on_mesh(state: TrainState, *batch: PyTree) -> tuple[TrainState, StepOutput]:
-            with jax.sharding.use_abstract_mesh(self.row.mesh.abstract_mesh):  # For a `shard_map` in the loss.
-                return step(state, *batch, packing=self._packing)
+    def _shardings(self, specs: TrainState) -> TrainState:
+        return self.row.for_parameters(specs)._replace(key=None if specs.key is None else self.row.replicated)
 
-        return on_mesh
+    def _in_context(self, step: Step) -> Callable[..., tuple[TrainState, StepOutput]]:
+        return self.row.in_context(super()._in_context(step))
 
 
 def _are_whole(arrays: PyTree) -> bool:

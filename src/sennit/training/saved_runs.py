@@ -10,11 +10,9 @@ import numpy as np
 from sennit.core.random import resume_stream, stream_position
 from sennit.core.traversal import Flat, flatten
 from sennit.core.types import PyTree
-from sennit.devices.processes import from_first, text_from_first
-from sennit.files.container import Contents, FormatError, interpreting, read_file
+from sennit.files.container import FormatError, interpreting
 from sennit.files.encoding import decode, decode_array, encode, encode_array
-from sennit.files.migrate import migrate
-from sennit.files.models import model_from
+from sennit.files.models import model_from, read_for
 from sennit.files.structure import leaf_paths
 from sennit.training.callbacks import Callback, parts_of
 from sennit.training.progress import Progress
@@ -24,7 +22,7 @@ Tensors = dict[str, np.ndarray]
 
 
 def contents_of(progress: Progress[Any], settings: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-    """The tensors and the document of a checkpoint. Every process must call this, since it gathers the model."""
+    """The tensors and the document of a checkpoint. Every process must call this, since it may gather the model."""
     tensors, document = encode(flatten(progress.trainer.model))
     writer = StateWriter(tensors)
     document["training"] = {
@@ -49,7 +47,7 @@ class SavedRun:
 
     def __init__(self, path: Path, like: PyTree) -> None:
         self._path = path
-        self._contents = migrate(path, _read_for_all(path), like)
+        self._contents = read_for(path, like, to_resume=True)
         tensors, document = self._contents
         if document is None or "training" not in document:
             raise FormatError(f"{path} holds a model but no training state, so there is nothing to resume.")
@@ -103,17 +101,6 @@ class SavedRun:
         for kind, resumables in _resumable_callbacks(progress).items():
             for resumable, entry in zip(resumables, self._callbacks.get(kind, [])):
                 resumable.restore(reader.read(entry, resumable.state(), kind))
-
-
-def _read_for_all(path: Path) -> Contents:
-    if jax.process_count() == 1:
-        return read_file(path)
-    tensors, document = read_file(path) if jax.process_index() == 0 else ({}, None)
-    shapes = {name: [array.shape, array.dtype.name] for name, array in tensors.items()}
-    shapes, document = json.loads(text_from_first(json.dumps([shapes, document])))
-    if jax.process_index() != 0:
-        tensors = {name: np.zeros(shape, jax.numpy.dtype(dtype)) for name, (shape, dtype) in shapes.items()}
-    return Contents(from_first(tensors), document)
 
 
 def _resumable_callbacks(progress: Progress[Any]) -> dict[str, list[Resumable]]:

@@ -10,7 +10,9 @@ import numpy as np
 import optax
 
 from sennit.core.param import Param
+from sennit.core.stateful import trainmode
 from sennit.core.surgery import replace
+from sennit.devices.meshes import cut_last_axis, drawn, made
 from sennit.layers.dense import Dense
 from sennit.training.trainer import Trainer
 from sennit.unsup.coding.atoms import unit_atoms
@@ -23,6 +25,7 @@ from sennit.unsup.fit.settings import Options, Settings
 from sennit.unsup.sae import sparsifiers
 from sennit.unsup.sae.autoencoders import SparseAutoEncoder, sparse_autoencoder
 from sennit.unsup.sae.calibration import calibrated
+from sennit.unsup.solvers.sparse_products import rows_of
 
 _ATOMS_PER_FEATURE_OF_A_TOKEN = 4
 _ATOMS_PER_ACTIVE_UNIT = 16
@@ -40,11 +43,13 @@ class TiedRecipe(Recipe):
     """A ReLU autoencoder with one matrix, and an L1 penalty weighted by the filters' norms."""
 
     def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseAutoEncoder:
-        weight = np.asarray(Dense(dataset.features, settings.atoms, key=jax.random.key(settings.seed)).weight)
-        x = np.asarray(preprocess.transform(_some(dataset.fitting)))
-        gain = _best_gain(np.maximum(x @ weight, 0) @ weight.T, x)
-        encoder = Dense.from_weights(Param(weight * math.sqrt(gain)), activation=jax.nn.relu)
-        return SparseAutoEncoder(encoder, lam=settings.lam, penalty=settings.penalty, normalize=False)
+        def model_for(x: jax.Array) -> SparseAutoEncoder:
+            weight = Dense(dataset.features, settings.atoms, key=jax.random.key(settings.seed)).weight.value
+            gain = _best_gain(cut_last_axis(jax.nn.relu(x @ weight)) @ weight.T, x)
+            encoder = Dense.from_weights(Param(weight * jnp.sqrt(gain)), activation=jax.nn.relu)
+            return SparseAutoEncoder(encoder, lam=settings.lam, penalty=settings.penalty, normalize=False)
+
+        return made(model_for, np.asarray(preprocess.transform(_some(dataset.fitting))))
 
 
 class SparsifierRecipe(Recipe):
@@ -68,7 +73,8 @@ class SparsifierRecipe(Recipe):
         self.table_lam = float(table_lam)
         self.needs_penalty = bool(lam)
         self.code_copies = 8 if lam else 4
-        self.own_options = ("rate", "target", "validation_target", "skip", *(("k",) if takes_k or not lam else ()))
+        counts = ("k",) if takes_k or not lam else ()
+        self.own_options = (*Recipe.own_options, "target", "validation_target", "skip", *counts)
 
     def defaults_for(self, sampler: Sampler, given: Options) -> Options:
         defaults = dict(super().defaults_for(sampler, given))
@@ -94,29 +100,33 @@ class SparsifierRecipe(Recipe):
         return TranscoderPipeline(preprocess, self.build(settings, preprocess, dataset), target)
 
     def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseAutoEncoder:
-        count = {"k": settings.k} if settings.k else {}
-        model = sparse_autoencoder(
-            dataset.features,
-            settings.atoms,
-            self._sparsifier(**count, lam=settings.lam, penalty=settings.penalty),
-            n_out=dataset.target.features if dataset.target else None,
-            skip=bool(settings.skip),
-            key=jax.random.key(settings.seed),
-        )
+        def model_of(filters: jax.Array, atoms: jax.Array) -> SparseAutoEncoder:
+            model = sparse_autoencoder(
+                dataset.features,
+                settings.atoms,
+                self._sparsifier(
+                    **({"k": settings.k} if settings.k else {}), lam=settings.lam, penalty=settings.penalty
+                ),
+                n_out=dataset.target.features if dataset.target else None,
+                skip=bool(settings.skip),
+                key=jax.random.key(settings.seed),
+            )
+            model = replace(replace(model, "encoder.weight", Param(filters).T), "decoder.weight", Param(atoms))
+            return self._started(model, settings)
+
+        def with_gain(model: SparseAutoEncoder, trial: SparseAutoEncoder, x: jax.Array, targets: jax.Array) -> Any:
+            # Where many units fire at once, they would together overshoot their sample.
+            output = (trial if self.needs_penalty else trainmode(trial))(x)
+            # Wide filters have small entries, which Adam soon corrects. Smaller still, they would leave many dead.
+            gain = jnp.minimum(1, max(1, dataset.features / _WIDE) * _best_gain(output, targets))
+            return replace(model, "encoder.weight", Param(gain * model.encoder.weight.T.value).T)
+
         x = targets = np.asarray(preprocess.transform(dataset.fitting))
         if dataset.target:
             targets = np.asarray(_target_preprocessor(settings, dataset.target).transform(dataset.target.fitting))
-        filters, atoms = filters_and_atoms(x, targets, settings.atoms, settings.seed)
-        model = self._started(replace(model, "decoder.weight", Param(jnp.asarray(atoms))), settings)
-        # Where many units fire at once, they would together overshoot their sample.
-        trial = replace(model, "encoder.weight", Param(filters).T)
-        output = jax.jit(SparseAutoEncoder.__call__)(
-            calibrated(trial, _some(x)) if self.needs_penalty else trial, _some(x)
-        )
-        # Wide filters have small entries, which Adam soon corrects. Smaller still, they would leave many units dead.
-        leeway = max(1, dataset.features / _WIDE)
-        gain = min(1, leeway * _best_gain(np.asarray(output), _some(targets)))
-        return replace(model, "encoder.weight", Param(gain * filters).T)
+        model = made(model_of, *filters_and_atoms(x, targets, settings.atoms, settings.seed))
+        trial = calibrated(model, _some(x)) if self.needs_penalty else model
+        return made(with_gain, model, trial, _some(x), _some(targets))
 
     def optimizer(self, settings: Settings, sample_shape: tuple[int, ...]) -> optax.GradientTransformation:
         return optax.chain(super().optimizer(settings, sample_shape), keep_average())
@@ -149,30 +159,39 @@ AUTOENCODERS: dict[str, Recipe] = {
 }
 
 
-def filters_and_atoms(x: np.ndarray, targets: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def filters_and_atoms(x: np.ndarray, targets: np.ndarray, count: int, seed: int) -> tuple[jax.Array, jax.Array]:
     """`(count, n_in)` and `(count, n_out)`: each unit looks for one prepared sample of `x`, and gives its target.
 
     Random weights would leave a third of the units dead after a short run on activations.
     """
     rng = np.random.default_rng(seed)
     chosen = np.resize(rng.permutation(len(x)), count)
-    partners = rng.integers(len(x), size=max(0, count - len(x)))
+    partners = np.pad(
+        rng.integers(len(x), size=max(0, count - len(x))), (min(count, len(x)), 0), constant_values=len(x)
+    )
     noise_seed = rng.integers(2**32)
-
-    def directions(rows: np.ndarray) -> np.ndarray:
-        # The noise gives a direction to samples that are zero, and parts those that are equal.
-        result = 0.05 * np.random.default_rng(noise_seed).standard_normal((count, rows.shape[1]), np.float32)
-        result += rows[chosen]
-        result[len(x) :] += rows[partners]
-        return result / np.linalg.norm(result, axis=1, keepdims=True)
-
-    sought = filters = directions(x)
+    # The noise gives a direction to samples that are zero, and parts those that are equal.
+    noise = {width: drawn(count, width, np.random.default_rng(noise_seed)) for width in {x.shape[1], targets.shape[1]}}
+    inverse = None
     if x.shape[1] <= _MOST_DECORRELATED_FEATURES:
         # Otherwise every filter would answer mostly to the few directions in which the data varies most.
-        covariance = (x.T @ x / len(x)).astype(float)
-        filters = sought @ np.linalg.inv(covariance + np.eye(x.shape[1])).astype(np.float32)
-    filters = _GAIN * filters / np.einsum("ij,ij->i", filters, sought)[:, None]
-    return filters, directions(targets)
+        inverse = np.linalg.inv((x.T @ x / len(x)).astype(float) + np.eye(x.shape[1])).astype(np.float32)
+    return made(_from_samples, x, targets, np.stack([chosen, partners]), noise, inverse)
+
+
+def _from_samples(
+    x: jax.Array, targets: jax.Array, picks: jax.Array, noise: dict[int, jax.Array], inverse: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """`picks` names two rows for each unit. One past the end stands for none."""
+    chosen, partners = cut_last_axis(picks)
+
+    def directions(rows: jax.Array) -> jax.Array:
+        result = 0.05 * noise[rows.shape[1]] + rows[chosen] + rows_of(rows, partners)
+        return result / jnp.linalg.norm(result, axis=1, keepdims=True)
+
+    sought = directions(x)
+    filters = sought if inverse is None else jnp.matmul(sought, inverse, precision="highest")
+    return _GAIN * filters / (filters * sought).sum(1, keepdims=True), directions(targets)
 
 
 class Average(NamedTuple):
@@ -198,10 +217,10 @@ def _some(rows: np.ndarray) -> np.ndarray:
     return rows[:: math.ceil(len(rows) / _ROWS_TO_SET_THE_GAIN)]
 
 
-def _best_gain(output: np.ndarray, target: np.ndarray) -> float:
+def _best_gain(output: jax.Array, target: jax.Array) -> jax.Array:
     """The factor that brings `output` nearest to `target`, so that a model starts no worse than the mean."""
-    product, square = float(np.vdot(output, target)), float(np.vdot(output, output))
-    return product / square if product > 0 else 1.0
+    product, square = (output * target).sum(), (output * output).sum()
+    return jnp.where(product > 0, product / square, 1)
 
 
 def _target_preprocessor(settings: Settings, target: Dataset) -> Preprocessor:

@@ -16,6 +16,7 @@ from sennit.core.surgery import replace
 from sennit.data.errors import DataError
 from sennit.data.images import Images
 from sennit.data.rows import Rows
+from sennit.devices.shards import fetched
 from sennit.unsup.fit.datasets import name_of
 from sennit.unsup.fit.metrics import rows_at_once
 from sennit.unsup.fit.patch_samples import grid_blocks
@@ -110,7 +111,7 @@ class Coder:
         preprocess = self.pipeline.preprocess
         x = np.asarray(preprocess.centered(rows))
         padded, is_unfilled = _padded(x, self._size), np.isnan(x).any(1)
-        codes, output = _codes_and_output(self._inner, np.nan_to_num(padded), None, exact=self._exact)
+        codes, output = fetched(_codes_and_output(self._inner, np.nan_to_num(padded), None, exact=self._exact))
         dense = None if isinstance(codes, SparseCodes) else np.array(codes)[: len(x)]
         output = np.array(output)[: len(x)]
         if is_unfilled.any():  # The model has no Gaussian to fill the cells with, so the solver passes over them.

@@ -16,9 +16,11 @@ from sennit.core.random import resume_stream, stream_position
 from sennit.core.surgery import replace
 from sennit.core.traversal import flatten, unflatten
 from sennit.devices import cluster
+from sennit.devices.meshes import DeviceRow, making_on
 from sennit.devices.placement import to
 from sennit.devices.processes import from_first
-from sennit.files.run_settings import carried_over
+from sennit.devices.shards import is_cut
+from sennit.files.run_settings import CarriedOver, carried_over
 from sennit.training.callbacks import AtStart, Callback, throttle
 from sennit.training.checkpoints import Checkpoint
 from sennit.training.loop import under_way
@@ -53,7 +55,8 @@ class Run:
     """What `fit` returns.
 
     Attributes:
-        model: The trained model behind its preprocessing, as `sn.load` gives it from `model.safetensors`.
+        model: The trained model behind its preprocessing, as `sn.load` gives it from `model.safetensors`. With
+            `shard`, it still lies in its shards.
         metrics: The figures on held-out data, as in `metrics.json`.
         losses: The loss at each step.
         settings: Every option that was in use, as in `settings.json`.
@@ -94,7 +97,7 @@ def fit(
         out: A folder for the model, its figures, pictures and checkpoints. Without one, nothing is written.
         resume: Go on with the run in `out`, with its own settings for those that are left out.
         overwrite: Replace the run in `out`, once this one has ended well.
-        checkpoint_every: Steps between checkpoints, besides one every five seconds.
+        checkpoint_every: Steps between checkpoints, besides one every five seconds, or less often if they are large.
         device: Where to train, such as `"cpu"` or `"gpu:1"`. By default, a GPU if there is one.
         devices: Devices to split each batch over, or `"all"`.
         shard: Split the weights and the optimiser's state over them too.
@@ -103,8 +106,8 @@ def fit(
         process_id: For several machines, this one's number.
         progress_bar: By default there is one if standard error is a terminal.
         **options: The settings that `sennit train --help` lists, such as `atoms`, `lam`, `k`, `steps`, `rows`,
-            `columns` and `seed`. `validation`, `target` and `validation_target` take what `data` takes. `penalty` takes
-            a `Penalty` in place of L1, and `start` the folder of an autoencoder to go on from.
+            `columns`, `precision` and `seed`. `validation`, `target` and `validation_target` take what `data` takes.
+            `penalty` takes a `Penalty` in place of L1, and `start` the folder of an autoencoder to go on from.
 
     Returns:
         The finished `Run`, with its `.model` and `.metrics`. For a stream of several layers, a dict of one for each.
@@ -195,9 +198,6 @@ class _Job:
         cluster.require_agreement([settings.fixed(), settings.steps, how.checkpoint_every, how.shard, inputs.outline()])
         shards = resources.count_shards(settings, placement, bool(how.devices or coordinator)) if how.shard else 1
         resources.require_room(recipe, settings, inputs.training, placement, shards)
-        if shards > 1:  # No card need hold the whole model, so it is made, gathered and judged in the machine's memory.
-            placement = placement._replace(home=resources.host(placement))
-            stack.enter_context(jax.default_device(placement.home))
 
         dataset = inputs.training.dataset(settings, inputs.validation)
         resources.warn_of_batch_size(given, settings, dataset, placement)
@@ -208,11 +208,15 @@ class _Job:
     def under_way(self, *, is_first: bool) -> Iterator[tuple[Progress[Pipeline], Iterator[None]]]:
         """The run and its steps. Of several that take turns, only the first shows its progress."""
         settings, dataset, folder, placement = self._settings, self._dataset, self._folder, self._placement
-        pipeline, callbacks = self._recipe.pipeline(settings, dataset), [_announcement(folder, settings, dataset)]
+        earlier = _carried_over(folder)
+        # A run of an earlier release is carried over whole.
+        with making_on(DeviceRow(placement.spread or [], True) if self._shards > 1 and not earlier.exists else None):
+            pipeline, callbacks = self._recipe.pipeline(settings, dataset), [_announcement(folder, settings, dataset)]
         if dataset.stream:
             pipeline = replace(pipeline, "model.hookpoint", dataset.stream.hookpoint)
         if folder:
-            pipeline, checkpoint = _with_checkpoint(folder, pipeline, settings, dataset, self._how.checkpoint_every)
+            every = self._how.checkpoint_every
+            pipeline, checkpoint = _with_checkpoint(folder, earlier, pipeline, settings, dataset, every)
             callbacks.insert(0, checkpoint)
         has_bar = sys.stderr.isatty() if self._how.progress_bar is None else self._how.progress_bar
         if is_first and not has_bar:
@@ -236,7 +240,9 @@ class _Job:
         """Judge the trained model, and write it."""
         recipe, settings, dataset = self._recipe, self._settings, self._dataset
         folder, progress = self._folder, self._progress
-        trained = to(recipe.trained(settings, progress.trainer), self._placement.home)
+        trained = recipe.trained(settings, progress.trainer)
+        if not any(map(is_cut, flatten(trained).arrays)):
+            trained = to(trained, self._placement.home)
         trained = recipe.finished(settings, trained, dataset)
         metrics = recipe.metrics(settings, trained, dataset) | {
             "loss": float(progress.losses[-_STEPS_IN_LAST_LOSS:].mean()),
@@ -248,10 +254,11 @@ class _Job:
         _judge(trained, metrics, settings, f" of {dataset.name}" if dataset.stream else "")
         of_host = dataset.stream.host_figures(trained) if dataset.stream else {}
         metrics |= of_host
-        if folder and folder.is_writer:
+        if folder:
             # Activations have no picture worth looking at.
             names = write_results(folder, trained, metrics, progress.losses, dataset, draws_model=not settings.rows)
-            _log.info(f"Wrote {', '.join(names)} in {folder.out}.")
+            if folder.is_writer:
+                _log.info(f"Wrote {', '.join(names)} in {folder.out}.")
         if of_host:
             _log.info(splice_summary(of_host))
         if self._how.device is None and not self._placement.spread:
@@ -278,24 +285,43 @@ def _uncommitted(pipeline: Pipeline) -> Pipeline:
 def _of_first_process(pipeline: Pipeline) -> Pipeline:
     """Different machines may round the preprocessing differently."""
     flat = flatten(pipeline)
-    return unflatten(flat.layout, jax.device_put(from_first(jax.device_get(flat.arrays))))
+    arrays = [array if is_cut(array) else jax.device_put(from_first(jax.device_get(array))) for array in flat.arrays]
+    return unflatten(flat.layout, arrays)
+
+
+class _Earlier(NamedTuple):
+    """Whether an earlier release began the run; and, in the first process, what goes on of it."""
+
+    exists: bool
+    run: CarriedOver | None
+
+
+def _carried_over(folder: runs.RunFolder | None) -> _Earlier:
+    if folder is None:
+        return _Earlier(False, None)
+    folder.prepare()
+    run = carried_over(folder.checkpoint) if folder.resumes and folder.is_writer else None
+    return _Earlier(bool(from_first(np.array(run is not None))), run)
 
 
 def _with_checkpoint(
-    folder: runs.RunFolder, pipeline: Pipeline, settings: Settings, dataset: Dataset, every: int | None
+    folder: runs.RunFolder,
+    earlier: _Earlier,
+    pipeline: Pipeline,
+    settings: Settings,
+    dataset: Dataset,
+    every: int | None,
 ) -> tuple[Pipeline, Callback]:
     """The model to begin with, and the callback that saves the run and resumes it."""
     checksums = {f"the checksum of the {name}": side.checksum for name, side in zip(("data", "target"), dataset.sides)}
     options: dict[str, Any] = {"seconds": _SECONDS_BETWEEN_CHECKPOINTS, "settings": settings.fixed() | checksums}
-    folder.prepare()
-    earlier = carried_over(folder.checkpoint) if folder.resumes and folder.is_writer else None
-    if not from_first(np.array(earlier is not None)):
+    if not earlier.exists:
         return pipeline, Checkpoint(folder.checkpoint, every, resume=folder.resumes, **options)
-    if earlier:
+    if earlier.run:
         if dataset.origin is None:  # The checksum is of the centred rows.
-            require_same_data(earlier, checksums, folder.checkpoint)
-        pipeline = with_weights_of(pipeline, earlier.model)
-    return pipeline, CheckpointAfter(earlier, folder.checkpoint, every, resume=True, **options)
+            require_same_data(earlier.run, checksums, folder.checkpoint)
+        pipeline = with_weights_of(pipeline, earlier.run.model)
+    return pipeline, CheckpointAfter(earlier.run, folder.checkpoint, every, resume=True, **options)
 
 
 def _announcement(folder: runs.RunFolder | None, settings: Settings, dataset: Dataset) -> Callback:

@@ -24,14 +24,15 @@ from sennit.unsup.fit.settings import Options, Settings
 from sennit.unsup.fit.usage import usual_peaks
 from sennit.unsup.sae.autoencoders import AutoEncoder, SparseAutoEncoder
 from sennit.unsup.sae.calibration import calibrated
+from sennit.unsup.sae.sparse_codes import Bfloat16Dense, is_plain_dense
 
 _MOST_TABLE_ATOMS = 4096
 _ROWS_TO_CALIBRATE = 100
 _BYTES_PER_VALUE = 4
 # Of each weight: the first one, the current one, its gradient, its update and Adam's two moments.
 _COPIES_ON_DEVICE = 6
-# Of the weight and its moments, as a checkpoint is fetched and then encoded.
-_COPIES_ON_HOST = 6
+# Of the weight and its moments, as a checkpoint is fetched. Of shards, the host holds a few copies of one part.
+_COPIES_ON_HOST = 3
 
 
 class Memory(NamedTuple):
@@ -61,7 +62,7 @@ class Recipe(abc.ABC):
     )
     table_lam = 0.05
     """A table's model should keep nearly all of each row, where a patch's should keep only its edges."""
-    own_options: tuple[str, ...] = ("rate",)
+    own_options: tuple[str, ...] = ("rate", "precision")
     """Settings that are an error with a model that does not list them."""
     slides: ClassVar[bool] = False
     """Whether the model is convolutional, so that rows are a signal to it."""
@@ -87,6 +88,8 @@ class Recipe(abc.ABC):
             raise ValueError(f"`lam=` must be a positive number for `model={settings.model!r}`, got {settings.lam}.")
         if settings.rate is not None and not 0 < settings.rate < math.inf:
             raise ValueError(f"`rate=` must be a positive number, got {settings.rate}.")
+        if settings.precision not in (None, "f32", "bf16"):
+            raise ValueError(f"`precision=` must be f32 or bf16, not {settings.precision!r}.")
 
     @abc.abstractmethod
     def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseModel:
@@ -101,7 +104,8 @@ class Recipe(abc.ABC):
         """The model's own loss, on shuffled batches."""
 
         def loss(pipeline: Pipeline, *batch: jax.Array) -> jax.Array:
-            return pipeline.model.loss(*prepared(pipeline, dataset, *batch))
+            model = _in_bfloat16(pipeline.model) if settings.precision == "bf16" else pipeline.model
+            return model.loss(*prepared(pipeline, dataset, *batch))
 
         return Training(loss, dataset.batches(settings), self.optimizer(settings, dataset.sample_shape))
 
@@ -113,7 +117,7 @@ class Recipe(abc.ABC):
         return optax.adam(lambda step: rate / (1 + step * rate / 6))
 
     def trained(self, settings: Settings, trainer: Trainer[Pipeline]) -> Pipeline:
-        """The model that a run ends with. Every process must ask, since that gathers it."""
+        """The model that a run ends with. Every process must ask, since that may gather it."""
         return trainer.model
 
     def finished(self, settings: Settings, pipeline: Pipeline, dataset: Dataset) -> Pipeline:
@@ -161,5 +165,14 @@ class Recipe(abc.ABC):
             weights += width * target_width
         codes = self.code_copies * (settings.batch_size // devices) * self.code_size(settings, sample_shape)
         on_device = (_COPIES_ON_DEVICE + self.averages) * weights // shards + codes
-        on_host = (_COPIES_ON_HOST + 2 * self.averages) * weights
+        on_host = (_COPIES_ON_HOST + self.averages) * weights // shards
         return Memory(_BYTES_PER_VALUE * on_device, _BYTES_PER_VALUE * on_host)
+
+
+def _in_bfloat16(model: Any) -> Any:
+    """For the loss alone, so that the model which is kept is an ordinary one."""
+    encoder = model.encoder
+    if not is_plain_dense(encoder, may_rectify=True):
+        raise ValueError("`precision='bf16'` needs an encoder that is one Dense layer.")
+    bias = False if encoder.bias is None else encoder.bias
+    return replace(model, "encoder", Bfloat16Dense.from_weights(encoder.weight, bias, encoder.activation))

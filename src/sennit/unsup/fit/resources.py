@@ -38,15 +38,6 @@ def count_shards(settings: Settings, placement: cluster.Placement, has_devices: 
     return count
 
 
-def host(placement: cluster.Placement) -> jax.Device:
-    """The device whose memory is the machine's own."""
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        _log.warning("JAX_PLATFORMS leaves out cpu, so one device must hold the whole model at the start and the end.")
-        return placement.home
-
-
 def require_room(
     recipe: Recipe, settings: Settings, sampler: Sampler, placement: cluster.Placement, shards: int
 ) -> None:

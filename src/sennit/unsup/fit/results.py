@@ -6,7 +6,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from sennit.files.models import save
+from sennit.core.traversal import flatten
+from sennit.devices.shards import fetched, in_rows
+from sennit.files.container import write_file
+from sennit.files.encoding import encode
 from sennit.files.writing import replacing, write_json
 from sennit.training.batches import in_blocks
 from sennit.unsup.fit import plots, runs
@@ -31,9 +34,13 @@ def write_results(
     draws_model: bool,
 ) -> list[str]:
     """Write the model, its pictures and its figures, and so finish the run. Returns the files' names."""
-    save(run.folder / runs.MODEL, pipeline)
-    if draws_model:
-        _draw_model(run.folder, pipeline, dataset)
+    # Every process comes this far, since each may hold a part of the model.
+    write_file(run.folder / runs.MODEL, *encode(flatten(pipeline)), is_writer=run.is_writer)
+    shown = (_first_atoms(pipeline), *_pairs(pipeline, dataset)) if draws_model else None
+    if not run.is_writer:
+        return []
+    if shown:
+        _draw_model(run.folder, pipeline, dataset, *shown)
     with replacing(run.folder / runs.LOSS) as curve:
         plots.save_loss_curve(curve, losses)
     write_json(run.folder / runs.METRICS, metrics)
@@ -41,12 +48,25 @@ def write_results(
     return [name for name in runs.RESULTS if (run.out / name).exists()]
 
 
-def _draw_model(folder: Path, pipeline: Pipeline, dataset: Dataset) -> None:
-    atoms = np.asarray(pipeline.model.atoms)
+def _first_atoms(pipeline: Pipeline) -> np.ndarray:
+    atoms = pipeline.model.atoms
     if atoms.ndim > 2:
-        atoms = np.moveaxis(atoms, -1, 0)
-    atoms = atoms[:_MOST_FILTERS]
-    originals, reconstructions = _pairs(pipeline, dataset)
+        return np.moveaxis(fetched(atoms), -1, 0)[:_MOST_FILTERS]
+    blocks = in_rows(atoms)
+    first = next(blocks)
+    while len(first) < min(len(atoms), _MOST_FILTERS):
+        first = np.concatenate([first, next(blocks)])
+    return first[:_MOST_FILTERS]
+
+
+def _draw_model(
+    folder: Path,
+    pipeline: Pipeline,
+    dataset: Dataset,
+    atoms: np.ndarray,
+    originals: np.ndarray,
+    reconstructions: np.ndarray,
+) -> None:
     if pipeline.is_for_signals:
         with replacing(folder / runs.FILTERS) as filters, replacing(folder / runs.RECONSTRUCTIONS) as pairs:
             plots.save_curves(filters, atoms)

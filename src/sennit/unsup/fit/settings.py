@@ -22,7 +22,7 @@ Options: TypeAlias = Mapping[str, Any]
 PATHS = ("data", "validation", "target", "validation_target")
 IN_MEMORY = "(in memory)"
 """What stands for a path where the data was no file."""
-MAY_CHANGE = ("steps", "deterministic", *PATHS)
+MAY_CHANGE = ("steps", "deterministic", "precision", *PATHS)
 """When a run is resumed. The data may have moved, and the checkpoint checks its contents."""
 
 _RANGES = {"seed": (0, 2**32 - 1), "patch": (2, math.inf), "samples": (10, math.inf), "steps": (1, 10**9)}
@@ -46,6 +46,7 @@ class Settings:
     preprocess: bool | None = None
     deterministic: bool | None = None
     start: str | None = None
+    precision: str | None = None
     # For some models:
     penalty: Penalty | None = None
     k: int | None = None

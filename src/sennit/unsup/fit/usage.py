@@ -5,6 +5,7 @@ import math
 import numpy as np
 from scipy.sparse import csr_array
 
+from sennit.devices.shards import fetched
 from sennit.unsup.fit.encoding import Coder
 from sennit.unsup.fit.pipeline import Pipeline
 
@@ -25,4 +26,4 @@ def energies(pipeline: Pipeline, rows: np.ndarray) -> np.ndarray:
     """The sum of squares of what each unit adds to some of these raw rows."""
     codes = csr_array(Coder(pipeline).encode(rows[:: math.ceil(len(rows) / _ROWS_AT_ONCE)]).codes)
     sums = np.bincount(codes.indices, np.square(codes.data), codes.shape[1])
-    return np.asarray(sums * np.asarray((pipeline.model.atoms**2).sum(1)))
+    return np.asarray(sums * fetched((pipeline.model.atoms**2).sum(1)))

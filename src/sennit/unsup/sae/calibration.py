@@ -13,6 +13,7 @@ from sennit.core.module import Module
 from sennit.core.param import State, as_array
 from sennit.core.surgery import replace
 from sennit.core.types import ArrayInput
+from sennit.devices.shards import fetched
 
 AnyAutoEncoder = TypeVar("AnyAutoEncoder", bound=Module)
 
@@ -113,7 +114,7 @@ def calibrated(model: AnyAutoEncoder, rows: ArrayInput) -> AnyAutoEncoder:
     # The largest strengths so far are cut back to one more than are wanted, whenever there are twice as many.
     kept, floor = [np.zeros(1, np.float32)], 0.0
     for first in range(0, len(samples), size):
-        strengths = np.asarray(_strengths(model, as_array(samples[first : first + size])))
+        strengths = fetched(_strengths(model, as_array(samples[first : first + size])))
         if np.isnan(strengths).any():
             raise ValueError("calibrated: some scores of these rows are NaN. Leave out rows that are not finite.")
         kept.append(strengths[strengths > floor])

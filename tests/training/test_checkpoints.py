@@ -163,11 +163,11 @@ def test_a_tie_that_is_stored_transposed_is_not_resumed(tmp_path):
 def test_a_signal_during_the_last_save_reaches_the_programs_own_handler(tmp_path, monkeypatch):
     path, seen, write = tmp_path / "run.safetensors", [], checkpoints.write_file
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         if path.exists():
             path.chmod(0o600)
             signal.raise_signal(signal.SIGTERM)
-        write(*arguments)
+        write(*arguments, **options)
 
     monkeypatch.setattr(checkpoints, "write_file", interrupted)
     before = signal.signal(signal.SIGTERM, lambda number, _: seen.append(number))

@@ -88,7 +88,8 @@ def _merged(own: Hookpoint, given: Hookpoint) -> Hookpoint:
         if given.layer != own.layer:
             facts["module"] = None
     facts |= {name: value for name, value in given.as_json().items() if value is not None}
-    return Hookpoint(**facts | {"centered": own.centered or given.centered})
+    facts["centered"] |= own.centered
+    return Hookpoint(**facts)
 
 
 def model_of(weights: Weights) -> SparseAutoEncoder:

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from sennit.core.surgery import replace
 from sennit.data.hookpoints import Hookpoint
 
 INPUT = ":input"
@@ -136,7 +137,7 @@ def output_of(point: Hookpoint) -> Hookpoint | None:
     """Where a transcoder's output belongs: at the end of the module whose input it takes."""
     if not str(point.layer).endswith(INPUT):
         return None
-    return Hookpoint(**point.as_json() | {"layer": str(point.layer).removesuffix(INPUT)})
+    return replace(point, "layer", str(point.layer).removesuffix(INPUT))
 
 
 def _lens_hooks(host: str | None) -> dict[str, str]:

@@ -33,7 +33,7 @@ def test_a_first_unit_ignores_what_all_samples_share_and_gives_its_own_samples_t
     x /= x.std()
     filters, atoms = filters_and_atoms(x, np.sign(x[:, :1]), 500, seed=0)
     np.testing.assert_array_max_ulp(np.sort(atoms[:, 0]), np.sort(np.sign(x[:, 0])), 2)
-    assert np.mean(np.sign(filters[:, 0]) == atoms[:, 0]) > 0.9
+    assert np.mean(np.sign(filters[:, 0]) == np.sign(atoms[:, 0])) > 0.9
     _, sought = filters_and_atoms(x, x, 500, seed=0)
     np.testing.assert_allclose((filters * sought).sum(1), 0.5, rtol=1e-4)
     shared_in_filters, shared_in_samples = (np.abs(a[:, 0]).sum() / np.abs(a).sum() for a in (filters, sought))

@@ -84,7 +84,7 @@ class StartedRecipe(Recipe):
     def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseAutoEncoder:
         model: Any = replace(self._pipeline.model, "sparsifier.lam", settings.lam)
         if settings.k:
-            model = replace(model, "sparsifier.k", settings.k)
+            model = replace(model, "sparsifier.control.k" if self.needs_penalty else "sparsifier.k", settings.k)
         if can_revive(model.encoder, model.decoder) and not any(isinstance(term, DeadUnits) for term in model.terms):
             model = replace(model, "terms", (*model.terms, DeadUnits(settings.atoms)))
         return model

@@ -205,13 +205,12 @@ class _Batches:
         return self._layer.buffer.rounds(self._left_out, self.capacity, self._settings.seed)
 
     def __iter__(self) -> Iterator[Any]:
-        size, first = self._settings.batch_size, 0
+        size, uses = self._settings.batch_size, 0
         for number, passages in enumerate(self.rounds()):
-            count = sum(passage.length for passage in passages)
-            steps = self._reuse * count // size or int(number == 0 or count >= self.size)
-            if first + steps > self._taken:
-                yield from self._of_round(number, passages, range(self._taken - first, steps))
-            first += steps
+            first = uses // size
+            uses += self._reuse * sum(passage.length for passage in passages)
+            if uses // size > self._taken:
+                yield from self._of_round(number, passages, range(self._taken - first, uses // size - first))
 
     def host_figures(self, model: Any) -> dict[str, float]:
         layer = self._judge or self._layer

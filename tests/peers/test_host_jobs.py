@@ -103,7 +103,7 @@ def test_padded_batches_give_the_rows_that_each_sequence_has_alone(hosts, name):
 
 
 def test_a_long_text_is_cut_as_if_it_were_tokenized_whole(hosts, monkeypatch):
-    monkeypatch.setattr(texts, "_PIECE", 100)
+    monkeypatch.setattr(texts, "_PIECE", 200)
     found = sn.interpret.activations(hosts / "llama", hosts / "book.txt", 0, context=20).passages()
     assert [p.tokens.tolist() for p in found] == [w[0].tolist() for w in windows(hosts / "llama", [TEXT[:12_000]], 20)]
 
@@ -186,8 +186,8 @@ def test_attach_splices_steers_and_ablates_and_then_lets_go(runs):
     np.testing.assert_allclose(entering_the_next_block(run=runs / "gpt2-run/0"), sae(rows), atol=1e-4)
     np.testing.assert_allclose(entering_the_next_block(run=sae, unit=unit, strength=0), rows - own * atom, atol=1e-4)
     steered = entering_the_next_block(run=sae, unit=unit, strength=3)
-    np.testing.assert_allclose(steered, rows + (3 * sae.peaks.value[unit] - own) * atom, atol=1e-4)
-    assert own.max() <= 1.2 * sae.peaks.value[unit] < 5 * own.max()
+    np.testing.assert_allclose(steered, rows + (3 * float(sae.peaks.value[unit]) - own) * atom, atol=1e-4)
+    assert own.max() <= 1.2 * float(sae.peaks.value[unit]) < 5 * own.max()
     np.testing.assert_array_equal(entering_the_next_block(), rows)
 
 

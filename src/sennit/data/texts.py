@@ -76,7 +76,7 @@ def in_pieces(parts: Iterable[str]) -> Iterator[str]:
     for part in parts:
         rest += part
         while len(rest) > _PIECE:
-            gaps = (at for at in range(_PIECE - 1, 0, -1) if rest[at] == " " and rest[at - 1].isalnum())
+            gaps = (at for at in range(_PIECE - 1, 0, -1) if rest[at] == " " and not rest[at - 1].isspace())
             cut = next(gaps, _PIECE)
             yield rest[:cut]
             rest = rest[cut:]

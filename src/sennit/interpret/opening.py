@@ -10,7 +10,7 @@ import numpy as np
 from sennit.core.stateful import testmode
 from sennit.data.captures import Capture, is_capture
 from sennit.data.errors import DataError
-from sennit.data.folders import data_files
+from sennit.data.folders import walk
 from sennit.data.formats import FORMATS
 from sennit.data.hookpoints import Hookpoint
 from sennit.data.streams import Stream
@@ -20,7 +20,7 @@ from sennit.interpret.recording import Activations, as_paths, layer_names, requi
 from sennit.interpret.sites import Site
 from sennit.unsup.fit.fitting import Run
 from sennit.unsup.fit.pipeline import Pipeline, TranscoderPipeline
-from sennit.unsup.fit.saved_models import as_pipeline, open_model
+from sennit.unsup.fit.saved_models import as_pipeline, files_of_models, open_model
 
 # The names that the last normalisation has in different families of models.
 _FINAL_NORMS = ("ln_f", "norm", "final_layer_norm", "final_layernorm", "norm_f", "decoder.final_layer_norm")
@@ -119,13 +119,14 @@ def logit_weights(stream: Stream) -> np.ndarray | None:
 def _is_for_a_host(data: Any, paths: list[Path] | None) -> bool:
     if paths is None:
         return isinstance(data, list | tuple) and all(isinstance(item, str) for item in data)
-    if not paths[0].is_dir() and is_text(paths[0]):
-        return True
-    try:
-        family = FORMATS[data_files(paths[:1], rows=True)[0].suffix.lower()].family
-    except (DataError, KeyError):
-        return is_text(paths[0])
-    return family == "images" or (family != "arrays" and is_text(paths[0]))
+    if not paths[0].is_dir():
+        return is_text(paths[0]) or _family(paths[0]) == "images"
+    families = set(map(_family, walk(paths[0], files_of_models, ())))
+    return not families & {"arrays", "datasets"} and ("images" in families or is_text(paths[0]))
+
+
+def _family(path: Path) -> str | None:
+    return FORMATS[path.suffix.lower()].family if path.suffix.lower() in FORMATS else None
 
 
 def _require_width(pipeline: Pipeline, stream: Stream, name: str) -> None:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from sennit.data.errors import DataError
+from sennit.data.folders import data_files
 from sennit.data.hookpoints import Hookpoint
 from sennit.data.images import Images
 from sennit.data.opening import open_data
@@ -20,6 +21,7 @@ from sennit.interpret.inputs import Inputs, PictureInputs, TextInputs
 from sennit.interpret.sites import Site
 from sennit.interpret.splicing import host_losses
 from sennit.unsup.fit.datasets import first_and_count
+from sennit.unsup.fit.saved_models import files_of_models
 
 # Few enough that a batch stays in a processor's cache.
 _TOKENS_AT_ONCE_ON_A_CPU, _TOKENS_AT_ONCE_ON_A_GPU = 1024, 8192
@@ -160,7 +162,8 @@ def as_paths(data: Any) -> list[Path] | None:
 
 def _inputs(host: Host, data: Any, paths: list[Path] | None, context: int | None, prepend_bos: bool | None) -> Inputs:
     if host.sees_pictures:
-        images = None if paths and paths[0].is_file() and is_text(paths[0]) else open_data(paths or data, rows=False)
+        files = paths and data_files(paths, skip=files_of_models)
+        images = None if files and is_text(files[0]) else open_data(files or data, rows=False)
         if not isinstance(images, Images):
             raise DataError(f"{host.name} takes pictures, but {paths[0] if paths else 'the data'} holds none.")
         if context is not None:

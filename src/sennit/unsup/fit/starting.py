@@ -71,6 +71,8 @@ class StartedRecipe(Recipe):
                 raise ValueError(f"{self._source} has `{name}={value}`, not {given[name]}. Leave that option out.")
         k = getattr(model.sparsifier, "k", None)
         self.defaults = {**Recipe.defaults, "rate": _RATE, "lam": model.lam, **({"k": k} if k else {})}
+        if k and given.get("lam", model.lam) != model.lam and self.settings["model"] in ("jumprelu", "gated"):
+            raise ValueError(f"{self._source} finds its own `lam=`. Its sparsity is set by `k=`.")
         if "k" in given and not k:
             raise ValueError(f"{self._source} has no `k=` to change. Its sparsity is set by `lam=`.")
         self.needs_penalty = self.settings["model"] not in ("topk", "batch-topk")

@@ -25,10 +25,10 @@ _STRETCH_ROWS = 1 << 22
 _LEAST_BUFFER_ROWS, _BATCHES_IN_A_BUFFER = 1 << 14, 16
 _FEWEST_ROWS, _FEWEST_PASSAGES = 500, 2
 _MOST_VALIDATION_ROWS = 1 << 14
-_BATCH_SIZE = 256
+_BATCH_SIZE = 512
 # The host costs far more than a step, so by default each of its rows is used more than once.
 _REUSE = 2
-_FEWEST_STEPS = 500
+_FEWEST_STEPS = 200
 
 
 class Buffer:

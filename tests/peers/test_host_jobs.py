@@ -1,6 +1,7 @@
 """From a host's name to trusted features, against hooks that are written here in plain PyTorch."""
 
 import json
+import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -261,13 +262,17 @@ def test_the_whole_job_on_distilgpt2(sennit, tmp_path, monkeypatch):
     name = "distilbert/distilgpt2"
     Path("book.txt").write_text(TEXT[:50_000], "utf-8")
     Path("other.txt").write_text(TEXT[60_000:62_000], "utf-8")
-    printed = sennit("train", "book.txt", "--host", name, "--layer", 3, "--out", "run", "--atoms", 1024, "--steps", 200)
+    printed = sennit("train", "book.txt", "--host", name, "--layer", 3, "--out", "run", "--atoms", 1024, "--steps", 100)
     assert "the KL is" in printed.splitlines()[-1]
     sennit("features", "run", "other.txt", "--out", "report.html")
     plain, steered = sennit("steer", "run", "The rope", "--unit", 42, "--strength", 6, "--length", 8).splitlines()[1::2]
     assert plain != steered
     sennit("export", "run", "--out", "sae")
     figures = sn.interpret.evaluate("sae", "other.txt")
+
+    manual = (Path(__file__).parents[2] / "docs/language-models.md").read_text("utf-8")
+    Path("book.txt").write_text(TEXT[:8000], "utf-8")
+    exec(re.search(r"```py\n(.*?)```", manual, re.DOTALL)[1], {})
 
     sae_lens = pytest.importorskip("sae_lens")
     sae = sae_lens.SAE.load_from_disk("sae")

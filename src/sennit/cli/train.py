@@ -68,7 +68,8 @@ def train(
         ),
     ] = None,
     steps: Annotated[
-        int | None, _option(_TRAINING, "Optimiser steps.", min=1, max=10**9, default=_by_model("steps"))
+        int | None,
+        _option(_TRAINING, "Optimiser steps.", min=1, max=10**9, default=f"{_by_model('steps')}; --host: by the text"),
     ] = None,
     batch_size: Annotated[
         int | None, _option(_TRAINING, "Samples a step.", min=1, default=_by_model("batch_size"))

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-browser lint docs bench test-peers gpu-check
+.PHONY: demo test test-slow test-browser lint docs bench test-peers gpu-check gpu-compile
 
 demo: $(VENV)/installed
 	$(BIN)/sennit train --out runs/demo --overwrite
@@ -25,6 +25,11 @@ test-peers: $(VENV)/installed-peers
 # This installs nothing, so that it needs no network. First: pip install '.[test,cuda]'
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(OPTIONS)
+
+# Compiles for an H100, and needs none. The CUDA libraries take 5 GB, so they have an environment of their own.
+gpu-compile:
+	$(MAKE) VENV=$(VENV)-cuda $(VENV)-cuda/installed-cuda
+	$(VENV)-cuda/bin/python -m benchmarks.gpu_compile $(OPTIONS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
-"""A short race on the default device, against the same work in plain JAX. It needs no other library."""
+"""A short race on the default device, against the same work in plain JAX. Only `sparsify` needs more."""
 
 import functools
+import sys
 from typing import Any
 
 import jax
@@ -62,10 +63,29 @@ def lasso(width: int, batch: int, lam: float = 0.5) -> None:
     race(f"Lasso, {batch} rows of {width}, {2 * width} atoms", contenders, check, rounds=5)
 
 
+def against_sparsify(width: int, batch: int) -> None:
+    from benchmarks import autoencoders
+
+    if autoencoders.sparsify is None:
+        print("For this race, pip install '.[peers]'.")
+        return
+    autoencoders.torch.set_float32_matmul_precision("high")  # TF32, as in sparsify's trainer and in JAX.
+    decoder = autoencoders.sparsify.utils.decoder_impl.__name__
+    if jax.default_backend() == "gpu" and decoder != "triton_decode":
+        sys.exit("sparsify would run without its Triton decoder. Install triton, and a PyTorch that finds the GPU.")
+    print(f"sparsify decodes with {decoder}.")
+    autoencoders.top_k(width, 32 * width, 32, batch)
+
+
 def everything(width: int, batch: int) -> None:
     tied_step(width, batch)
     top_k_step(width, batch)
     lasso(width // 4, batch)
 
 
-PARTS = {"small": lambda: everything(32, 64), "large": lambda: everything(768, 4096)}
+PARTS = {
+    "small": lambda: everything(32, 64),
+    "large": lambda: everything(768, 4096),
+    "sparsify-small": lambda: against_sparsify(32, 64),
+    "sparsify": lambda: against_sparsify(768, 4096),
+}

@@ -49,6 +49,7 @@ def stages(simulated: bool) -> dict[str, list[str]]:
     return {
         "The founding cases": [*pytest, *FOUNDING_CASES, "-k", "not gpu" if simulated else "not simulated"],
         "A short benchmark": ["-m", "benchmarks", "device", "small" if simulated else "large"],
+        "A race with sparsify": ["-m", "benchmarks", "device", "sparsify-small" if simulated else "sparsify"],
         "The other tests of devices": [
             *pytest,
             "tests",

@@ -95,6 +95,9 @@ rng, fit = np.random.default_rng(0), sn.unsup.fit
 x = rng.normal(size=(200, 3)) @ rng.normal(size=(3, 256))
 x[7] *= 1000
 options = dict(atoms=65536, k=4, batch_size=24, out=sys.argv[1], devices="all", shard=True, rows=True)
+# A simulated device may adopt the memory of a NumPy array, which would then count as the host's.
+put = jax.device_put
+jax.device_put = lambda x, *a, **k: put(x, *a, **k).copy() if type(x) is np.ndarray else put(x, *a, **k)
 tracemalloc.start()
 fit(x, sys.argv[2], steps=1, **options)
 fit(x, sys.argv[2], steps=2, resume=True, **options)

@@ -130,3 +130,7 @@ def test_a_training_step_never_calls_the_host_from_a_gpu(name):
     model, loss = STEPS[name]()
     engine = sn.Trainer(loss, model, optax.adam(0.1))._engine
     assert "callback" not in for_cuda(engine._one, engine.carry, jnp.ones((2, 4)))
+
+
+def test_nor_does_a_step_that_is_written_by_hand():
+    assert "callback" not in for_cuda(jax.grad(lambda m, x: m.loss(x)), unsup.LinearPSD(4, 6), jnp.ones((2, 4)))

@@ -34,7 +34,7 @@ from sennit.unsup.solvers.arguments import (
     require_finite,
 )
 from sennit.unsup.solvers.backtracking import run_fista
-from sennit.unsup.solvers.convergence import warn_unless
+from sennit.unsup.solvers.convergence import for_training, warn_unless
 from sennit.unsup.solvers.dispatch import solve, take_steps
 from sennit.unsup.solvers.omp import omp, require_stopping_rule
 from sennit.unsup.solvers.operators import ConvOperator, DenseOperator
@@ -249,7 +249,8 @@ class SparseCoder(Module):
         self, x: ArrayInput, start: Array | None = None, beta: float | None = None, anchor: Array | None = None
     ) -> Array:
         model, x, start, anchor = jax.lax.stop_gradient((self, self._samples(x), start, anchor))
-        return testmode(model)._solve(x, start, self.tol, self.steps, beta, anchor)
+        with for_training():
+            return testmode(model)._solve(x, start, self.tol, self.steps, beta, anchor)
 
     def _solve(
         self,

@@ -1,8 +1,10 @@
 """Knowing when to stop, and telling the user that a solver stopped short, also from compiled code."""
 
+import contextlib
+import contextvars
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import jax
@@ -18,6 +20,7 @@ from sennit.unsup.solvers.arguments import AnyArray
 # Iterations are counted in 32 bits, so a greater limit means none.
 MOST_ITERATIONS = 10**9
 _ROUND_LENGTH = 5
+_is_for_training = contextvars.ContextVar("is_for_training", default=False)
 
 Values = TypeVar("Values", float, jax.Array)
 Tree = TypeVar("Tree")
@@ -67,6 +70,16 @@ def depending_on(flag: jax.Array, tree: Tree) -> Tree:
     return jax.tree.map(lambda array: jnp.where(flag, array, array), tree)
 
 
+@contextlib.contextmanager
+def for_training() -> Iterator[None]:
+    """Solvers in this block belong to a training step, even to one that is written by hand."""
+    token = _is_for_training.set(True)
+    try:
+        yield
+    finally:
+        _is_for_training.reset(token)
+
+
 def warn_unless(converged: AnyArray | np.bool_, message: str, result: Tree) -> Tree:
     """Give a `ConvergenceWarning` if `converged` is false, and return `result`.
 
@@ -78,7 +91,7 @@ def warn_unless(converged: AnyArray | np.bool_, message: str, result: Tree) -> T
         check(converged)
         return result
 
-    is_training = is_in_a_step()
+    is_training = is_in_a_step() or _is_for_training.get()
 
     def report(target: Target, converged: jax.Array) -> jax.Array:
         if not target.is_exported and (target.is_cpu or not is_training):

@@ -22,10 +22,11 @@ STEPS = 3000
 OPTIONS = ["--atoms", "8", "--batch-size", "16", "--steps", str(STEPS), "--device", "cpu"]
 PATIENCE = 240
 
-# On the CPU, JAX's collectives listen at the address of the host name.
-on_loopback = pytest.mark.skipif(
-    not socket.gethostbyname(socket.gethostname()).startswith("127."), reason="the host name is not on loopback"
-)
+# On the CPU, JAX's collectives would listen at the address of the host name.
+ON_LOOPBACK = """
+import functools, jaxlib._jax as runtime
+runtime.make_gloo_tcp_collectives = functools.partial(runtime.make_gloo_tcp_collectives, hostname="127.0.0.1")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,7 @@ def python(environment):
     with contextlib.ExitStack() as stack:
 
         def launch(program, *arguments):
-            command = [sys.executable, "-c", program, *map(str, arguments)]
+            command = [sys.executable, "-c", ON_LOOPBACK + program, *map(str, arguments)]
             process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment))
             stack.callback(process.kill)
             return process
@@ -132,7 +133,6 @@ def pair(start, out, *flags, **options):
 
 
 @pytest.mark.slow
-@on_loopback
 def test_two_processes_survive_the_death_of_either_and_equal_one(start, matrix, tmp_path):
     # Each process finds the outliers in its own share, and here one share is empty.
     rows, matrix = np.load(matrix), tmp_path / "outliers.npy"
@@ -154,7 +154,6 @@ def test_two_processes_survive_the_death_of_either_and_equal_one(start, matrix, 
 
 
 @pytest.mark.slow
-@on_loopback
 def test_each_process_reads_only_its_own_images_and_a_signal_to_one_stops_both(start, tmp_path):
     from PIL import Image
 
@@ -202,7 +201,6 @@ assert (result.step, best["w"], best["key"], result.model["key"]) == (6, 3, mode
 
 
 @pytest.mark.slow
-@on_loopback
 def test_two_processes_resume_early_stopping_and_a_random_key(python, tmp_path):
     address = free_address()
     processes = [python(RESUMED_IN_PYTHON, address, number, tmp_path / str(number)) for number in range(2)]

@@ -52,19 +52,11 @@ def test_each_device_holds_its_share_and_the_run_resumes_on_any_number(sennit, m
     assert not re.search(r"\[(88,20|20,88)\]", step)
 
 
-# JAX's collectives on the CPU would listen at the address of the host name.
-ON_LOOPBACK = """
-import functools, jaxlib._jax as runtime
-runtime.make_gloo_tcp_collectives = functools.partial(runtime.make_gloo_tcp_collectives, hostname="127.0.0.1")
-from sennit.cli.main import main
-main()
-"""
-
-
 @pytest.mark.slow
 def test_two_processes_share_the_weights_and_resume(python, sennit, matrix, tmp_path):  # noqa: F811
     def start(out, *flags):
-        return python(ON_LOOPBACK, "train", matrix, "--out", out, *options, "--device", "cpu", "--shard", *flags)
+        program = "from sennit.cli.main import main; main()"
+        return python(program, "train", matrix, "--out", out, *options, "--device", "cpu", "--shard", *flags)
 
     options = [*OPTIONS, "--model", "batch-topk"]
     assert sennit("train", matrix, "--out", tmp_path / "whole", *options, "--steps", 12)[0] == 0
@@ -90,14 +82,17 @@ def test_shards_give_the_model_and_the_figures_of_one_device(model, matrix, tmp_
 
 WATCHED = """
 import sys, tracemalloc, jax, numpy as np, sennit as sn
+from sennit.unsup.fit import metrics
+from sennit.unsup.sae import calibration
 jax.config.update("jax_num_cpu_devices", 8)
 rng, fit = np.random.default_rng(0), sn.unsup.fit
 x = rng.normal(size=(200, 3)) @ rng.normal(size=(3, 256))
-x[7] *= 1000
 options = dict(atoms=65536, k=4, batch_size=24, out=sys.argv[1], devices="all", shard=True, rows=True)
 # A simulated device may adopt the memory of a NumPy array, which would then count as the host's.
 put = jax.device_put
 jax.device_put = lambda x, *a, **k: put(x, *a, **k).copy() if type(x) is np.ndarray else put(x, *a, **k)
+# Blocks of scores have a fixed size, which is small only beside a large model.
+metrics._MOST_VALUES_AT_ONCE = calibration._SCORES_AT_ONCE = 1 << 20
 tracemalloc.start()
 fit(x, sys.argv[2], steps=1, **options)
 fit(x, sys.argv[2], steps=2, resume=True, **options)

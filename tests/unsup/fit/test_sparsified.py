@@ -3,8 +3,10 @@
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from safetensors.numpy import save_file
 
+import sennit as sn
 from sennit.unsup.fit import row_samples
 from sennit.unsup.fit.autoencoder_recipes import filters_and_atoms, keep_average
 from sennit.unsup.fit.settings import Settings
@@ -61,3 +63,21 @@ def test_the_mean_of_the_weights_by_hand():
         weight += update
     # The weights 4, 3 and 2 count as 1, 9 and 45.
     np.testing.assert_allclose([weight, state[-1].params], [2, (4 + 27 + 90) / 55], rtol=1e-6)
+
+
+@pytest.mark.parametrize("model", ["topk", pytest.param("tied", marks=pytest.mark.slow)])
+def test_bfloat16_changes_the_steps_a_little_and_leaves_an_ordinary_model(model):
+    options = {"atoms": 32, "steps": 30, "lam": 0.1}
+    full, half = (sn.unsup.fit(planted_rows(300), model, precision=p, **options) for p in ("f32", "bf16"))
+    assert half.settings["precision"] == "bf16"
+    assert 0 < abs(half.losses[0] / full.losses[0] - 1) < 0.01
+    assert half.metrics["variance_explained"] == pytest.approx(full.metrics["variance_explained"], abs=0.002)
+    assert (type(half.model.model.encoder), half.model.model.encoder.weight.dtype) == (sn.Dense, np.float32)
+    assert sn.ties(half.model) == sn.ties(full.model)
+
+
+def test_a_precision_that_would_do_nothing_is_refused():
+    with pytest.raises(ValueError, match="f32 or bf16, not 'fp8'"):
+        sn.unsup.fit(planted_rows(300), "topk", precision="fp8")
+    with pytest.raises(ValueError, match="`precision=` is for"):
+        sn.unsup.fit(planted_rows(300), "psd", precision="bf16")

@@ -82,8 +82,12 @@ class Coder:
     def reconstruct(self, rows: np.ndarray) -> tuple[csr_array, np.ndarray]:
         """The codes of a block of complete rows, and what the model makes of them."""
         x = self.pipeline.preprocess.centered(rows)
-        codes, output = _codes_and_output(self._inner, _padded(x, self._size), None, exact=self._exact)
+        codes, output = fetched(_codes_and_output(self._inner, _padded(x, self._size), None, exact=self._exact))
         return _as_csr(codes)[: len(rows)], self.pipeline.output.uncentered(np.asarray(output)[: len(rows)])
+
+    def entries(self, rows: np.ndarray) -> Iterator[csr_array]:
+        """The codes of complete rows, in blocks, of which only one is ever dense."""
+        return (self.reconstruct(rows[first : first + self._size])[0] for first in range(0, len(rows), self._size))
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         """The rows that dense codes `(n, atoms)` stand for. A signal's codes need `decoded`."""
@@ -111,7 +115,7 @@ class Coder:
         preprocess = self.pipeline.preprocess
         x = np.asarray(preprocess.centered(rows))
         padded, is_unfilled = _padded(x, self._size), np.isnan(x).any(1)
-        codes, output = fetched(_codes_and_output(self._inner, np.nan_to_num(padded), None, exact=self._exact))
+        codes, output = _codes_and_output(self._inner, np.nan_to_num(padded), None, exact=self._exact)
         dense = None if isinstance(codes, SparseCodes) else np.array(codes)[: len(x)]
         output = np.array(output)[: len(x)]
         if is_unfilled.any():  # The model has no Gaussian to fill the cells with, so the solver passes over them.

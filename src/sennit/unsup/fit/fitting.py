@@ -19,8 +19,8 @@ from sennit.devices import cluster
 from sennit.devices.meshes import DeviceRow, making_on
 from sennit.devices.placement import to
 from sennit.devices.processes import from_first
-from sennit.devices.shards import is_cut
-from sennit.files.run_settings import CarriedOver, carried_over
+from sennit.devices.shards import fetched, is_cut
+from sennit.files.run_settings import carried_over
 from sennit.training.callbacks import AtStart, Callback, throttle
 from sennit.training.checkpoints import Checkpoint
 from sennit.training.loop import under_way
@@ -208,15 +208,12 @@ class _Job:
     def under_way(self, *, is_first: bool) -> Iterator[tuple[Progress[Pipeline], Iterator[None]]]:
         """The run and its steps. Of several that take turns, only the first shows its progress."""
         settings, dataset, folder, placement = self._settings, self._dataset, self._folder, self._placement
-        earlier = _carried_over(folder)
-        # A run of an earlier release is carried over whole.
-        with making_on(DeviceRow(placement.spread or [], True) if self._shards > 1 and not earlier.exists else None):
+        with making_on(DeviceRow(placement.spread or [], True) if self._shards > 1 else None):
             pipeline, callbacks = self._recipe.pipeline(settings, dataset), [_announcement(folder, settings, dataset)]
         if dataset.stream:
             pipeline = replace(pipeline, "model.hookpoint", dataset.stream.hookpoint)
         if folder:
-            every = self._how.checkpoint_every
-            pipeline, checkpoint = _with_checkpoint(folder, earlier, pipeline, settings, dataset, every)
+            pipeline, checkpoint = _with_checkpoint(folder, pipeline, settings, dataset, self._how.checkpoint_every)
             callbacks.insert(0, checkpoint)
         has_bar = sys.stderr.isatty() if self._how.progress_bar is None else self._how.progress_bar
         if is_first and not has_bar:
@@ -279,7 +276,7 @@ def _train_in_turns(jobs: list[_Job]) -> None:
 def _uncommitted(pipeline: Pipeline) -> Pipeline:
     """As `load` gives it, so that it goes wherever its input lies."""
     flat = flatten(pipeline)
-    return unflatten(flat.layout, jax.device_put(jax.device_get(flat.arrays)))
+    return unflatten(flat.layout, jax.device_put(fetched(flat.arrays)))
 
 
 def _of_first_process(pipeline: Pipeline) -> Pipeline:
@@ -289,39 +286,22 @@ def _of_first_process(pipeline: Pipeline) -> Pipeline:
     return unflatten(flat.layout, arrays)
 
 
-class _Earlier(NamedTuple):
-    """Whether an earlier release began the run; and, in the first process, what goes on of it."""
-
-    exists: bool
-    run: CarriedOver | None
-
-
-def _carried_over(folder: runs.RunFolder | None) -> _Earlier:
-    if folder is None:
-        return _Earlier(False, None)
-    folder.prepare()
-    run = carried_over(folder.checkpoint) if folder.resumes and folder.is_writer else None
-    return _Earlier(bool(from_first(np.array(run is not None))), run)
-
-
 def _with_checkpoint(
-    folder: runs.RunFolder,
-    earlier: _Earlier,
-    pipeline: Pipeline,
-    settings: Settings,
-    dataset: Dataset,
-    every: int | None,
+    folder: runs.RunFolder, pipeline: Pipeline, settings: Settings, dataset: Dataset, every: int | None
 ) -> tuple[Pipeline, Callback]:
     """The model to begin with, and the callback that saves the run and resumes it."""
     checksums = {f"the checksum of the {name}": side.checksum for name, side in zip(("data", "target"), dataset.sides)}
     options: dict[str, Any] = {"seconds": _SECONDS_BETWEEN_CHECKPOINTS, "settings": settings.fixed() | checksums}
-    if not earlier.exists:
+    folder.prepare()
+    earlier = carried_over(folder.checkpoint) if folder.resumes and folder.is_writer else None
+    if not from_first(np.array(earlier is not None)):
         return pipeline, Checkpoint(folder.checkpoint, every, resume=folder.resumes, **options)
-    if earlier.run:
+    pipeline = _uncommitted(pipeline)  # A run of an earlier release is carried over whole.
+    if earlier:
         if dataset.origin is None:  # The checksum is of the centred rows.
-            require_same_data(earlier.run, checksums, folder.checkpoint)
-        pipeline = with_weights_of(pipeline, earlier.run.model)
-    return pipeline, CheckpointAfter(earlier.run, folder.checkpoint, every, resume=True, **options)
+            require_same_data(earlier, checksums, folder.checkpoint)
+        pipeline = with_weights_of(pipeline, earlier.model)
+    return pipeline, CheckpointAfter(earlier, folder.checkpoint, every, resume=True, **options)
 
 
 def _announcement(folder: runs.RunFolder | None, settings: Settings, dataset: Dataset) -> Callback:

@@ -257,6 +257,7 @@ def test_a_models_own_code_is_not_run(hosts, sennit, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:sae_lens")
 def test_the_whole_job_on_distilgpt2(sennit, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     name = "distilbert/distilgpt2"

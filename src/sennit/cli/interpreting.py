@@ -1,7 +1,7 @@
 """`sennit capture`, `sennit evaluate` and `sennit steer`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -49,7 +49,7 @@ def evaluate(
         if is_among(out, [out.parent / name for name in files_of_models(out.parent) if (out.parent / name).exists()]):
             raise ValueError(f"--out {out} would overwrite a file of the model.")
     cluster.keep_to(device)
-    options = {"host": host, "layer": layer, "context": context, "device": device}
+    options: dict[str, Any] = {"host": host, "layer": layer, "context": context, "device": device}
     most = max_tokens or judging.MOST_TOKENS
     figures = judging.evaluate(model, text, max_tokens=most, trust_remote_code=trust_remote_code, **options)
     show(f"{name:20}{value:{'10,' if isinstance(value, int) else '10.4f'}}" for name, value in figures.items())
@@ -74,8 +74,8 @@ def steer(
 ) -> None:
     """Have the host go on from a prompt, without and with one unit's direction added."""
     cluster.keep_to(device)
-    writing = {"length": length, "temperature": temperature, "seed": seed, "text": text or None}
+    writing: dict[str, Any] = {"length": length, "temperature": temperature, "seed": seed, "text": text or None}
     loading = {"host": host, "layer": layer, "device": device, "trust_remote_code": trust_remote_code}
-    plain, steered, peak = steering.steer(model, prompt, unit, strength, **writing, **loading)  # type: ignore[arg-type]
+    plain, steered, peak = steering.steer(model, prompt, unit, strength, **writing, **loading)
     change = f"at {strength:g} times its usual peak of {peak:.3g}" if strength else "ablated"
     show(["Without steering:", f"  {prompt}{plain}", f"With unit {unit} {change}:", f"  {prompt}{steered}"])

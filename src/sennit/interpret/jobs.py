@@ -63,7 +63,7 @@ def train(
     # An empty name is no layer, so the error lists those that there are.
     layers = layer_names(chosen.get("layer", point.layer or ""))
     context = chosen.get("context", None if loaded.sees_pictures else point.context)
-    streams = {
+    streams: dict[str, Any] = {
         name: Activations(
             loaded, chosen[name], layers, context=context, prepend_bos=point.prepend_bos, centered=point.centered
         )
@@ -133,7 +133,7 @@ def _recorded(out: Path) -> dict[str, Any]:
     found = [settings for settings in map(read_settings, files[:1] if is_one_run else files) if "host" in settings]
     if not found:
         return {}
-    saved = {name: found[0][name] for name in ("host", "context", "start") if name in found[0]}
+    saved: dict[str, Any] = {name: found[0][name] for name in ("host", "context", "start") if name in found[0]}
     for name in ("data", "validation"):
         if name in found[0] and IN_MEMORY not in found[0][name]:
             saved[name] = list(map(Path, found[0][name]))

@@ -91,13 +91,15 @@ def logit_weights(stream: Stream) -> np.ndarray | None:
     point = stream.hookpoints[0]
     if isinstance(stream, Activations):
         host = stream.host
+    elif point.context is None:
+        return None
     else:
         try:
-            host = Host(point.host, device="cpu") if point.context else None
+            host = Host(point.host, device="cpu")
         except ValueError as error:
             logging.getLogger("sennit").warning(f"The logits are left out. {error}")
             return None
-    if host is None or not (host.predicts_tokens and Site(host, str(point.layer)).is_residual):
+    if not (host.predicts_tokens and Site(host, str(point.layer)).is_residual):
         return None
     torch, _ = torch_and_transformers()
     weights, modules = host.model.get_output_embeddings().weight.detach().float(), dict(host.body.named_modules())
@@ -105,7 +107,7 @@ def logit_weights(stream: Stream) -> np.ndarray | None:
         return None
     if norm := next((modules[name] for name in _FINAL_NORMS if name in modules), None):
         # Its gain is read from what it does, since some families store that less 1.
-        signs = host.tensor(np.resize(np.float32([1, -1]), (1, weights.shape[1])))
+        signs = host.tensor(1.0 - 2 * (np.arange(weights.shape[1])[None] % 2))
         with host.running():
             weights = weights * ((norm(signs) - norm(-signs)) * signs / 2).float()
             is_centring = torch.allclose(norm(signs + 1), norm(signs), atol=0.05, rtol=0.05)

@@ -130,7 +130,7 @@ def steer(
 def _continuation(host: Host, tokens: list[int], length: int, temperature: float, seed: int) -> str:
     torch, _ = torch_and_transformers()
     prompt = host.tensor(np.array([tokens]))
-    options = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    options: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     options |= {"max_new_tokens": length, "max_length": None, "pad_token_id": host.tokenizer.eos_token_id}
     with host.running(), torch.random.fork_rng():
         torch.manual_seed(seed)

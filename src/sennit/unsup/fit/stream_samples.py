@@ -258,5 +258,7 @@ def _checksum(buffer: Buffer) -> int:
     """Of the tokens, since the last bits of a host's rows differ from one machine to the next."""
     total = 0
     for passage in buffer.first_stretch:
-        total = zlib.crc32(np.int32([passage.length] if passage.tokens is None else passage.tokens).tobytes(), total)
+        total = zlib.crc32(
+            np.array(passage.length if passage.tokens is None else passage.tokens, np.int32).tobytes(), total
+        )
     return total

@@ -120,7 +120,7 @@ def _streams(given: Mapping[str, Any], options: Options) -> Inputs | None:
         raise DataError("The data and `validation=` must both be streams of activations, or neither.")
     if training is None:
         return None
-    return Inputs(StreamSampler(training, options), validation and StreamSampler(validation, {"steps": 1}))
+    return Inputs(StreamSampler(training, options), StreamSampler(validation, {"steps": 1}) if validation else None)
 
 
 def _columns_to_take(source: Any, columns: Sequence[str] | None) -> Sequence[str] | None:

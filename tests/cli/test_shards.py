@@ -94,8 +94,8 @@ jax.device_put = lambda x, *a, **k: put(x, *a, **k).copy() if type(x) is np.ndar
 # Blocks of scores have a fixed size, which is small only beside a large model.
 metrics._MOST_VALUES_AT_ONCE = calibration._SCORES_AT_ONCE = 1 << 20
 tracemalloc.start()
-fit(x, sys.argv[2], steps=1, **options)
-fit(x, sys.argv[2], steps=2, resume=True, **options)
+fit(x, sys.argv[2], steps=2, **options)
+fit(x, sys.argv[2], steps=3, resume=True, **options)
 print(tracemalloc.get_traced_memory()[1])
 """
 

@@ -55,6 +55,13 @@ def cut_last_axis(array: jax.Array) -> jax.Array:
     return jax.lax.with_sharding_constraint(array, PartitionSpec(*[None] * (array.ndim - 1), _SHARDS))
 
 
+def whole_on_each(array: jax.Array) -> jax.Array:
+    """Have XLA give every device of a `Trainer` all of an array."""
+    mesh = jax.sharding.get_abstract_mesh()
+    is_on_mesh = is_traced(array) and mesh.size > 1 and mesh.are_all_axes_auto
+    return jax.lax.with_sharding_constraint(array, PartitionSpec()) if is_on_mesh else array
+
+
 @contextlib.contextmanager
 def making_on(row: "DeviceRow | None") -> Iterator[None]:
     """Have `made` and `drawn` cut their arrays over this row. Otherwise they are whole, on the default device."""

@@ -17,6 +17,7 @@ from jax import Array
 from sennit.core.arrays import widened
 from sennit.cpu.bridge import kernel_operation
 from sennit.cpu.threads import share_range
+from sennit.devices.meshes import whole_on_each
 
 _ROWS_AT_ONCE = 8
 
@@ -37,6 +38,11 @@ def rows_of(table: Array, places: Array) -> Array:
     return jnp.asarray(table).at[places].get(mode="fill", fill_value=0)
 
 
+def _rows_of_batch(batch: Array, rows: Array, is_even: bool) -> Array:
+    """Uneven entries are not cut as the batch is. Sending the batch costs far less than sending a row for each."""
+    return rows_of(batch if is_even else whole_on_each(batch), rows)
+
+
 def _summed(
     weights: Array, table: Array, sources: Array, targets: Array, count: int, is_even: bool, *, to_units: bool
 ) -> Array:
@@ -51,7 +57,8 @@ def _weighted_rows_in_jax(
     """On a GPU each gather is fused with the sum that follows it, so neither way makes an array `(entries, width)`."""
 
     def scattered() -> Array:
-        return jax.ops.segment_sum(weights[:, None] * rows_of(table, sources), targets, count)
+        rows = _rows_of_batch(table, sources, is_even) if to_units else rows_of(table, sources)
+        return jax.ops.segment_sum(weights[:, None] * rows, targets, count)
 
     def gathered() -> Array:
         if is_even:
@@ -127,7 +134,7 @@ def _transposed_weighted_rows(
 
 
 def _row_products_in_jax(batch: Array, table: Array, rows: Array, units: Array, *, is_even: bool) -> Array:
-    return (rows_of(batch, rows) * rows_of(table, units)).sum(1)
+    return (_rows_of_batch(batch, rows, is_even) * rows_of(table, units)).sum(1)
 
 
 def _row_products_in_numba(

@@ -45,6 +45,14 @@ def test_each_row_of_parquet_is_a_document_and_a_column_can_be_named(tmp_path):
         read(tmp_path / "a.parquet")
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_the_ids_of_chats_are_not_taken_for_their_text(tmp_path, name):
+    duckdb.connect().execute(f"COPY (SELECT 'c7' AS id, [{{'content': 'A rope.'}}] AS messages) TO '{tmp_path / name}'")
+    with pytest.raises(DataError, match="Text inside messages is not read"):
+        read(tmp_path / name)
+    assert read(tmp_path / f"{name}:id") == ["c7"]
+
+
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [

@@ -198,6 +198,23 @@ def test_several_layers_resume_with_no_other_flag(runs, sennit):
     assert "holds several runs. Name one" in sennit("evaluate", runs / "llama-run", runs / "book.txt", status=1)
 
 
+def test_validation_text_in_the_folder_of_the_data_is_not_trained_on(runs, sennit, tmp_path):
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts/book.txt").write_text(TEXT[:12_000], "utf-8")
+    (tmp_path / "texts/held.txt").write_text(TEXT[12_000:16_000], "utf-8")
+    flags = ["--host", runs / "gpt2", "--layer", 1, "--validation", tmp_path / "texts/held.txt", *SMALL]
+    for data, out in [("texts", "a"), ("texts/book.txt", "b")]:
+        sennit("train", tmp_path / data, "--out", tmp_path / out, *flags)
+    assert (tmp_path / "a/metrics.json").read_text() == (tmp_path / "b/metrics.json").read_text()
+    assert "names all" in sennit("train", tmp_path / "texts/held.txt", "--out", tmp_path / "c", *flags, status=1)
+
+
+def test_a_start_brings_its_host_and_layer(runs, sennit, tmp_path):
+    sennit("train", runs / "book.txt", "--start", runs / "gpt2-run/1", "--out", tmp_path, *SMALL)
+    settings = json.loads((tmp_path / "settings.json").read_text())
+    assert (settings["host"], settings["layer"], settings["context"]) == (str(runs / "gpt2"), "1", 32)
+
+
 def test_a_capture_needs_no_other_flag_and_bert_has_no_loss(hosts, sennit, tmp_path):
     sennit("capture", hosts / "bert", hosts / "lines.jsonl", "--layer", 1, "--out", tmp_path / "saved")
     sennit("train", tmp_path / "saved", "--out", tmp_path / "run", *SMALL)

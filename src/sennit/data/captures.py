@@ -22,9 +22,17 @@ _ROWS_AT_ONCE = 1 << 12
 _PASSAGES_AT_ONCE = 1 << 10
 
 
-def is_capture(path: Path) -> bool:
-    """Whether this is a folder that `write_capture` made."""
-    return (path / _RECORD).is_file()
+def open_capture(paths: Sequence[Path]) -> "Capture | None":
+    """The folder that `write_capture` made, if these paths name one."""
+    for path in paths:
+        if (path / _RECORD).is_file():
+            if len(paths) > 1:
+                raise DataError("Give one folder of captured activations, and nothing beside it.")
+            return Capture(path)
+        if any(path.glob("[!.]*")) and all((inner / _RECORD).is_file() for inner in path.glob("[!.]*")):
+            layers = ", ".join(map(str, sorted(path.glob("[!.]*"))))
+            raise DataError(f"{path} holds a folder of activations for each layer. Name one: {layers}.")
+    return None
 
 
 def write_capture(stream: Stream, out: Path, passages: Iterable[Passage], progress: Callable[[int], None]) -> int:
@@ -72,6 +80,7 @@ class Capture(Stream):
 
     def __init__(self, folder: Path) -> None:
         self.name, self.paths = str(folder), [str(folder.absolute())]
+        self.files = [folder]
         with reading(folder / _RECORD):
             record = json.loads((folder / _RECORD).read_bytes())
             if record.pop("version") > _VERSION:

@@ -2,7 +2,8 @@
 
 import abc
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -42,6 +43,7 @@ class Stream(abc.ABC):
     Attributes:
         name: What to call it in a message.
         paths: The files and folders that it comes from.
+        files: Each file that those stand for.
         hookpoints: Where each layer lies.
         widths: The width of each layer.
         runs_host: Whether the rows are computed as they are read, and so `paths` hold the host's input.
@@ -49,6 +51,7 @@ class Stream(abc.ABC):
 
     name: str
     paths: list[str]
+    files: Sequence[Path] = ()
     hookpoints: tuple[Hookpoint, ...]
     widths: tuple[int, ...]
     runs_host: bool
@@ -68,6 +71,10 @@ class Stream(abc.ABC):
     @abc.abstractmethod
     def picture(self, number: int) -> Picture:
         """The passage that has this number, if the stream is of pictures."""
+
+    def of_only(self, files: list[Path]) -> Self:
+        """The stream of some of its `files`. Only one that has several needs this."""
+        raise NotImplementedError
 
     def figures(self, layer: int, model: Any, passages: Sequence[Passage]) -> dict[str, float]:
         """What the host makes of these passages with `model` in the place of one layer, if there is a host to ask."""

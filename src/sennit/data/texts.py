@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from sennit.data.errors import DataError, reading
 from sennit.data.folders import walk
-from sennit.data.readers.parquet import text_columns, texts_in
+from sennit.data.readers.parquet import text_and_nested_columns, texts_in
 
 Document: TypeAlias = Iterable[str]
 """One text in pieces. Each but the first begins with the space before a word, wherever there is one."""
@@ -24,6 +24,11 @@ class Texts:
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._files = [(file, field) for path, field in map(_with_field, paths) for file in _files_of(path)]
+
+    @property
+    def files(self) -> list[Path]:
+        """A path for each file, with the field that was named."""
+        return [Path(f"{file}:{field}") if field else file for file, field in self._files]
 
     def __iter__(self) -> Iterator[Document]:
         for path, field in self._files:
@@ -93,7 +98,8 @@ def _json_lines(path: Path, field: str | None) -> Iterator[Document]:
             raise DataError(f"Line {number} of {path} is not JSON.") from None
         if isinstance(record, dict):
             names = [name for name, value in record.items() if isinstance(value, str | None)]
-            field = _text_field(f"Line {number} of {path}", path, names, field)
+            nested = [name for name, value in record.items() if isinstance(value, list | dict)]
+            field = _text_field(f"Line {number} of {path}", path, names, nested, field)
             record = record[field] or ""
         if not isinstance(record, str):
             raise DataError(f"Line {number} of {path} is neither a JSON string nor an object with a field of text.")
@@ -103,7 +109,7 @@ def _json_lines(path: Path, field: str | None) -> Iterator[Document]:
 
 def _parquet(path: Path, field: str | None) -> Iterator[Document]:
     with reading(path):
-        column = _text_field(str(path), path, text_columns(path), field)
+        column = _text_field(str(path), path, *text_and_nested_columns(path), field)
     texts = texts_in(path, column)
     while True:
         with reading(path):
@@ -113,13 +119,16 @@ def _parquet(path: Path, field: str | None) -> Iterator[Document]:
         yield in_pieces([text])
 
 
-def _text_field(where: str, path: Path, names: Sequence[str], wanted: str | None) -> str:
+def _text_field(where: str, path: Path, names: Sequence[str], nested: Sequence[str], wanted: str | None) -> str:
+    """Beside a `nested` field, such as a chat's messages, the only string is more often an ID than the text."""
     for usual in [wanted] if wanted else _USUAL_FIELDS:
         if found := [name for name in names if name == usual] or [name for name in names if name.lower() == usual]:
             return found[0]
-    if len(names) == 1 and not wanted:
+    if len(names) == 1 and not (wanted or nested):
         return names[0]
     repair = f"Its fields of text are {', '.join(names)}: name one, as in {path}:{names[0]}." if names else ""
+    if nested:
+        repair = f"Text inside {', '.join(nested)} is not read: save it as one string. {repair}"
     raise DataError(f"{where} has no text named {wanted or _USUAL_FIELDS[0]!r}. {repair}".strip())
 
 

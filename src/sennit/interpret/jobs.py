@@ -12,6 +12,7 @@ from sennit.data.hookpoints import Hookpoint
 from sennit.data.streams import Passage, Stream
 from sennit.files.run_settings import read_settings
 from sennit.interpret.hosts import Host
+from sennit.interpret.opening import is_for_a_host
 from sennit.interpret.recording import Activations, activations, layer_names, require_present
 from sennit.unsup.fit import runs
 from sennit.unsup.fit.fitting import fit
@@ -35,9 +36,9 @@ def train(
     """`unsup.fit` on a host's activations, or without a host on `data` itself. This is `sennit train`.
 
     Args:
-        data: The text, as for `activations`.
-        host: As for `activations`. A run that is resumed has its own, and so has its layers, context and text.
-        layer: As for `activations`. With `start`, by default that autoencoder's.
+        data: The text, as for `activations`. A run that is resumed has its own.
+        host: As for `activations`. By default, that of the run that is resumed, or of the autoencoder in `start`.
+        layer: Likewise.
         context: Likewise.
         trust_remote_code: Run code that comes with the host.
         **options: The arguments of `unsup.fit`. `validation` is other text.
@@ -49,13 +50,15 @@ def train(
     saved = _recorded(out) if out and options.get("resume") else {}
     given = {"data": data, "validation": options.get("validation"), "host": host, "layer": layer, "context": context}
     chosen = saved | {name: value for name, value in given.items() if value is not None}
+    start, point = options.get("start") or chosen.get("start"), Hookpoint()
+    if start and ("host" in chosen or is_for_a_host(data)):
+        point = getattr(open_model(Path(start))[0].model, "hookpoint", None) or point
+        chosen = ({"host": point.host} if point.host else {}) | chosen
     if "host" not in chosen:
         if layer is not None or context is not None or trust_remote_code:
             raise ValueError("`layer=`, `context=` and `trust_remote_code=True` are for a host. Pass `host=`.")
         return fit(data, **options)
 
-    start = options.get("start") or chosen.get("start")
-    point = (start and getattr(open_model(Path(start))[0].model, "hookpoint", None)) or Hookpoint()
     if chosen.get("data") is None:
         raise ValueError("A host needs some text, or pictures, to run on. Give them as the data.")
     require_present(chosen["data"])

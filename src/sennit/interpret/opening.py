@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sennit.core.stateful import testmode
-from sennit.data.captures import Capture, is_capture
+from sennit.data.captures import Capture, open_capture
 from sennit.data.errors import DataError
 from sennit.data.folders import walk
 from sennit.data.formats import FORMATS
@@ -67,10 +67,7 @@ def stream_for(
 def open_stream(pipeline: Pipeline, data: Any, *, host: Any = None, layer: Any = None, **options: Any) -> Stream | None:
     """The stream for text, pictures or a captured folder. None if `data` is ordinary arrays or tables."""
     paths = as_paths(data)
-    if isinstance(data, Stream) or (paths and any(map(is_capture, paths))):
-        if paths and len(paths) > 1:
-            raise DataError("Give one folder of captured activations, and nothing beside it.")
-        stream = Capture(paths[0]) if paths else data
+    if stream := data if isinstance(data, Stream) else open_capture(paths or []):
         if len(stream.widths) > 1:
             raise ValueError(f"An autoencoder stands for one layer, but the stream has {len(stream.widths)}.")
         _require_width(pipeline, stream, stream.name)
@@ -78,7 +75,7 @@ def open_stream(pipeline: Pipeline, data: Any, *, host: Any = None, layer: Any =
         return stream
     point = getattr(pipeline.model, "hookpoint", None)
     is_asked_for = host is not None or layer is not None
-    if not is_asked_for and not (point and point.host and _is_for_a_host(data, paths)):
+    if not is_asked_for and not (point and point.host and is_for_a_host(data)):
         return None
     return stream_for(pipeline, data, host=host, layer=layer, **options)
 
@@ -118,8 +115,9 @@ def logit_weights(stream: Stream) -> np.ndarray | None:
     return np.asarray(weights[: len(host.tokenizer)].cpu().numpy())
 
 
-def _is_for_a_host(data: Any, paths: list[Path] | None) -> bool:
-    if paths is None:
+def is_for_a_host(data: Any) -> bool:
+    """Whether this is text or pictures, and not rows that a host has made already."""
+    if (paths := as_paths(data)) is None:
         return isinstance(data, list | tuple) and all(isinstance(item, str) for item in data)
     if not paths[0].is_dir():
         return is_text(paths[0]) or _family(paths[0]) == "images"

@@ -1,10 +1,11 @@
 """`Activations`: the stream of a host's rows on some text or pictures."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -59,7 +60,7 @@ class Activations(Stream):
         paths = as_paths(data)
         self.paths = [str(path.absolute()) for path in paths or []]
         self.name = first_and_count(str(paths[0]), len(paths)) if paths else "the data"
-        self.inputs = _inputs(host, data, paths, context, prepend_bos)
+        self.inputs, self.files = _inputs(host, data, paths, context, prepend_bos)
         examples = self._tensors([self.inputs.example()])
         self.widths = tuple(example.shape[-1] for example in examples)
         self._positions = examples[0].shape[1]
@@ -108,6 +109,11 @@ class Activations(Stream):
     def picture(self, number: int) -> Picture:
         assert isinstance(self.inputs, PictureInputs)
         return self.inputs.picture(number)
+
+    def of_only(self, files: list[Path]) -> Self:
+        part = copy.copy(self)
+        part.inputs, part.files = _inputs(self.host, files, files, self.inputs.context, self.inputs.prepend_bos)
+        return part
 
     def figures(self, layer: int, model: Any, passages: Sequence[Passage]) -> dict[str, float]:
         return host_losses(self.host, self.sites[layer], model, self.batches_for_logits(passages))
@@ -160,7 +166,10 @@ def as_paths(data: Any) -> list[Path] | None:
     return list(map(Path, data))
 
 
-def _inputs(host: Host, data: Any, paths: list[Path] | None, context: int | None, prepend_bos: bool | None) -> Inputs:
+def _inputs(
+    host: Host, data: Any, paths: list[Path] | None, context: int | None, prepend_bos: bool | None
+) -> tuple[Inputs, list[Path]]:
+    """What the host is run on, and the files of it."""
     if host.sees_pictures:
         files = paths and data_files(paths, skip=files_of_models)
         images = None if files and is_text(files[0]) else open_data(files or data, rows=False)
@@ -168,14 +177,15 @@ def _inputs(host: Host, data: Any, paths: list[Path] | None, context: int | None
             raise DataError(f"{host.name} takes pictures, but {paths[0] if paths else 'the data'} holds none.")
         if context is not None:
             raise ValueError(f"`context=` is for text, but {host.name} takes pictures.")
-        return PictureInputs(host, images)
+        return PictureInputs(host, images), files or []
     if host.model.main_input_name != "input_ids":
         raise ValueError(f"{host.name} takes {host.model.main_input_name}, but a host must take text or pictures.")
     if paths:
-        return TextInputs(host, Texts(paths), context, prepend_bos)
+        texts = Texts(paths)
+        return TextInputs(host, texts, context, prepend_bos), texts.files
     if not isinstance(data, list | tuple) or not all(isinstance(text, str) for text in data):
         raise TypeError(f"{host.name} takes paths of text files, or a list of strings, not a {type(data).__name__}.")
-    return TextInputs(host, [list(in_pieces([text])) for text in data], context, prepend_bos)
+    return TextInputs(host, [list(in_pieces([text])) for text in data], context, prepend_bos), []
 
 
 def activations(

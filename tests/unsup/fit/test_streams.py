@@ -127,6 +127,10 @@ def test_a_capture_holds_plain_arrays_with_their_mask_and_their_origin(tmp_path)
     assert not rows[~mask].any()
     assert json.loads((tmp_path / "saved/2/capture.json").read_text())["layer"] == "2"
     assert Capture(tmp_path / "saved/1").token_texts([14]) == ["<14>"]
+    with pytest.raises(sn.data.DataError, match="a folder of activations for each layer. Name one: .*1, "):
+        sn.unsup.fit(tmp_path / "saved")
+    with pytest.raises(ValueError, match="names all of the data"):
+        sn.unsup.fit(tmp_path / "saved/1", validation=tmp_path / "saved/1")
     (tmp_path / "saved/1/mask.npy").write_bytes(b"")
     with pytest.raises(sn.data.DataError, match="mask.npy"):
         Capture(tmp_path / "saved/1")
@@ -139,6 +143,7 @@ def test_a_capture_holds_plain_arrays_with_their_mask_and_their_origin(tmp_path)
         (Lookup(), {"model": "dictionary"}, "trains an autoencoder"),
         (Lookup(), {"patch": 8}, "`patch=` has no use for a stream"),
         (Lookup(), {"validation": np.ones((40, 16))}, "both be streams"),
+        (Lookup(), {"validation": Lookup([2])}, "is of layer 1, but `validation=` of layer 2"),
         (np.eye(40), {"reuse": 2}, "`reuse=` is for the activations that a host makes"),
         (np.eye(40), {"host": "gpt2"}, "sn.interpret.activations"),
     ],

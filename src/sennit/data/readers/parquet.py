@@ -44,15 +44,17 @@ def open_parquet(path: Path) -> Table:
     return parse_columns(path, names, records, [place for place, kind in enumerate(kinds) if kind not in _NUMBERS])
 
 
-def text_columns(path: Path) -> list[str]:
-    """The names of the columns that hold text."""
+def text_and_nested_columns(path: Path) -> tuple[list[str], list[str]]:
+    """The names of the columns that hold text, and of those that hold lists or records."""
     with _connect(path) as database:
         table = database.read_parquet(_pattern(path), hive_partitioning=False)
-        return [name for name, kind in zip(table.columns, table.types) if kind.id == "varchar"]
+        kinds = {name: kind.id for name, kind in zip(table.columns, table.types)}
+    nested = [name for name, kind in kinds.items() if kind in ("list", "array", "struct", "map")]
+    return [name for name, kind in kinds.items() if kind == "varchar"], nested
 
 
 def texts_in(path: Path, column: str) -> Iterator[str]:
-    """The cells of one of those columns that are not null."""
+    """The cells of a column of text that are not null."""
     with _connect(path) as database:
         cursor = database.execute(f"SELECT {_quoted(column)} FROM {_PARQUET}", {"file": _pattern(path)})
         for block in iter(lambda: cursor.fetchmany(_TEXTS_AT_ONCE), []):

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sennit.data.captures import Capture, is_capture
+from sennit.data.captures import open_capture
 from sennit.data.errors import DataError
 from sennit.data.folders import data_files
 from sennit.data.formats import split_member
@@ -49,11 +49,7 @@ def recorded(source: Any) -> list[str]:
 
 def layers_of(source: Any) -> list[Layer] | None:
     """The layers of a stream, or of a folder that holds a captured one. None for any other data."""
-    paths = _as_paths(source) or []
-    if any(map(is_capture, paths)):
-        if len(paths) > 1:
-            raise DataError("Give one folder of captured activations, and nothing beside it.")
-        source = Capture(paths[0])
+    source = open_capture(_as_paths(source) or []) or source
     if not isinstance(source, Stream):
         return None
     buffer = Buffer(source)
@@ -120,7 +116,15 @@ def _streams(given: Mapping[str, Any], options: Options) -> Inputs | None:
         raise DataError("The data and `validation=` must both be streams of activations, or neither.")
     if training is None:
         return None
-    return Inputs(StreamSampler(training, options), StreamSampler(validation, {"steps": 1}) if validation else None)
+    if validation is None:
+        return Inputs(StreamSampler(training, options), None)
+    if (layer_judged := validation.hookpoint.layer) != training.hookpoint.layer:
+        raise DataError(f"The data is of layer {training.hookpoint.layer}, but `validation=` of layer {layer_judged}.")
+    stream = training.buffer.stream
+    kept = _apart("data", list(stream.files), "validation", list(validation.buffer.stream.files))
+    if len(kept) < len(stream.files):
+        training.buffer.stream = stream.of_only(kept)
+    return Inputs(StreamSampler(training, options), StreamSampler(validation, {"steps": 1}))
 
 
 def _columns_to_take(source: Any, columns: Sequence[str] | None) -> Sequence[str] | None:

@@ -75,7 +75,7 @@ def steer(
     """Have the host go on from a prompt, without and with one unit's direction added."""
     cluster.keep_to(device)
     writing: dict[str, Any] = {"length": length, "temperature": temperature, "seed": seed, "text": text or None}
-    loading = {"host": host, "layer": layer, "device": device, "trust_remote_code": trust_remote_code}
+    loading: dict[str, Any] = {"host": host, "layer": layer, "device": device, "trust_remote_code": trust_remote_code}
     plain, steered, peak = steering.steer(model, prompt, unit, strength, **writing, **loading)
     change = f"at {strength:g} times its usual peak of {peak:.3g}" if strength else "ablated"
     show(["Without steering:", f"  {prompt}{plain}", f"With unit {unit} {change}:", f"  {prompt}{steered}"])

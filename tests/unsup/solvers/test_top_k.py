@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sennit import unsup
+from sennit.unsup.solvers import top_k
 from sennit.unsup.solvers.top_k import _by_groups, largest, largest_scores
 
 
@@ -77,3 +78,42 @@ def test_top_k_keeps_the_first_of_equal_units(call):
 def test_batch_top_k_keeps_the_first_of_equal_scores():
     scores = np.float32(np.random.default_rng(0).integers(1, 4, (20, 64)))
     np.testing.assert_array_equal(np.flatnonzero(unsup.BatchTopK(2)(scores)), by_sorting(scores.ravel(), 40))
+
+
+def spoilt(kind, x, filters, bias):
+    """Input on which rounding to bytes is least to be trusted."""
+    if kind == "huge columns":
+        x[:, :3] *= 300
+    elif kind == "huge entries":
+        x[np.arange(len(x)), np.arange(len(x)) % x.shape[1]] = 500
+    elif kind == "near twins":
+        filters[100:] = filters[:-100] + 1e-3 * filters[:99:-1]
+    elif kind == "ties":
+        x, filters, bias = np.sign(x), np.sign(filters), 0 * bias
+        x[::7] = 0
+    elif kind == "other units":
+        x, filters, bias = 1e9 * x, 1e-20 * filters, 1e-11 * bias
+    elif kind == "not finite":
+        x[3, 5], x[40, 0] = np.nan, 1e30
+    return x, filters, bias
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind", ["plain", "huge columns", "huge entries", "near twins", "ties", "other units", "not finite"]
+)
+@given(st.integers(64, 150), st.integers(64, 131), st.integers(1, 9), st.integers(0, 99))
+def test_screening_chooses_the_units_of_the_exact_product(kind, rows, width, k, seed):
+    rng = np.random.default_rng(seed)
+    shapes = (rows, width), (601 + seed, width), 601 + seed
+    x, filters, bias = spoilt(kind, *(rng.standard_normal(shape, np.float32) for shape in shapes))
+    units, values = results = [np.zeros((rows, k), np.int32), np.zeros((rows, k), np.float32)]
+    top_k._largest_scores_in_numba(results, x, filters, bias)
+    scores = x.astype(float) @ filters.T + bias
+    rounding = 0 if kind == "ties" else 1e-6 * (np.abs(x.astype(float)) @ np.abs(filters).T).max(1, keepdims=True)
+    best = np.argsort(-scores, kind="stable")[:, :k]
+    chosen = np.take_along_axis(scores, units, 1)
+    assert not (np.abs(np.sort(chosen)[:, ::-1] - np.take_along_axis(scores, best, 1)) > rounding).any()
+    assert not (np.abs(values - chosen) > rounding).any()
+    assert (np.isnan(values) == np.isnan(chosen)).all()
+    assert np.mean(np.sort(units) == np.sort(best)) > (0.999999 if kind == "ties" else 0.98)

@@ -10,8 +10,8 @@ from sennit.cpu.simd import trailing_zeros
 from sennit.unsup.solvers.cpu_kernels.product_tile import ROWS, UNITS, marks_above, multiply_tile
 
 # A block of rows stays in the second-level cache while all the filters pass by.
-_BLOCK_VALUES = 1 << 17
-_MOST_ROWS = 128
+BLOCK_VALUES = 1 << 17
+MOST_ROWS = 128
 # A row's first bound comes from the peaks of this many groups for each entry that is wanted.
 _GROUPS_PER_ENTRY = 4
 
@@ -45,7 +45,7 @@ def find_largest(scores: np.ndarray, offsets: np.ndarray, places: np.ndarray, fi
             for group in chosen:
                 place = start + int(group)
                 if place < width:
-                    found[total], found_keys[total] = place, _key_of(bits[place])
+                    found[total], found_keys[total] = place, key_of(bits[place])
                     total += found_keys[total] >= bound
         _thin(found_keys[:total], found, count)
         _copy(found[:count], places[row])
@@ -54,13 +54,13 @@ def find_largest(scores: np.ndarray, offsets: np.ndarray, places: np.ndarray, fi
 @inner_kernel
 def _raise_peaks_to_floats(peaks: np.ndarray, bits: np.ndarray) -> None:
     for index in range(len(bits)):
-        peaks[index] = max(peaks[index], _key_of(bits[index]))
+        peaks[index] = max(peaks[index], key_of(bits[index]))
 
 
 @inner_kernel
-def _key_of(bits: np.int32) -> np.int32:
+def key_of(bits: np.int32) -> np.int32:
     """Inverting a negative float's bits is its own inverse."""
-    return np.int32(0x7FFFFFFF) if np.int32(bits & 0x7FFFFFFF) > np.int32(0x7F800000) else _bits_of(bits)
+    return np.int32(0x7FFFFFFF) if np.int32(bits & 0x7FFFFFFF) > np.int32(0x7F800000) else bits_of(bits)
 
 
 @kernel_for_nan
@@ -68,14 +68,14 @@ def find_largest_scores(
     x: np.ndarray, filters: np.ndarray, bias: np.ndarray, units: np.ndarray, values: np.ndarray, first: int, last: int
 ) -> None:
     """Write the largest of each row of `x @ filters.T + bias`, and their units, in no order. Few scores are stored."""
-    panels = max(1, min(_MOST_ROWS, _BLOCK_VALUES // x.shape[1]) // ROWS)
+    panels = max(1, min(MOST_ROWS, BLOCK_VALUES // x.shape[1]) // ROWS)
     keys = np.empty((panels, len(filters) + UNITS, ROWS), np.int32)
     for start in range(first, last, panels * ROWS):
         stop = min(last, start + panels * ROWS)
         _multiply(_transposed(x[start:stop]), filters, bias, keys)
         for panel, top in enumerate(range(start, stop, ROWS)):
             bottom = min(stop, top + ROWS)
-            _select(keys[panel, : len(filters)], units[top:bottom], values[top:bottom].view(np.int32))
+            select(keys[panel, : len(filters)], units[top:bottom], values[top:bottom].view(np.int32))
 
 
 @kernel_for_nan
@@ -94,7 +94,7 @@ def _multiply(panels: np.ndarray, filters: np.ndarray, bias: np.ndarray, keys: n
 
 
 @kernel
-def _select(keys: np.ndarray, units: np.ndarray, value_bits: np.ndarray) -> None:
+def select(keys: np.ndarray, units: np.ndarray, value_bits: np.ndarray) -> None:
     """Each row collects the keys above its bound. If it comes to have twice as many as it needs, the bound rises."""
     rows, k = units.shape
     room = 2 * k + 16
@@ -112,7 +112,7 @@ def _select(keys: np.ndarray, units: np.ndarray, value_bits: np.ndarray) -> None
     for row in range(rows):
         _thin(found[row, : counts[row]], places[row], k)
         for entry in range(k):
-            units[row, entry], value_bits[row, entry] = places[row, entry], _bits_of(found[row, entry])
+            units[row, entry], value_bits[row, entry] = places[row, entry], bits_of(found[row, entry])
 
 
 @kernel
@@ -154,7 +154,7 @@ def _copy(source: np.ndarray, target: np.ndarray) -> None:
 
 
 @inner_kernel
-def _bits_of(key: np.int32) -> np.int32:
+def bits_of(key: np.int32) -> np.int32:
     """The bits of the float that a key stands for."""
     return np.int32(key ^ ((key >> 31) & 0x7FFFFFFF))
 

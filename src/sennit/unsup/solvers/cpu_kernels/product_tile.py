@@ -5,16 +5,20 @@ A tile is `UNITS` filters by `ROWS` rows. The rows lie along the vectors, so the
 
 from typing import Any
 
-from llvmlite import binding, ir
-from numba.core import cgutils, types
+from llvmlite import ir
+from numba.core import cgutils, codegen, config, types
 
 from sennit.cpu.simd import intrinsic
 
-_HAS_WIDE_REGISTERS = binding.get_host_cpu_features().get("avx512f", False)
+_FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+_HAS_WIDE_REGISTERS = "+avx512bw" in _FEATURES
 _LANES = 16 if _HAS_WIDE_REGISTERS else 8
 # As many sums as leave a few registers free: AVX-512 has 32, and AVX2 has 16.
 UNITS = 12 if _HAS_WIDE_REGISTERS else 6
 ROWS = 2 * _LANES
+_HAS_VNNI = ("+avx512vnni" if _HAS_WIDE_REGISTERS else "+avxvnni") in _FEATURES
+# How many whole numbers share 32 bits, and so how many times as quick as floats their products are.
+PACKING = 4 if _HAS_VNNI else 2 if "+avx2" in _FEATURES else 0
 
 _INT = ir.IntType(32)
 _VECTOR = ir.VectorType(ir.FloatType(), _LANES)
@@ -60,6 +64,82 @@ def multiply_tile(_: Any, panel: Any, filters: Any, bias: Any, keys: Any, ahead:
 
 
 @intrinsic
+def bound_tile(_: Any, panel: Any, of_rows: Any, filters: Any, of_units: Any, keys: Any) -> Any:
+    """`multiply_tile` in small whole numbers, which gives the keys of upper bounds on the scores.
+
+    Args:
+        panel: The rows, transposed: `(words, ROWS)`, each word holding `PACKING` numbers. Bytes have 128 added.
+        of_rows: `(3, ROWS)`: each row's step, the length of its rounding error, and its own length.
+        filters: `(UNITS, at least words)`, packed likewise. The next `UNITS` are fetched into the cache meanwhile.
+        of_units: `(UNITS, 5)`: those three, the bias, and as the bits of an integer what the 128 adds to a sum.
+        keys: `(UNITS, ROWS)`.
+    """
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        arrays = [context.make_array(kind)(context, builder, value) for kind, value in zip(signature.args, args)]
+        panel, of_rows, filters, of_units, keys = (array.data for array in arrays)
+        words, pitch = builder.extract_value(arrays[0].shape, 0), builder.extract_value(arrays[2].shape, 1)
+        index = words.type
+
+        def of_unit(unit: int, column: int) -> ir.Value:
+            return builder.load(builder.gep(of_units, [index(5 * unit + column)]))
+
+        starts = [builder.gep(filters, [builder.mul(pitch, index(unit))]) for unit in range(UNITS)]
+        excesses = [_splat(builder, builder.neg(builder.bitcast(of_unit(unit, 4), _INT))) for unit in range(UNITS)]
+        sums = [[cgutils.alloca_once_value(builder, excess) for _ in range(2)] for excess in excesses]
+        ahead = builder.ptrtoint(builder.gep(filters, [builder.mul(pitch, index(UNITS))]), index)
+        with cgutils.for_range(builder, words) as loop:
+            _prefetch(builder, builder.add(ahead, builder.mul(loop.index, index(4 * UNITS))))
+            halves = [builder.load(half, align=4) for half in _halves(builder, panel, loop.index)]
+            for start, pair in zip(starts, sums):
+                weight = _splat(builder, builder.load(builder.gep(start, [loop.index])))
+                for half, total in zip(halves, pair):
+                    builder.store(_add_products(builder, builder.load(total), half, weight), total)
+
+        multiply_add = _declare(builder, f"llvm.fmuladd.v{_LANES}f32", _VECTOR, [_VECTOR] * 3)
+        for unit, pair in enumerate(sums):
+            step, error, length, bias = (_splat(builder, of_unit(unit, column)) for column in range(4))
+            for side, (total, half) in enumerate(zip(pair, _halves(builder, keys, index(unit)))):
+                row = [builder.load(_halves(builder, of_rows, index(kind))[side], align=4) for kind in range(3)]
+                slack = builder.call(multiply_add, [row[1], length, builder.fmul(row[2], error)])
+                rounded = builder.sitofp(builder.load(total), _VECTOR)
+                bound = builder.call(multiply_add, [rounded, builder.fmul(row[0], step), slack])
+                builder.store(_sortable(builder, builder.fadd(bound, bias)), half, align=4)
+        return context.get_dummy_value()
+
+    return types.void(panel, of_rows, filters, of_units, keys), emit
+
+
+def _add_products(builder: ir.IRBuilder, total: ir.Value, rows: ir.Value, weights: ir.Value) -> ir.Value:
+    """Add to each lane the products of the numbers that are packed in it."""
+    bits, kind = 32 * _LANES, total.type
+    if _HAS_VNNI:
+        name, packed = f"llvm.x86.avx512.vpdpbusd.{bits}", kind  # Later LLVMs, which take bytes, convert this form.
+    else:
+        name = "llvm.x86.avx512.pmaddw.d.512" if _HAS_WIDE_REGISTERS else "llvm.x86.avx2.pmadd.wd"
+        packed = ir.VectorType(ir.IntType(16), 2 * _LANES)
+    operands = [builder.bitcast(operand, packed) for operand in (rows, weights)]
+    if _HAS_VNNI:
+        return builder.call(_declare(builder, name, kind, [kind, packed, packed]), [total, *operands])
+    return builder.add(total, builder.call(_declare(builder, name, kind, [packed, packed]), operands))
+
+
+@intrinsic
+def fetch_row(_: Any, matrix: Any, row: Any) -> Any:
+    """Ask for one row of a float32 matrix to be read into the cache."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        array = context.make_array(signature.args[0])(context, builder, args[0])
+        width = builder.extract_value(array.shape, 1)
+        start = builder.ptrtoint(builder.gep(array.data, [builder.mul(width, args[1])]), width.type)
+        with cgutils.for_range(builder, builder.lshr(width, width.type(4))) as loop:
+            _prefetch(builder, builder.add(start, builder.shl(loop.index, width.type(6))))
+        return context.get_dummy_value()
+
+    return types.void(matrix, types.intp), emit
+
+
+@intrinsic
 def marks_above(_: Any, keys: Any, unit: Any, bounds: Any) -> Any:
     """A bit for each of the `ROWS` entries of `keys[unit]`, which is set if that is above its bound."""
 
@@ -96,7 +176,7 @@ def _declare(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: list[
 
 
 def _splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    first = builder.insert_element(_VECTOR(ir.Undefined), value, _INT(0))
+    first = builder.insert_element(ir.VectorType(value.type, _LANES)(ir.Undefined), value, _INT(0))
     return builder.shuffle_vector(first, first, ir.VectorType(_INT, _LANES)(None))
 
 

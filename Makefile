@@ -40,7 +40,7 @@ docs: $(VENV)/installed-docs
 	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/installed-bench
-	for suite in step flat conv sparse learning autoencoders restoration tables encoders defaults scale; do $(BIN)/python -m benchmarks $$suite || exit 1; done
+	for suite in step sweep flat conv sparse learning autoencoders restoration tables encoders defaults scale; do $(BIN)/python -m benchmarks $$suite || exit 1; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -8,6 +8,7 @@ from benchmarks.families import SEED_VARIABLE, machine
 
 SUITES = {
     "step": "optimiser steps and `train`",
+    "sweep": "a few hundred dense, convolutional and top-k steps against hand-written JAX, to find slow shapes",
     "flat": "`destructure` and `rebuild`",
     "conv": "convolutional networks",
     "sparse": "the lasso, the convolutional lasso and OMP",

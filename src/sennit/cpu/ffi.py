@@ -39,6 +39,8 @@ _STRUCTURES = {
     "Error_Destroy_Args": f"{_HEAD}, *error$",
 }
 
+TASK = "@task(i64 %number, ptr %inputs, ptr %outputs)"
+
 _HANDLER = Path(__file__).with_name("handler.ll")
 _lock = threading.Lock()
 
@@ -66,9 +68,22 @@ def compile_routine(code: Code, tasks: int, threads: int) -> str | None:
 
     The code reads `%first` and `%second`, writes `%result`, and may use `%scratch`.
     """
+    lists = {"first": ("inputs", 0), "second": ("inputs", 1), "result": ("outputs", 0), "scratch": ("outputs", 1)}
+    lookups = [f"%{name} = {buffer(*place)}" for name, place in lists.items()]
+    return compile_tasks(code.function(TASK, before=lookups), tasks, threads)
+
+
+def buffer(side: str, number: int) -> str:
+    """For a `TASK`: the address of one of its "inputs" or "outputs"."""
+    return f"call ptr @sennit_data(ptr %{side}, i64 {number})"
+
+
+def compile_tasks(functions: str, tasks: int, threads: int) -> str | None:
+    """`compile_routine` for any number of buffers. One of these functions has the signature `TASK`."""
     text = f"""
         declare ptr @sennit_run(ptr, ptr, i64, i64)
-        {code.function("@task(i64 %number, ptr %first, ptr %second, ptr %result, ptr %scratch)")}
+        declare ptr @sennit_data(ptr, i64)
+        {functions}
         define ptr @NAME(ptr %frame) {{
           %error = call ptr @sennit_run(ptr %frame, ptr @task, i64 {tasks}, i64 {threads})
           ret ptr %error

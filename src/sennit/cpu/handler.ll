@@ -12,7 +12,7 @@
 %Destroy = type { i64, ptr, ptr }                 ; size, extensions, error
 
 ; A helper may start after the call has returned, so the job lives on the heap until its last user has left.
-%Job = type { i64, i64, i64, [4 x ptr], ptr, i64 } ; tasks begun, tasks ended, users, arrays, function, tasks
+%Job = type { i64, i64, i64, [2 x ptr], ptr, i64 } ; tasks begun, tasks ended, users, lists of buffers, function, tasks
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
@@ -73,21 +73,16 @@ end:
 define internal void @describe_job(ptr %job, ptr %frame, ptr %task, i64 %tasks) {
   %inputs = getelementptr %Frame, ptr %frame, i32 0, i32 5, i32 4
   %outputs = getelementptr %Frame, ptr %frame, i32 0, i32 6, i32 4
-  %first = call ptr @data(ptr %inputs, i64 0)
-  %second = call ptr @data(ptr %inputs, i64 1)
-  %result = call ptr @data(ptr %outputs, i64 0)
-  %scratch = call ptr @data(ptr %outputs, i64 1)
-  %with.first = insertvalue %Job { i64 0, i64 0, i64 1, [4 x ptr] poison, ptr null, i64 0 }, ptr %first, 3, 0
-  %with.second = insertvalue %Job %with.first, ptr %second, 3, 1
-  %with.result = insertvalue %Job %with.second, ptr %result, 3, 2
-  %with.scratch = insertvalue %Job %with.result, ptr %scratch, 3, 3
-  %with.task = insertvalue %Job %with.scratch, ptr %task, 4
+  %with.inputs = insertvalue %Job { i64 0, i64 0, i64 1, [2 x ptr] poison, ptr null, i64 0 }, ptr %inputs, 3, 0
+  %with.outputs = insertvalue %Job %with.inputs, ptr %outputs, 3, 1
+  %with.task = insertvalue %Job %with.outputs, ptr %task, 4
   %contents = insertvalue %Job %with.task, i64 %tasks, 5
   store %Job %contents, ptr %job
   ret void
 }
 
-define internal ptr @data(ptr %buffers.at, i64 %number) {
+; The frame outlives every task, so a task may look its buffers up.
+define ptr @sennit_data(ptr %buffers.at, i64 %number) {
   %buffers = load ptr, ptr %buffers.at
   %buffer.at = getelementptr ptr, ptr %buffers, i64 %number
   %buffer = load ptr, ptr %buffer.at
@@ -148,18 +143,16 @@ entry:
   %tasks = load i64, ptr %tasks.at
   %ended = getelementptr %Job, ptr %job, i32 0, i32 1
   %arrays.at = getelementptr %Job, ptr %job, i32 0, i32 3
-  %arrays = load [4 x ptr], ptr %arrays.at
-  %first = extractvalue [4 x ptr] %arrays, 0
-  %second = extractvalue [4 x ptr] %arrays, 1
-  %result = extractvalue [4 x ptr] %arrays, 2
-  %scratch = extractvalue [4 x ptr] %arrays, 3
+  %arrays = load [2 x ptr], ptr %arrays.at
+  %inputs = extractvalue [2 x ptr] %arrays, 0
+  %outputs = extractvalue [2 x ptr] %arrays, 1
   br label %claim
 claim:
   %number = atomicrmw add ptr %job, i64 1 acq_rel
   %is.left = icmp slt i64 %number, %tasks
   br i1 %is.left, label %compute, label %end
 compute:
-  call void %task(i64 %number, ptr %first, ptr %second, ptr %result, ptr %scratch)
+  call void %task(i64 %number, ptr %inputs, ptr %outputs)
   atomicrmw add ptr %ended, i64 1 acq_rel
   br label %claim
 end:

@@ -102,9 +102,9 @@ class Code:
         arguments = f"ptr {target}, ptr {source}, i64 {count * self._bytes}, i1 0"
         self.lines.append(f"call void @llvm.memcpy.p0.p0.i64({arguments})")
 
-    def function(self, signature: str) -> str:
+    def function(self, signature: str, before: Sequence[str] = ()) -> str:
         """The whole text. LLVM's parser declares its own intrinsics."""
-        return "\n".join([f"define internal void {signature} {{", "entry:", *self.lines, "ret void", "}"])
+        return "\n".join([f"define internal void {signature} {{", "entry:", *before, *self.lines, "ret void", "}"])
 
     def _name(self) -> Value:
         return f"%v{next(self._numbers)}"

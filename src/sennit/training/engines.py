@@ -12,22 +12,26 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from sennit.core.arrays import committed_device, is_on_cpu, widened
 from sennit.core.types import PyTree
+from sennit.cpu.bridge import runs_llvm
 from sennit.cpu.ffi import unwritten
+from sennit.cpu.primitives import ONE_CPU
 from sennit.devices.meshes import DeviceRow, copied
 from sennit.devices.scheduling import destination
 from sennit.devices.shards import is_global
 from sennit.devices.staging import equations, staged
 from sennit.training.batches import Batch, Gather, as_input, plainly_fits
-from sennit.training.buffers import Buffers, Packing
 from sennit.training.loss import StepOutput
 from sennit.training.step import Step, TrainState
 from sennit.training.workspace import workspace_for
 
 Part = TypeVar("Part")
+Buffers = list[jax.Array]
 Run = Callable[..., tuple[Buffers, StepOutput]]
 
 # For a model this small, the CPU gains nothing by starting one step before the last has ended.
 _FEW_BUFFERS, _FEW_VALUES = 65, 200_000
+# XLA compiles a whole loop of steps on fewer values as one function, which a native call would prevent.
+_LEAST_FUSED = 0
 
 
 class Engine:
@@ -50,9 +54,10 @@ class Engine:
         leaves = jax.tree.leaves(state)
         self._on_cpu = all(map(is_on_cpu, leaves))
         self._is_on_one_cpu = self._on_cpu and not self._spans_devices and _are_whole(leaves)
-        self._packing = Packing(state, step.trained, may_bundle=self._is_on_one_cpu)
-        self.specs: TrainState = self._packing.specs
-        self.carry = self._packing.pack(state)
+        self._fuses = self._is_on_one_cpu and sum(a.size for a in arrays) >= _LEAST_FUSED and runs_llvm(ONE_CPU)
+        self._structure = jax.tree.structure(state)
+        self.specs: TrainState = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state)
+        self.carry = leaves
         self._state_buffers = len(self.carry)
         self.waits = self._on_cpu and len(leaves) <= _FEW_BUFFERS and sum(a.size for a in leaves) <= _FEW_VALUES
         # A step that is waited for has done with its NumPy batch before the caller can change that.
@@ -68,12 +73,12 @@ class Engine:
 
     def read(self, select: Callable[[TrainState], Part]) -> Part:
         """A copy of one part of the state, which later steps will not touch."""
-        return copied(select(self._packing.unpack(self.carry)))
+        return copied(select(self._state(self.carry)))
 
     def write(self, state: TrainState) -> None:
-        current = jax.tree.leaves(self._packing.unpack(self.carry))
+        current = jax.tree.leaves(self._state(self.carry))
         homes = [array.sharding if array.committed else None for array in current]
-        self.carry[: self._state_buffers] = self._packing.pack(list(map(copied, jax.tree.leaves(state), homes)))
+        self.carry[: self._state_buffers] = list(map(copied, jax.tree.leaves(state), homes))
 
     def reserve_workspace(self, batch: Batch) -> None:
         """Keep memory for the intermediate results of steps on batches like this one."""
@@ -100,6 +105,9 @@ class Engine:
         names = {operation.primitive.name for operation in self.operations(batch)}
         return not (self._on_cpu and "conv_general_dilated" in names)
 
+    def _state(self, carry: Buffers) -> TrainState:
+        return self._structure.unflatten(carry[: self._state_buffers])  # type: ignore[no-any-return]
+
     def _home_of(self, arrays: list[jax.Array]) -> jax.Device | None:
         return next(filter(None, map(committed_device, arrays)), None)
 
@@ -107,7 +115,7 @@ class Engine:
         return copied(step.start(arrays), self._home)
 
     def _in_context(self, step: Step) -> Callable[..., tuple[TrainState, StepOutput]]:
-        return functools.partial(step, packing=self._packing)
+        return functools.partial(step, fuses=self._fuses)
 
     def _compile(self, **options: Any) -> None:
         options["compiler_options"] = _cpu_options() if self._on_cpu else None
@@ -134,11 +142,11 @@ class Engine:
 
     def _trace(self, batch: Batch) -> ClosedJaxpr:
         """`jit` keeps the trace, so the loss is not traced again."""
-        return self._step.trace(self._packing.unpack(self.carry), *batch).jaxpr
+        return self._step.trace(self._state(self.carry), *batch).jaxpr
 
     def _one(self, carry: Buffers, *batch: PyTree) -> tuple[Buffers, StepOutput]:
-        state, output = self._step(self._packing.unpack(carry), *batch)
-        return self._packing.pack(state), output
+        state, output = self._step(self._state(carry), *batch)
+        return jax.tree.leaves(state), output
 
     def _many(self, carry: Buffers, stack: Batch, count: jax.Array) -> tuple[Buffers, StepOutput]:
         """The count is not static, so a run gives the same bits however it is cut into calls."""
@@ -167,8 +175,8 @@ class SplitEngine(Engine):
         super().__init__(step, arrays)
 
         def one(carry: Buffers, *batch: PyTree) -> tuple[Buffers, StepOutput]:
-            state, output = step(self._packing.unpack(carry), *batch, packing=self._packing)
-            return self._packing.pack(state), output
+            state, output = step(self._state(carry), *batch)
+            return jax.tree.leaves(state), output
 
         self.one = staged(one, [committed_device(array) for array in self.carry])
         self._ready_types.discard(np.ndarray)  # The loss may be ready while another device still reads the batch.
@@ -216,7 +224,7 @@ class MeshEngine(Engine):
         return jax.tree.map(place_leaf, batch)
 
     def read(self, select: Callable[[TrainState], Part]) -> Part:
-        part = select(self._packing.unpack(self.carry))
+        part = select(self._state(self.carry))
         return jax.tree.map(self.row.gathered if self._gathers else jnp.copy, part)
 
     def write(self, state: TrainState) -> None:

@@ -1,7 +1,6 @@
 """`TrainState`, and the pure function from one state and a batch to the next."""
 
 import enum
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,10 +17,10 @@ from sennit.core.stateful import Writes, constraint_writes, in_mode, run_for_a_s
 from sennit.core.tracing import is_differentiated
 from sennit.core.traversal import Flat, flatten, unflatten
 from sennit.core.types import PyTree
-from sennit.training.buffers import Packing
-from sennit.training.bundling import run_bundled
+from sennit.cpu.elementwise import unless
 from sennit.training.curvature import Curvature
-from sennit.training.guard import Change, are_all_finite, is_sound, sum_to_check, unless_infinite
+from sennit.training.fusing import run_fused
+from sennit.training.guard import are_all_finite, sum_to_check, unless_infinite
 from sennit.training.loss import CheckedLoss, Loss, StepOutput, typed_key
 from sennit.training.optimizers import Optimizer, Trainables
 
@@ -95,7 +94,9 @@ class Step:
         # An explicit dtype drops weak typing, which would force a second compilation.
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), state)._replace(arrays=arrays)
 
-    def __call__(self, state: TrainState, *batch: PyTree, packing: Packing) -> tuple[TrainState, StepOutput]:
+    def __call__(self, state: TrainState, *batch: PyTree, fuses: bool = False) -> tuple[TrainState, StepOutput]:
+        """With `fuses`, which is for one CPU, the optimiser's elementwise arithmetic is native code."""
+
         def objective(values: Arrays) -> tuple[jax.Array, tuple[StepOutput, Writes]]:
             output, writes = self._evaluate(state, values, batch)
             if not (is_differentiated(output.loss) or self._statistics(writes)):
@@ -107,14 +108,9 @@ class Step:
             return output.loss, (output, writes)
 
         gradients, (output, writes) = jax.grad(objective, has_aux=True)(self.values(state.arrays))
-        update = functools.partial(self._update, batch=batch, bundled=packing.bundled)
         if self.optimizer.needs_each_example(state.optimizer):
-            return update(state, self._gradients_by_example(state, batch, writes), output, writes)
-        if not packing.bundled:
-            return update(state, gradients, output, writes)
-        by_slot = dict(zip(self.trained.indices, gradients))
-        bundles = [*packing.bundles(state), [by_slot[slot] for slot in packing.bundled]]
-        return run_bundled(update, (state, gradients, output, writes), bundles)
+            gradients = self._gradients_by_example(state, batch, writes)
+        return self._update(state, gradients, output, writes, batch, fuses)
 
     def key_from(self, data: jax.Array) -> jax.Array:
         """The key whose data a `TrainState` holds."""
@@ -133,33 +129,34 @@ class Step:
         gradients: Arrays,
         output: StepOutput,
         writes: Writes,
-        *,
         batch: Sequence[PyTree],
-        bundled: Sequence[int],
+        fuses: bool,
     ) -> tuple[TrainState, StepOutput]:
-        values = self.values(state.arrays)
-        updates, optimizer = self.optimizer.update(
-            self.trained.tree(gradients),
-            state.optimizer,
-            self.trained.tree(values),
-            value=output.loss,
-            value_fn=lambda tree: self._evaluate(state, self.trained.values(tree), batch)[0].loss,
-            **self._for_curvature(state.arrays, batch),
-        )
         if self.optimizer.skips_bad_steps(state.optimizer):
             is_loss_bad = jnp.bool_(False)
             writes = self._unless_spoilt(writes, state.arrays, output.loss)
         else:
             is_loss_bad = ~jnp.isfinite(output.loss)
-        arrays, changes = self._updated(state.arrays, values, self.trained.values(updates), writes)
-        is_update_bad = ~is_sound(changes, bundled)
+        values, optimizer, overwritten, is_finite = self._optimized(state, gradients, output.loss, batch, fuses)
+        stepped = self.with_values(state.arrays, values)
+        arrays = substituted(stepped, list(writes), list(writes.values()))
+        constraints = constraint_writes(self._layout, arrays, set(self.trained.indices))
+        arrays = substituted(arrays, list(constraints), list(constraints.values()))
+        rewritten = [arrays[slot] for slot in self.trained.indices if arrays[slot] is not stepped[slot]]
+        is_update_bad = ~(is_finite & are_all_finite(rewritten))
 
         fault = jnp.where(is_update_bad, jnp.int32(Fault.UPDATE_NOT_FINITE), jnp.int32(Fault.NONE))
         fault = jnp.where(is_loss_bad, jnp.int32(Fault.LOSS_NOT_FINITE), fault)
         fault = jnp.where(state.fault == Fault.NONE.value, fault, state.fault)
         is_good = fault == Fault.NONE.value
+        kept = dict(
+            zip(overwritten, unless(is_good, [arrays[slot] for slot in overwritten], list(overwritten.values())))
+        )
+        for slot, (new, old) in enumerate(zip(arrays, state.arrays)):
+            if slot not in kept:
+                kept[slot] = old if new is old else jax.lax.select(is_good, new, old)
         new_state = state._replace(
-            arrays=[old if new is old else jax.lax.select(is_good, new, old) for new, old in zip(arrays, state.arrays)],
+            arrays=[kept[slot] for slot in range(len(arrays))],
             optimizer=optimizer,
             step=state.step + is_good.astype(jnp.int32),
             fault=fault,
@@ -225,20 +222,35 @@ class Step:
             for index, new in writes.items()
         }
 
-    def _updated(
-        self, arrays: Arrays, values: Arrays, steps: Arrays, writes: Writes
-    ) -> tuple[Arrays, dict[int, Change]]:
-        """The model's next arrays, and the change to each trained slot."""
-        sums = list(map(sum_to_check, values, steps))
-        stepped = self.with_values(arrays, list(map(unless_infinite, values, sums)))
-        result = substituted(stepped, list(writes), list(writes.values()))
-        constraints = constraint_writes(self._layout, result, set(self.trained.indices))
-        result = substituted(result, list(constraints), list(constraints.values()))
-        changes = {
-            i: Change(total, None if result[i] is stepped[i] else result[i])
-            for i, total in zip(self.trained.indices, sums)
-        }
-        return result, changes
+    def _optimized(
+        self, state: TrainState, gradients: Arrays, loss: jax.Array, batch: Sequence[PyTree], fuses: bool
+    ) -> tuple[Arrays, optax.OptState, dict[int, jax.Array], jax.Array]:
+        """The new values and optimiser's state; any old arrays that had to move, by slot; and whether all is finite."""
+        count, (moments, structure) = len(gradients), jax.tree.flatten(state.optimizer)
+
+        def optimize(*arrays: jax.Array) -> tuple[Arrays, Arrays]:
+            values, moments, gradients = arrays[:count], arrays[count:-count], arrays[-count:]
+            updates, optimizer = self.optimizer.update(
+                self.trained.tree(gradients),
+                structure.unflatten(moments),
+                self.trained.tree(values),
+                value=loss,
+                value_fn=lambda tree: self._evaluate(state, self.trained.values(tree), batch)[0].loss,
+                **self._for_curvature(state.arrays, batch),
+            )
+            sums = list(map(sum_to_check, values, self.trained.values(updates)))
+            return [*map(unless_infinite, values, sums), *jax.tree.leaves(optimizer)], sums
+
+        arguments = [*self.values(state.arrays), *moments, *gradients]
+        moved: dict[int, jax.Array] = {}
+        if fuses:
+            results, moved, is_finite = run_fused(optimize, arguments, range(len(arguments) - count, len(arguments)))
+        else:
+            results, sums = optimize(*arguments)
+            is_finite = are_all_finite(sums)
+        slots = self.trained.indices
+        overwritten = {slots[n]: old for n, old in moved.items() if state.arrays[slots[n]].dtype == old.dtype}
+        return results[:count], structure.unflatten(results[count:]), overwritten, is_finite
 
 
 def _changes_to_a_mutable_tree(layout: Layout, arrays: Arrays, after: Flat) -> Writes:

@@ -1,4 +1,4 @@
-"""Small arrays share buffers on a CPU. That must never change what an optimiser does."""
+"""On a CPU, an optimiser's elementwise arithmetic is one native routine. That must never change its result."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import pytest
 import sennit as sn
 from tests.models import assert_same, normal
 
-SHAPES = {"a": (3, 4), "b": (3, 4), "bias": (4,), "scalar": (), "empty": (0, 2), "large": (130, 130)}
+SHAPES = {"a": (3, 4), "b": (3, 4), "bias": (4,), "scalar": (), "empty": (0, 2), "large": (370, 370)}
 LABELS = {name: "slow" if name in ("a", "bias") else "fast" for name in SHAPES}
 
 
@@ -27,6 +27,12 @@ OPTIMIZERS = {
     "half moments": lambda: optax.adam(0.05, mu_dtype=jnp.bfloat16),
     "noise": lambda: optax.chain(optax.add_noise(0.1, 0.5, key=jax.random.key(0)), optax.sgd(0.1)),
     "coupled": lambda: optax.chain(optax.stateless(coupled), optax.sgd(0.1)),
+    "signs": lambda: optax.lion(0.05),
+    "running maximum": lambda: optax.amsgrad(0.05),
+    "clipped": lambda: optax.chain(optax.clip(0.5), optax.rmsprop(0.05)),
+    "adagrad": lambda: optax.adagrad(0.05),
+    "rectified": lambda: optax.radam(0.05),
+    "skipping": lambda: optax.chain(optax.zero_nans(), optax.adabelief(0.05)),
     "accumulated": lambda: optax.MultiSteps(optax.adam(0.05), 2),
 }
 
@@ -62,16 +68,18 @@ def test_each_array_keeps_its_dtype():
     assert_same(trainer.model, jax.tree.map(lambda array: 0.75 * array, model))
 
 
-def test_a_deep_narrow_model_takes_no_more_buffers_than_a_shallow_one():
-    def count(depth):
-        model = sn.cpu(sn.Chain(*[sn.Dense(8, 8) for _ in range(depth)]))
-        return len(sn.Trainer(lambda m, x: m(x).sum(), model, optax.adam(0.1))._engine.carry)
-
-    assert count(20) == count(1)
+def test_gradients_that_are_one_array_or_the_weights_themselves():
+    model = {"a": normal(40, 9), "b": normal(40, 9, seed=1), "c": normal(40, 9, seed=2)}
+    trainer = sn.Trainer(lambda m: jnp.sin(m["a"] + m["b"]).sum() + (m["c"] ** 2).sum() / 2, model, optax.sgd(0.25))
+    trainer.step()
+    slope = np.cos(model["a"] + model["b"])
+    assert_same(
+        trainer.model, {"a": model["a"] - slope / 4, "b": model["b"] - slope / 4, "c": 0.75 * model["c"]}, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("spoilt", ["first", "last"])
-def test_one_bad_gradient_in_a_bundle_keeps_every_array(spoilt):
+def test_one_bad_gradient_keeps_every_array(spoilt):
     model = {"first": jnp.ones(2), "middle": jnp.ones(3), "last": jnp.ones(2)} | {spoilt: jnp.array([1.0, 0.0])}
     trainer = sn.Trainer(lambda m: sum(jnp.sqrt(a).sum() for a in m.values()), model, optax.adam(0.1))
     with pytest.raises(sn.NonFiniteError):

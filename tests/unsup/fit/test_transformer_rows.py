@@ -163,3 +163,12 @@ def test_a_start_that_does_not_fit_is_refused(tmp_path, sparsifier, width, optio
     sn.unsup.save_sae(tmp_path / "sae", sn.unsup.sparse_autoencoder(width, 16, sparsifier))
     with pytest.raises(ValueError, match=message):
         sn.unsup.fit(sequences(20, seed=0), rows=True, start=tmp_path / "sae", **options)
+
+
+@pytest.mark.slow
+def test_a_model_that_beats_the_training_mean_is_kept_though_the_held_out_rows_are_all_alike():
+    x = sequences(100, seed=1)
+    alike = x[:1, :1] + np.random.default_rng(0).normal(size=(1, 40, WIDTH))
+    run = sn.unsup.fit(x, "topk", rows=True, validation=alike, atoms=64, k=3, steps=100)
+    assert run.metrics["variance_explained"] == pytest.approx(explained(run.model, np.float32(alike[0])), rel=1e-3)
+    assert run.metrics["variance_explained"] < 0

@@ -29,7 +29,7 @@ from sennit.unsup.fit import resources, runs, scaling
 from sennit.unsup.fit.continuing import CheckpointAfter, require_same_data, with_weights_of
 from sennit.unsup.fit.datasets import Dataset
 from sennit.unsup.fit.defaults import DEFAULT_MODEL, choose
-from sennit.unsup.fit.metrics import splice_summary
+from sennit.unsup.fit.metrics import GAIN, splice_summary
 from sennit.unsup.fit.pipeline import Pipeline
 from sennit.unsup.fit.results import write_results
 from sennit.unsup.fit.settings import PATHS, Settings, checked
@@ -331,7 +331,7 @@ def _say_step(progress: Progress[Pipeline]) -> None:
 def _judge(trained: Pipeline, metrics: dict[str, float], settings: Settings, of_data: str) -> None:
     explained = metrics["variance_explained"]
     advice = "Try more `steps=`, or a lower `lam=`" + ("." if settings.rate is None else " or `rate=`.")
-    if not explained > 0:
+    if not metrics.pop(GAIN) > 0:
         raise runs.FitError(
             f"The model is no better than the mean: it explains {explained:.1%} of the held-out variance. {advice}",
             trained,

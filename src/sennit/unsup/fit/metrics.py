@@ -18,6 +18,9 @@ _MOST_VALUES_AT_ONCE = 1 << 22
 # Fewer held-out rows are measured from the training mean, since their own would lie too near them.
 _ROWS_FOR_A_MEAN = 30
 
+GAIN = "gain"
+"""The variance explained about the training mean, which says whether anything was learned. It is not reported."""
+
 
 class Outcome(NamedTuple):
     """What a model makes of a batch of prepared samples."""
@@ -85,6 +88,7 @@ def evaluate(
     if are_rows and count >= _ROWS_FOR_A_MEAN:
         variance -= (np.square(totals.offsets) / np.maximum(totals.weights, 1)).sum()
     figures = {name: 1 - error / max(variance, 1e-30) for name, error in totals.errors.items()}
+    figures[GAIN] = 1 - totals.errors["variance_explained"] / max(totals.variance, 1e-30)
     figures["active_fraction"] = totals.active.mean() / count
     figures["l0"] = figures["active_units"] = figures["active_fraction"] * code_size
     figures["dead_fraction"] = (totals.active == 0).mean()

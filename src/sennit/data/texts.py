@@ -72,6 +72,8 @@ def _lines(path: Path, size: int = -1) -> Iterator[str]:
 
 
 def _plain(path: Path, field: str | None) -> Iterator[Document]:
+    if field:
+        raise DataError(f"{path} is plain text, so it has no field {field!r}.")
     yield in_pieces(_lines(path, _PIECE))
 
 

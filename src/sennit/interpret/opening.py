@@ -137,5 +137,5 @@ def _require_width(pipeline: Pipeline, stream: Stream, name: str) -> None:
 
 def _require_same_layer(pipeline: Pipeline, stream: Stream) -> None:
     own, given = getattr(pipeline.model, "hookpoint", None), stream.hookpoints[0]
-    if own and own.module and own.host == given.host and own.layer != given.layer:
+    if own and own.module and given.module and own.layer != given.layer:
         raise DataError(f"{stream.name} is of layer {given.layer}, but the autoencoder is of layer {own.layer}.")

@@ -118,6 +118,14 @@ def test_a_captured_stream_trains_to_the_same_model(tmp_path, monkeypatch):
     assert saved.model.model.hookpoint.host == "host"
 
 
+@pytest.mark.slow
+def test_a_run_does_not_resume_on_the_capture_of_another_layer(tmp_path):
+    write_capture(Lookup((1, 2)), tmp_path / "saved", Lookup().passages(), lambda done: None)
+    sn.unsup.fit(tmp_path / "saved/1", steps=30, out=tmp_path / "run", **SMALL)
+    with pytest.raises(ValueError, match="checksum of the data"):
+        sn.unsup.fit(tmp_path / "saved/2", steps=40, out=tmp_path / "run", resume=True)
+
+
 def test_a_capture_holds_plain_arrays_with_their_mask_and_their_origin(tmp_path):
     stream = Lookup((1, 2), count=3)
     assert write_capture(stream, tmp_path / "saved", stream.passages(), lambda done: None) == 15

@@ -43,7 +43,8 @@ def parse_sheet(name: object, records: Records, *, where: str = "line {}", doubt
     texts = [as_text(record.cells) for record in head]
     layout = find_layout(texts)
     if layout.start == len(head):
-        raise DataError(f"{name} has no rows of numbers.")
+        hint = " To train on a model's reading of text, pass `host=`." if str(name).lower().endswith(".txt") else ""
+        raise DataError(f"{name} has no rows of numbers.{hint}")
     if layout.names is None:
         _log.warning(f"{name} seems to have no header, so its first row of numbers is data.")
     if layout.units is not None:

@@ -25,6 +25,7 @@ _STRETCH_ROWS = 1 << 22
 _LEAST_BUFFER_ROWS, _BATCHES_IN_A_BUFFER = 1 << 14, 16
 _FEWEST_ROWS, _FEWEST_PASSAGES = 500, 2
 _MOST_VALIDATION_ROWS = 1 << 14
+_PICTURES_CHECKED = 16
 _BATCH_SIZE = 512
 # The host costs far more than a step, so by default each of its rows is used more than once.
 _REUSE = 2
@@ -64,6 +65,11 @@ class Buffer:
             raise DataError(f"{self.stream.name} gives no tokens.")
         return passages
 
+    @property
+    def may_go_on(self) -> bool:
+        """Whether the first stretch is long enough for another to follow it."""
+        return sum(passage.length for passage in self.first_stretch) > _STRETCH_ROWS // 2
+
     def count(self, most: float) -> int:
         """How many rows the stream has. The count stops at the first stretch that passes `most`."""
         total = 0
@@ -101,7 +107,7 @@ class Buffer:
 
     def _stretches(self) -> Iterator[list[Passage]]:
         yield self.first_stretch
-        if sum(passage.length for passage in self.first_stretch) > _STRETCH_ROWS // 2:
+        if self.may_go_on:
             yield from itertools.islice(in_groups(self.stream.passages(), _STRETCH_ROWS), 1, None)
 
 
@@ -176,7 +182,7 @@ class StreamSampler(Sampler):
         if not len(held_out):
             raise DataError(f"{self.name}: every held-out row is an outlier. Pass `keep_outliers=True`.")
         fitting = np.array(rows[:: math.ceil(len(rows) / datasets.MOST_FITTED)])
-        dataset = Dataset(self.name, (self.width,), fitting, held_out, fitting, _checksum(buffer), outliers=outliers)
+        dataset = Dataset(self.name, (self.width,), fitting, held_out, fitting, _checksum(layer), outliers=outliers)
         return dataset._replace(outlier_units=batches.units, stream=batches)
 
     def _held_out_rows(self, given: Options) -> int:
@@ -254,11 +260,18 @@ def _rest(rows: jax.Array, units: OutlierUnits | None) -> jax.Array:
     return rows if units is None else units.rest_of(rows)
 
 
-def _checksum(buffer: Buffer) -> int:
-    """Of the tokens, since the last bits of a host's rows differ from one machine to the next."""
-    total = 0
-    for passage in buffer.first_stretch:
-        total = zlib.crc32(
-            np.array(passage.length if passage.tokens is None else passage.tokens, np.int32).tobytes(), total
+def _checksum(layer: Layer) -> int:
+    """Of the host's input, since the last bits of its rows differ from one machine to the next."""
+    stream, stretch = layer.buffer.stream, layer.buffer.first_stretch
+    facts = [layer.hookpoint.layer, len(stretch)]
+    if layer.buffer.may_go_on:
+        facts.append(sum(file.stat().st_size for file in stream.files if file.is_file()))
+    inputs = (passage.tokens for passage in stretch)
+    if stretch[0].tokens is None:
+        inputs = (
+            stream.picture(each.number).pixels for each in stretch[:: math.ceil(len(stretch) / _PICTURES_CHECKED)]
         )
+    total = zlib.crc32(repr(facts).encode())
+    for values in inputs:
+        total = zlib.crc32(np.array(values, np.int32).tobytes(), total)
     return total

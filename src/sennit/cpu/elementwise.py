@@ -19,6 +19,8 @@ from sennit.devices.processes import count_cores
 # Waking another thread costs about as much as this many values do.
 _VALUES_PER_THREAD = 1 << 16
 _TASKS_PER_THREAD = 4
+# Saved values are hardly ever read, so more than these go straight to memory.
+_MOST_CACHED_VALUES = 1 << 20
 
 _COMPARISONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
 # Each operation in LLVM. F and B are vectors of floats and of flags, and V is F as a function's name spells it.
@@ -53,6 +55,7 @@ class Loop(NamedTuple):
         inputs: The numbers of the call's arrays that it reads.
         outputs: For each of the call's results that it writes, the number of that, and the place of its value.
         checked: The places of the values that must be finite.
+        saved: For each array whose old value is kept, the number by which `Saved` knows it, and its place.
     """
 
     size: int
@@ -60,6 +63,41 @@ class Loop(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[tuple[int, int], ...]
     checked: tuple[int, ...]
+    saved: tuple[tuple[int, int], ...]
+
+
+class Saved(NamedTuple):
+    """The old values of some arrays, end to end in one buffer. `starts` says where each lies, by its number."""
+
+    values: Array | None
+    starts: dict[int, int]
+
+    def old(self, number: int, shape: tuple[int, ...]) -> Array:
+        """The old value of one array."""
+        assert self.values is not None
+        return self.values[self.starts[number] : self.starts[number] + math.prod(shape)].reshape(shape)
+
+    def unless(self, is_good: Array, new: Mapping[int, Array]) -> dict[int, Array]:
+        """These `new` values of the arrays if `is_good`, which costs no pass over them, or else the old ones."""
+        if not new:
+            return {}
+        lines = [f"define internal void {ffi.TASK} {{", f"%old = {ffi.buffer('inputs', len(new))}"]
+        lines += [f"%at = {ffi.buffer('inputs', len(new) + 1)}", "%byte = load i8, ptr %at"]
+        lines += ["%good = icmp ne i8 %byte, 0", "br i1 %good, label %end, label %undo", "undo:"]
+        for place, (number, array) in enumerate(new.items()):
+            lines.append(f"%new{place} = {ffi.buffer('outputs', place)}")
+            lines.append(f"%old{place} = getelementptr float, ptr %old, i64 {self.starts[number]}")
+            lines.append(
+                f"call void @llvm.memcpy.p0.p0.i64(ptr %new{place}, ptr %old{place}, i64 {4 * array.size}, i1 0)"
+            )
+        routine = ffi.compile_tasks("\n".join([*lines, "br label %end", "end:", "ret void", "}"]), 1, 1)
+        if routine is None:
+            return {
+                number: jax.lax.select(is_good, array, self.old(number, array.shape)) for number, array in new.items()
+            }
+        types = [jax.ShapeDtypeStruct(array.shape, np.float32) for array in new.values()]
+        call = jax.ffi.ffi_call(routine, types, input_output_aliases={place: place for place in range(len(new))})
+        return dict(zip(new, call(*new.values(), self.values, is_good)))
 
 
 def run_loops(
@@ -68,28 +106,33 @@ def run_loops(
     scalars: Array,
     shapes: Sequence[tuple[int, ...]],
     reuse: Mapping[int, int],
-) -> tuple[list[Array], Array] | None:
-    """The results, which have these `shapes`, and whether all that is checked is finite. None if there is no room.
+) -> tuple[list[Array], Saved, Array] | None:
+    """The results, which have these `shapes`; what was saved; and whether all that is checked is finite.
 
-    `reuse` says which array's memory may hold which result.
+    `reuse` says which array's memory may hold which result. None means that there is no room for another routine.
     """
     lanes = ffi.registers(np.dtype(np.float32)).lanes  # type: ignore[union-attr]
     threads, tasks = _shared_out([loop.size for loop in loops], lanes)
-    bodies = [_function(loop, lanes) for loop in loops]
+    sizes = {number: math.ceil(loop.size / lanes) * lanes for loop in loops for number, _ in loop.saved}
+    *starts, room = itertools.accumulate(sizes.values(), initial=0)
+    start_of = dict(zip(sizes, starts))
+    bodies = [_function(loop, lanes, bypasses_cache=room > _MOST_CACHED_VALUES) for loop in loops]
     names = {body: f"@loop{number}" for number, body in enumerate(dict.fromkeys(bodies))}
 
     def calls(number: int, parts: list[tuple[int, int, int]]) -> list[str]:
-        lines, total = [], "0.0"
+        lines, total = [f"%t{number}.saved = {ffi.buffer('outputs', len(shapes))}"], "0.0"
         for count, (which, first, last) in enumerate(parts):
             loop, at = loops[which], f"%t{number}.{count}"
             buffers = [("inputs", len(arrays)), *(("inputs", n) for n in loop.inputs)]
             buffers += [("outputs", n) for n, _ in loop.outputs]
-            lines += [f"{at}.{place} = {ffi.buffer(*each)}" for place, each in enumerate(buffers)]
-            pointers = ", ".join(f"ptr {at}.{place}" for place in range(len(buffers)))
+            addresses = [ffi.buffer(*each) for each in buffers]
+            addresses += [f"getelementptr float, ptr %t{number}.saved, i64 {start_of[n]}" for n, _ in loop.saved]
+            lines += [f"{at}.{place} = {address}" for place, address in enumerate(addresses)]
+            pointers = ", ".join(f"ptr {at}.{place}" for place in range(len(addresses)))
             lines.append(f"{at} = call float {names[bodies[which]]}(i64 {first}, i64 {last}, {pointers})")
             lines.append(f"{at}.sum = fadd float {total}, {at}")
             total = f"{at}.sum"
-        lines.append(f"%t{number}.all = {ffi.buffer('outputs', len(shapes))}")
+        lines.append(f"%t{number}.all = {ffi.buffer('outputs', len(shapes) + 1)}")
         lines.append(f"%t{number}.own = getelementptr float, ptr %t{number}.all, i64 {number}")
         return [*lines, f"store float {total}, ptr %t{number}.own"]
 
@@ -101,31 +144,9 @@ def run_loops(
     routine = ffi.compile_tasks("\n".join([*functions, *lines, "}"]), len(tasks), threads)
     if routine is None:
         return None
-    types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in (*shapes, (len(tasks),))]
-    *results, sums = jax.ffi.ffi_call(routine, types, input_output_aliases=dict(reuse))(*arrays, scalars)
-    return results, (sums == 0).all()
-
-
-def unless(is_good: Array, new: Sequence[Array], old: Sequence[Array]) -> list[Array]:
-    """Float32 `new` if `is_good`, which costs no pass over it, or else `old`."""
-    lines = [
-        f"define internal void {ffi.TASK} {{",
-        f"%at = {ffi.buffer('inputs', 2 * len(new))}",
-        "%byte = load i8, ptr %at",
-    ]
-    lines += ["%good = icmp ne i8 %byte, 0", "br i1 %good, label %end, label %undo", "undo:"]
-    for number, array in enumerate(new):
-        lines.append(f"%new{number} = {ffi.buffer('outputs', number)}")
-        lines.append(f"%old{number} = {ffi.buffer('inputs', len(new) + number)}")
-        lines.append(
-            f"call void @llvm.memmove.p0.p0.i64(ptr %new{number}, ptr %old{number}, i64 {4 * array.size}, i1 0)"
-        )
-    routine = ffi.compile_tasks("\n".join([*lines, "br label %end", "end:", "ret void", "}"]), 1, 1) if new else None
-    if routine is None:
-        return [jax.lax.select(is_good, *pair) for pair in zip(new, old)]
-    types = [jax.ShapeDtypeStruct(array.shape, np.float32) for array in new]
-    call = jax.ffi.ffi_call(routine, types, input_output_aliases={number: number for number in range(len(new))})
-    return list(call(*new, *old, is_good))
+    types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in (*shapes, (room,), (len(tasks),))]
+    *results, saved, sums = jax.ffi.ffi_call(routine, types, input_output_aliases=dict(reuse))(*arrays, scalars)
+    return results, Saved(saved, start_of), (sums == 0).all()
 
 
 def _shared_out(sizes: Sequence[int], lanes: int) -> tuple[int, list[list[tuple[int, int, int]]]]:
@@ -146,16 +167,21 @@ def _shared_out(sizes: Sequence[int], lanes: int) -> tuple[int, list[list[tuple[
     return threads, tasks
 
 
-def _function(loop: Loop, lanes: int) -> str:
+def _function(loop: Loop, lanes: int, *, bypasses_cache: bool) -> str:
     """Whole vectors, and then one value at a time. It returns 0 if all that it checks is finite, or else NaN."""
     pointers = [f"ptr %in{n}" for n in range(len(loop.inputs))] + [f"ptr %out{n}" for n in range(len(loop.outputs))]
+    pointers += [f"ptr %saved{n}" for n in range(len(loop.saved))]
     lines = [f"define internal float @LOOP(i64 %first, i64 %last, ptr %scalars, {', '.join(pointers)}) {{"]
-    lines += ["br label %wide.start", *_stretch(loop, "wide", lanes, "%first"), "br label %narrow.start"]
-    lines += [*_stretch(loop, "narrow", 1, "%wide.at"), "%total = fadd float %wide.total, %narrow.total"]
+    lines += [
+        "br label %wide.start",
+        *_stretch(loop, "wide", lanes, "%first", bypasses_cache),
+        "br label %narrow.start",
+    ]
+    lines += [*_stretch(loop, "narrow", 1, "%wide.at", False), "%total = fadd float %wide.total, %narrow.total"]
     return "\n".join([*lines, "ret float %total", "}"])
 
 
-def _stretch(loop: Loop, name: str, lanes: int, first: str) -> list[str]:
+def _stretch(loop: Loop, name: str, lanes: int, first: str, bypasses_cache: bool) -> list[str]:
     floats, flags, at = f"<{lanes} x float>", f"<{lanes} x i1>", f"%{name}.at"
     start, body = [f"{name}.start:"], [f"{name}.body:"]
     temporaries = (f"%{name}.t{number}" for number in itertools.count())
@@ -183,6 +209,11 @@ def _stretch(loop: Loop, name: str, lanes: int, first: str) -> list[str]:
     for number, (_, place) in enumerate(loop.outputs):
         address = emit(body, f"getelementptr float, ptr %out{number}, i64 {at}")
         body.append(f"store {floats} {values[place]}, ptr {address}, align 4")
+    for number, (_, place) in enumerate(loop.saved):
+        address = emit(body, f"getelementptr float, ptr %saved{number}, i64 {at}")
+        # XLA promises its buffers only this alignment.
+        manner = "align 16, !nontemporal !{i32 1}" if bypasses_cache else "align 4"
+        body.append(f"store {floats} {values[place]}, ptr {address}, {manner}")
     check = f"%{name}.check"
     for place in loop.checked:
         check = emit(body, f"fadd {floats} {check}, {emit(body, f'fsub {floats} {values[place]}, {values[place]}')}")

@@ -1,5 +1,6 @@
 """Sharing samples among threads, beside other solvers and in forked processes."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -7,11 +8,14 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from sennit.devices.processes import count_cores
+
+_MOST_SPARE_BYTES = 128 << 20
 
 
 class _Process:
@@ -21,6 +25,7 @@ class _Process:
         self.has_lost_jax = has_lost_jax
         self.lock = threading.Lock()
         self.pools: dict[int, ThreadPoolExecutor] = {}
+        self.spares: list[np.ndarray] = []
         self.running_solvers = 0
         self.blas_limit = contextlib.ExitStack()
 
@@ -64,8 +69,43 @@ def share_out(solve: Callable[[slice], None], count: int, most: int) -> None:
     with _process.lock:
         if cores not in _process.pools:
             _process.pools[cores] = ThreadPoolExecutor(cores, "sennit")
-    parts = [slice(first, first + size) for first in range(0, count, size)]
-    list(_process.pools[cores].map(solve, parts))
+    parts = collections.deque(slice(first, first + size) for first in range(0, count, size))
+
+    def take_parts() -> None:
+        try:
+            while (part := _next_of(parts)) is not None:
+                solve(part)
+        finally:
+            parts.clear()  # After an error or Ctrl-C, the other threads stop too.
+
+    # The caller works too, which spares it two trips through the scheduler.
+    helpers = [_process.pools[cores].submit(take_parts) for _ in range(min(cores, len(parts)) - 1)]
+    try:
+        take_parts()
+    finally:
+        wait(begun := [helper for helper in helpers if not helper.cancel()])
+    for helper in begun:
+        helper.result()
+
+
+def _next_of(parts: collections.deque[slice]) -> slice | None:
+    try:
+        return parts.popleft()
+    except IndexError:
+        return None
+
+
+@contextlib.contextmanager
+def borrowed(count: int) -> Iterator[np.ndarray]:
+    """Room for `count` 32-bit integers, kept from one call to the next. Fresh memory costs a fault for every page."""
+    with _process.lock:
+        fits = [place for place, spare in enumerate(_process.spares) if count <= len(spare) <= 2 * count]
+        memory = _process.spares.pop(fits[-1]) if fits else np.empty(count, np.int32)
+    yield memory[:count]
+    with _process.lock:
+        _process.spares.append(memory)
+        while sum(spare.nbytes for spare in _process.spares) > _MOST_SPARE_BYTES:
+            _process.spares.pop(0)
 
 
 def share_range(work: Callable[[int, int], None], count: int, values: int) -> None:

@@ -29,7 +29,7 @@ Buffers = list[jax.Array]
 Run = Callable[..., tuple[Buffers, StepOutput]]
 
 # For a model this small, the CPU gains nothing by starting one step before the last has ended.
-_FEW_BUFFERS, _FEW_VALUES = 65, 200_000
+_FEW_BUFFERS, _FEW_VALUES = 65, 20_000
 # XLA compiles a whole loop of steps on fewer values as one function, which a native call would prevent.
 _LEAST_FUSED = 0
 

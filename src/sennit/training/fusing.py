@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from sennit.cpu.elementwise import OPERATIONS, Loop, Step, run_loops
+from sennit.cpu.elementwise import OPERATIONS, Loop, Saved, Step, run_loops
 from sennit.training.guard import are_all_finite
 
 _FLAGS = ("and", "or")
@@ -31,18 +31,17 @@ class _Pending:
 
 
 def run_fused(
-    f: Callable[..., tuple[list[Array], list[Array]]], arguments: Sequence[Array], homes: Sequence[int]
-) -> tuple[list[Array], dict[int, Array], Array]:
+    f: Callable[..., tuple[list[Array], list[Array]]], arguments: Sequence[Array], kept: int
+) -> tuple[list[Array], Saved, Array]:
     """Compute `results, checked = f(*arguments)` under `jit`, with each result in the memory of its argument.
 
     Args:
         f: Its first results are the new values of its first arguments.
         arguments: Arrays.
-        homes: For each of the first few arguments, another whose memory can keep its old value.
+        kept: How many of the first arguments must not be lost.
 
     Returns:
-        The results; by their numbers, the old values of those of the first few that were overwritten; and whether all
-        that is checked is finite.
+        The results; the old values of any kept arguments that were overwritten; and whether all of `checked` is finite.
     """
     traced, (results, _) = jax.make_jaxpr(f, return_shape=True)(*arguments)
     evaluator = _Evaluator(traced.jaxpr)
@@ -50,28 +49,24 @@ def run_fused(
     results, checked = values[: len(results)], values[len(results) :]
 
     fused = [number for number, result in enumerate(results) if _is_fusable(result)]
-    backed_up = [number for number in fused if number < len(homes)]
-    outputs = [*(results[number] for number in fused), *(arguments[number] for number in backed_up)]
-    plan = _Plan(outputs, list(filter(_is_fusable, checked)))
-    wanted = [*(arguments[number] for number in fused), *(arguments[homes[number]] for number in backed_up)]
-    found = (
-        run_loops(
-            plan.loops,
-            [jnp.asarray(a, np.float32) for a in plan.arrays],
-            plan.scalars(),
-            [o.shape for o in outputs],
-            plan.reuse(wanted),
-        )
-        if fused
-        else None
+    outputs, saved = (
+        [results[number] for number in fused],
+        {number: arguments[number] for number in fused if number < kept},
     )
+    found = None
+    if fused:
+        plan = _Plan(outputs, list(filter(_is_fusable, checked)), saved)
+        arrays, shapes = [jnp.asarray(array, np.float32) for array in plan.arrays], [each.shape for each in outputs]
+        found = run_loops(plan.loops, arrays, plan.scalars(), shapes, plan.reuse([arguments[n] for n in fused]))
     if found is None:
-        return list(map(evaluator.array, results)), {}, are_all_finite(list(map(evaluator.array, checked)))
-    arrays, is_finite = found
+        return list(map(evaluator.array, results)), Saved(None, {}), are_all_finite(list(map(evaluator.array, checked)))
+    by_number, is_finite = dict(zip(fused, found[0])), found[2]
     is_finite &= are_all_finite([evaluator.array(value) for value in checked if not _is_fusable(value)])
-    by_number = dict(zip(fused, arrays))
-    results = [by_number[n] if n in by_number else evaluator.array(result) for n, result in enumerate(results)]
-    return results, dict(zip(backed_up, arrays[len(fused) :])), is_finite
+    return (
+        [by_number[n] if n in by_number else evaluator.array(each) for n, each in enumerate(results)],
+        found[1],
+        is_finite,
+    )
 
 
 def _is_fusable(value: Any) -> bool:
@@ -139,20 +134,21 @@ class _Plan:
         arrays: What the loops read.
     """
 
-    def __init__(self, outputs: list[Any], checked: list[Any]) -> None:
+    def __init__(self, outputs: list[Any], checked: list[Any], saved: dict[int, Array]) -> None:
         self.arrays: list[Array] = []
         self._scalars: list[Any] = []
         self._numbers: dict[int, int] = {}
         self._loop_of_output: dict[int, Loop] = {}
-        values = [*outputs, *checked]
-        groups: list[tuple[set[int], list[int]]] = []
-        for number, value in enumerate(values):
-            reads, members = _arrays_under(value), [number]
-            for other in [group for group in groups if group[0] & reads]:
-                groups.remove(other)
-                reads, members = reads | other[0], other[1] + members
-            groups.append((reads, members))
-        self.loops = [self._loop({number: values[number] for number in members}, len(outputs)) for _, members in groups]
+        roles = {"output": dict(enumerate(outputs)), "checked": dict(enumerate(checked)), "saved": saved}
+        groups: list[tuple[set[int], dict[tuple[str, int], Any]]] = []
+        for role, values in roles.items():
+            for number, value in values.items():
+                reads, members = _arrays_under(value), {(role, number): value}
+                for other in [group for group in groups if group[0] & reads]:
+                    groups = [group for group in groups if group is not other]
+                    reads, members = reads | other[0], other[1] | members
+                groups.append((reads, members))
+        self.loops = [self._loop(members) for _, members in groups]
 
     def scalars(self) -> Array:
         return jnp.stack([jnp.asarray(scalar, np.float32).reshape(()) for scalar in self._scalars or [0]])
@@ -168,7 +164,7 @@ class _Plan:
             and wanted[output].dtype == np.float32
         }
 
-    def _loop(self, values: dict[int, Any], count_of_outputs: int) -> Loop:
+    def _loop(self, values: dict[tuple[str, int], Any]) -> Loop:
         steps: dict[Step, int] = {}
         inputs: dict[int, int] = {}
 
@@ -201,11 +197,13 @@ class _Plan:
                 return step("lt", step("abs", *operands), step("constant", np.inf))
             return step(name, *operands)
 
-        places = {number: place(value) for number, value in values.items()}
-        outputs = tuple((number, at) for number, at in sorted(places.items()) if number < count_of_outputs)
-        checked = tuple(at for number, at in places.items() if number >= count_of_outputs)
+        places = {key: place(value) for key, value in values.items()}
+        outputs, checked, saved = (
+            tuple((number, at) for (own, number), at in places.items() if own == role)
+            for role in ("output", "checked", "saved")
+        )
         size = int(np.prod(next(iter(values.values())).shape))
-        loop = Loop(size, tuple(steps), tuple(inputs), outputs, checked)
+        loop = Loop(size, tuple(steps), tuple(inputs), outputs, tuple(at for _, at in checked), saved)
         self._loop_of_output |= {number: loop for number, _ in outputs}
         return loop
 

@@ -17,7 +17,7 @@ from sennit.core.stateful import Writes, constraint_writes, in_mode, run_for_a_s
 from sennit.core.tracing import is_differentiated
 from sennit.core.traversal import Flat, flatten, unflatten
 from sennit.core.types import PyTree
-from sennit.cpu.elementwise import unless
+from sennit.cpu.elementwise import Saved
 from sennit.training.curvature import Curvature
 from sennit.training.fusing import run_fused
 from sennit.training.guard import are_all_finite, sum_to_check, unless_infinite
@@ -137,7 +137,7 @@ class Step:
             writes = self._unless_spoilt(writes, state.arrays, output.loss)
         else:
             is_loss_bad = ~jnp.isfinite(output.loss)
-        values, optimizer, overwritten, is_finite = self._optimized(state, gradients, output.loss, batch, fuses)
+        values, optimizer, saved, is_finite = self._optimized(state, gradients, output.loss, batch, fuses)
         stepped = self.with_values(state.arrays, values)
         arrays = substituted(stepped, list(writes), list(writes.values()))
         constraints = constraint_writes(self._layout, arrays, set(self.trained.indices))
@@ -149,14 +149,8 @@ class Step:
         fault = jnp.where(is_loss_bad, jnp.int32(Fault.LOSS_NOT_FINITE), fault)
         fault = jnp.where(state.fault == Fault.NONE.value, fault, state.fault)
         is_good = fault == Fault.NONE.value
-        kept = dict(
-            zip(overwritten, unless(is_good, [arrays[slot] for slot in overwritten], list(overwritten.values())))
-        )
-        for slot, (new, old) in enumerate(zip(arrays, state.arrays)):
-            if slot not in kept:
-                kept[slot] = old if new is old else jax.lax.select(is_good, new, old)
         new_state = state._replace(
-            arrays=[kept[slot] for slot in range(len(arrays))],
+            arrays=self._chosen(is_good, arrays, stepped, state.arrays, saved),
             optimizer=optimizer,
             step=state.step + is_good.astype(jnp.int32),
             fault=fault,
@@ -222,10 +216,24 @@ class Step:
             for index, new in writes.items()
         }
 
+    def _chosen(self, is_good: jax.Array, new: Arrays, stepped: Arrays, old: Arrays, saved: Saved) -> Arrays:
+        """The `new` arrays if the step is good, or else the `old` ones, of which some are now only in `saved`."""
+        numbers = {slot: number for number, slot in enumerate(self.trained.indices) if number in saved.starts}
+        numbers = {slot: number for slot, number in numbers.items() if old[slot].dtype == jnp.float32}
+        in_place = saved.unless(is_good, {numbers[slot]: new[slot] for slot in numbers if new[slot] is stepped[slot]})
+
+        def chosen(slot: int, new: jax.Array, old: jax.Array) -> jax.Array:
+            if numbers.get(slot) in in_place:
+                return in_place[numbers[slot]]
+            before = saved.old(numbers[slot], old.shape) if slot in numbers else old
+            return old if new is old else jax.lax.select(is_good, new, before)
+
+        return list(map(chosen, range(len(new)), new, old))
+
     def _optimized(
         self, state: TrainState, gradients: Arrays, loss: jax.Array, batch: Sequence[PyTree], fuses: bool
-    ) -> tuple[Arrays, optax.OptState, dict[int, jax.Array], jax.Array]:
-        """The new values and optimiser's state; any old arrays that had to move, by slot; and whether all is finite."""
+    ) -> tuple[Arrays, optax.OptState, Saved, jax.Array]:
+        """The new values and optimiser's state; the old values, if they were overwritten; and whether all is finite."""
         count, (moments, structure) = len(gradients), jax.tree.flatten(state.optimizer)
 
         def optimize(*arrays: jax.Array) -> tuple[Arrays, Arrays]:
@@ -242,15 +250,12 @@ class Step:
             return [*map(unless_infinite, values, sums), *jax.tree.leaves(optimizer)], sums
 
         arguments = [*self.values(state.arrays), *moments, *gradients]
-        moved: dict[int, jax.Array] = {}
         if fuses:
-            results, moved, is_finite = run_fused(optimize, arguments, range(len(arguments) - count, len(arguments)))
+            results, saved, is_finite = run_fused(optimize, arguments, count)
         else:
             results, sums = optimize(*arguments)
-            is_finite = are_all_finite(sums)
-        slots = self.trained.indices
-        overwritten = {slots[n]: old for n, old in moved.items() if state.arrays[slots[n]].dtype == old.dtype}
-        return results[:count], structure.unflatten(results[count:]), overwritten, is_finite
+            saved, is_finite = Saved(None, {}), are_all_finite(sums)
+        return results[:count], structure.unflatten(results[count:]), saved, is_finite
 
 
 def _changes_to_a_mutable_tree(layout: Layout, arrays: Arrays, after: Flat) -> Writes:

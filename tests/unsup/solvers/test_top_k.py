@@ -81,7 +81,7 @@ def test_batch_top_k_keeps_the_first_of_equal_scores():
 
 
 def spoilt(kind, x, filters, bias):
-    """Input on which rounding to bytes is least to be trusted."""
+    """Input on which rounding is least to be trusted."""
     if kind == "huge columns":
         x[:, :3] *= 300
     elif kind == "huge entries":

@@ -269,7 +269,9 @@ class AutoEncoder(Module):
             return None
         if not is_plain_dense(self.encoder, may_rectify=True) or x.shape[-1] != self.encoder.weight.shape[0]:
             return None
-        return self.sparsifier.select(DenseScores(self.encoder, on_device_of(self.centered(x), self.encoder.weight)))
+        x = on_device_of(x if self.row_scaling is None else self.row_scaling(x), self.encoder.weight)
+        centre = on_device_of(self.decoder.bias.value, x) if self.center else None
+        return self.sparsifier.select(DenseScores(self.encoder, x, centre))
 
     def overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(AutoEncoder, method)

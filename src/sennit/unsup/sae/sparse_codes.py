@@ -146,10 +146,11 @@ class DenseScores(Scores):
     If the layer is cut into shards, each device scores and ranks its own units, and only its best ones travel.
     """
 
-    def __init__(self, encoder: Dense, x: Array) -> None:
+    def __init__(self, encoder: Dense, x: Array, centre: Array | None = None) -> None:
         n_in, n_code = encoder.weight.shape
         self._code_shape = (*x.shape[:-1], n_code)
-        self._x = x.reshape(-1, n_in)
+        self._input = x.reshape(-1, n_in), centre
+        self._x = self._input[0] if centre is None else self._input[0] - centre[None]
         self._tables = encoder.weight.T.value, None if encoder.bias is None else encoder.bias.value
         self._is_rectified = encoder.activation is not None
         self._is_bfloat16 = isinstance(encoder, Bfloat16Dense)
@@ -209,7 +210,7 @@ class DenseScores(Scores):
         return jax.nn.relu(scores) if self._is_rectified else scores
 
     def _entries(self, rows: Array, units: Array, values: Array, *, is_even: bool) -> SparseCodes:
-        values = _known_entries(is_even, values, self._x, self._tables, rows, units)
+        values = _known_entries(is_even, values, *self._input, self._tables, rows, units)
         return SparseCodes(rows, units, values, self._code_shape, is_even)
 
     def _values(self, rows: Array, units: Array) -> Array:
@@ -270,15 +271,20 @@ def _row_numbers(units: Array) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _known_entries(is_even: bool, values: Array, x: Array, tables: _Tables, rows: Array, units: Array) -> Array:
-    """Some entries of `x @ filters.T + bias`, whose `values` are known, with the derivative of those entries alone."""
+def _known_entries(
+    is_even: bool, values: Array, x: Array, centre: Array | None, tables: _Tables, rows: Array, units: Array
+) -> Array:
+    """Some entries of `(x − centre) @ filters.T + bias`, whose `values` are known, with the derivative of those alone."""
     return values
 
 
 @_known_entries.defjvp
 def _derivative(is_even: bool, arguments: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    values, x, (filters, _), rows, units = arguments
-    _, x_change, table_changes, _, _ = tangents
+    values, x, centre, (filters, _), rows, units = arguments
+    _, x_change, centre_change, (filter_change, bias_change), _, _ = tangents
+    if centre is not None:  # As a change of the bias, which spares a product for every entry.
+        x, shift = x - centre[None], filters @ centre_change
+        bias_change = -shift if bias_change is None else bias_change - shift
 
     def change(units: Array, tables: Any, x: Array, x_change: Array, rows: Array) -> Array:
         filters, filter_change, bias_change = tables
@@ -286,5 +292,5 @@ def _derivative(is_even: bool, arguments: tuple[Any, ...], tangents: tuple[Any, 
         total += row_products(x, filter_change, rows, units, is_even)
         return total if bias_change is None else total + rows_of(bias_change, units)
 
-    total = _summed_over_shards(change, units, (filters, *table_changes), x, x_change, rows)
+    total = _summed_over_shards(change, units, (filters, filter_change, bias_change), x, x_change, rows)
     return _known_entries(is_even, *arguments), total.astype(values.dtype)

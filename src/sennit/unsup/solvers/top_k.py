@@ -102,17 +102,13 @@ def _largest_in_numba(places: np.ndarray, scores: np.ndarray, offsets: np.ndarra
 
 
 def _largest_scores_in_numba(results: list[np.ndarray], x: np.ndarray, filters: np.ndarray, bias: np.ndarray) -> None:
-    from sennit.unsup.solvers.cpu_kernels import screening
     from sennit.unsup.solvers.cpu_kernels.largest import find_largest_scores
+    from sennit.unsup.solvers.cpu_kernels.screening import screen, screening_pays
 
     places, values = results
-    work = functools.partial(find_largest_scores, x, filters, bias, places, values)
-    if screening.screening_pays(x, filters, places.shape[1]):
-        rounded = screening.room_for(x, filters)
-        share_range(functools.partial(screening.round_filters, filters, bias, rounded), len(filters), filters.size)
-        if rounded.facts[:, 0].min() >= 0:
-            work = functools.partial(screening.screen_scores, x, filters, bias, rounded, places, values)
-    share_range(work, len(x), len(x) * filters.size // 16)
+    if not (screening_pays(x, filters, places.shape[1]) and screen(x, filters, bias, places, values)):
+        work = functools.partial(find_largest_scores, x, filters, bias, places, values)
+        share_range(work, len(x), len(x) * filters.size // 16)
 
 
 _largest = kernel_operation("largest", _largest_in_jax, _largest_in_numba)

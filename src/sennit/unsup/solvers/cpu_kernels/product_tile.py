@@ -16,9 +16,8 @@ _LANES = 16 if _HAS_WIDE_REGISTERS else 8
 # As many sums as leave a few registers free: AVX-512 has 32, and AVX2 has 16.
 UNITS = 12 if _HAS_WIDE_REGISTERS else 6
 ROWS = 2 * _LANES
-_HAS_VNNI = ("+avx512vnni" if _HAS_WIDE_REGISTERS else "+avxvnni") in _FEATURES
-# How many whole numbers share 32 bits, and so how many times as quick as floats their products are.
-PACKING = 4 if _HAS_VNNI else 2 if "+avx2" in _FEATURES else 0
+MULTIPLIES_PAIRS = "+avx2" in _FEATURES
+"""Whether one instruction multiplies pairs of 16-bit numbers, and so does the work of two on floats."""
 
 _INT = ir.IntType(32)
 _VECTOR = ir.VectorType(ir.FloatType(), _LANES)
@@ -65,13 +64,13 @@ def multiply_tile(_: Any, panel: Any, filters: Any, bias: Any, keys: Any, ahead:
 
 @intrinsic
 def bound_tile(_: Any, panel: Any, of_rows: Any, filters: Any, of_units: Any, keys: Any) -> Any:
-    """`multiply_tile` in small whole numbers, which gives the keys of upper bounds on the scores.
+    """`multiply_tile` in 16-bit whole numbers, which gives the keys of upper bounds on the scores.
 
     Args:
-        panel: The rows, transposed: `(words, ROWS)`, each word holding `PACKING` numbers. Bytes have 128 added.
+        panel: The rows, transposed: `(words, ROWS)`, each word holding two numbers.
         of_rows: `(3, ROWS)`: each row's step, the length of its rounding error, and its own length.
         filters: `(UNITS, at least words)`, packed likewise. The next `UNITS` are fetched into the cache meanwhile.
-        of_units: `(UNITS, 5)`: those three, the bias, and as the bits of an integer what the 128 adds to a sum.
+        of_units: `(UNITS, 4)`: those three, and the bias.
         keys: `(UNITS, ROWS)`.
     """
 
@@ -82,11 +81,11 @@ def bound_tile(_: Any, panel: Any, of_rows: Any, filters: Any, of_units: Any, ke
         index = words.type
 
         def of_unit(unit: int, column: int) -> ir.Value:
-            return builder.load(builder.gep(of_units, [index(5 * unit + column)]))
+            return builder.load(builder.gep(of_units, [index(4 * unit + column)]))
 
         starts = [builder.gep(filters, [builder.mul(pitch, index(unit))]) for unit in range(UNITS)]
-        excesses = [_splat(builder, builder.neg(builder.bitcast(of_unit(unit, 4), _INT))) for unit in range(UNITS)]
-        sums = [[cgutils.alloca_once_value(builder, excess) for _ in range(2)] for excess in excesses]
+        zeros = ir.VectorType(_INT, _LANES)(None)
+        sums = [[cgutils.alloca_once_value(builder, zeros) for _ in range(2)] for _ in range(UNITS)]
         ahead = builder.ptrtoint(builder.gep(filters, [builder.mul(pitch, index(UNITS))]), index)
         with cgutils.for_range(builder, words) as loop:
             _prefetch(builder, builder.add(ahead, builder.mul(loop.index, index(4 * UNITS))))
@@ -111,17 +110,11 @@ def bound_tile(_: Any, panel: Any, of_rows: Any, filters: Any, of_units: Any, ke
 
 
 def _add_products(builder: ir.IRBuilder, total: ir.Value, rows: ir.Value, weights: ir.Value) -> ir.Value:
-    """Add to each lane the products of the numbers that are packed in it."""
-    bits, kind = 32 * _LANES, total.type
-    if _HAS_VNNI:
-        name, packed = f"llvm.x86.avx512.vpdpbusd.{bits}", kind  # Later LLVMs, which take bytes, convert this form.
-    else:
-        name = "llvm.x86.avx512.pmaddw.d.512" if _HAS_WIDE_REGISTERS else "llvm.x86.avx2.pmadd.wd"
-        packed = ir.VectorType(ir.IntType(16), 2 * _LANES)
-    operands = [builder.bitcast(operand, packed) for operand in (rows, weights)]
-    if _HAS_VNNI:
-        return builder.call(_declare(builder, name, kind, [kind, packed, packed]), [total, *operands])
-    return builder.add(total, builder.call(_declare(builder, name, kind, [packed, packed]), operands))
+    """Add to each lane the products of its two numbers. With VNNI, LLVM makes one instruction of this."""
+    name = "llvm.x86.avx512.pmaddw.d.512" if _HAS_WIDE_REGISTERS else "llvm.x86.avx2.pmadd.wd"
+    pairs = ir.VectorType(ir.IntType(16), 2 * _LANES)
+    operands = [builder.bitcast(operand, pairs) for operand in (rows, weights)]
+    return builder.add(total, builder.call(_declare(builder, name, total.type, [pairs, pairs]), operands))
 
 
 @intrinsic

@@ -274,7 +274,7 @@ def _row_numbers(units: Array) -> Array:
 def _known_entries(
     is_even: bool, values: Array, x: Array, centre: Array | None, tables: _Tables, rows: Array, units: Array
 ) -> Array:
-    """Some entries of `(x − centre) @ filters.T + bias`, whose `values` are known, with the derivative of those alone."""
+    """Some entries of `(x − centre) @ filters.T + bias`, whose `values` are known, with only their derivative."""
     return values
 
 

@@ -139,7 +139,7 @@ def _on_gram(problem: Problem, start: np.ndarray | None, settings: _Settings) ->
 
     def times_gram(codes: np.ndarray) -> np.ndarray:
         if shared_gram is not None:
-            return codes @ shared_gram.rows
+            return codes @ shared_gram.rows[:, : len(atoms)]
         return codes @ atoms @ atoms.T + codes * (beta / scales**2)
 
     def solve(part: slice) -> None:

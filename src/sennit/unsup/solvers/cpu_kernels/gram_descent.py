@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sennit.core.arrays import host_buffer
 from sennit.cpu.compiling import inner_kernel, kernel
 from sennit.cpu.simd import float_bits
 from sennit.unsup.solvers import convergence
@@ -15,6 +16,8 @@ duality_gap = inner_kernel(convergence.duality_gap)
 _RELAXATION = 1.5
 # How much of a Gram matrix that is computed row by row each thread keeps.
 _KEPT_VALUES = 1 << 23
+# Rows are padded with zeros to whole vectors. Ragged ends and loads across two lines of the cache cost a third.
+_PADDING = 32
 
 
 class Gram(NamedTuple):
@@ -31,7 +34,8 @@ class Gram(NamedTuple):
 
 def whole_gram(atoms: np.ndarray) -> Gram:
     """Every row at once, which threads can share."""
-    rows = atoms @ atoms.T
+    rows = _blank_rows(len(atoms), atoms)
+    np.matmul(atoms, atoms.T, out=rows[:, : len(atoms)])
     np.fill_diagonal(rows, 1)
     return Gram(atoms, rows, np.arange(len(atoms)), np.array([len(atoms)]))
 
@@ -40,15 +44,29 @@ def empty_gram(atoms: np.ndarray) -> Gram:
     """A solution has no more active atoms than features, so one sample's rows fit several times over."""
     count, features = atoms.shape
     room = min(count, max(4 * features, _KEPT_VALUES // count))
-    return Gram(atoms, np.empty((room, count), atoms.dtype), np.full(count, -1), np.array([0]))
+    return Gram(atoms, _blank_rows(room, atoms), np.full(count, -1), np.array([0]))
+
+
+def _blank_rows(count: int, atoms: np.ndarray) -> np.ndarray:
+    rows = host_buffer((count, -(-len(atoms) // _PADDING) * _PADDING), atoms.dtype)
+    rows[:, len(atoms) :] = 0
+    return rows
+
+
+@kernel
+def _aligned(count: int, like: np.ndarray) -> np.ndarray:
+    """Zeros that start on a line of the cache."""
+    memory = np.zeros(count + 16, like.dtype)
+    start = -np.intp(memory.ctypes.data) % 64 // memory.itemsize
+    return memory[start : start + count]
 
 
 @kernel
 def descend(
     gram: Gram,
     support: Support,
-    lower: np.ndarray,
-    upper: np.ndarray,
+    lowest: np.ndarray,
+    highest: np.ndarray,
     tol: float,
     max_iter: int,
     correlations: np.ndarray,
@@ -57,26 +75,30 @@ def descend(
     codes: np.ndarray,
     report: np.ndarray,
 ) -> None:
-    """Minimise ½ zᵀ gram z − zᵀ correlation + ½ energy + Σ upper |z| for each row of `codes`, in place.
+    """Minimise ½ zᵀ gram z − zᵀ correlation + ½ energy + Σ highest |z| for each row of `codes`, in place.
 
-    `lower` is −`upper`, or hugely negative where codes may not be. `slopes` is correlations − codes gram. Each row of
+    `lowest` is −`highest`, or hugely negative where codes may not be. `slopes` is correlations − codes gram. Each row of
     `report` gets the iterations, the objective and the gap; an iteration is as many updates as there are atoms.
     """
     rows, places = gram.rows, gram.places
     atoms, real = len(gram.atoms), codes.dtype.type
-    slope = np.empty(atoms, codes.dtype)
+    padded = rows.shape[1]
+    z, slope, correlation = _aligned(padded, codes), _aligned(padded, codes), _aligned(padded, codes)
+    lower, upper = _aligned(padded, codes), _aligned(padded, codes)
+    lower[:atoms], upper[:atoms], upper[atoms:] = lowest, highest, 1
     # The index rides in the low bits of each size, so that one integer maximum, which vectorises, finds both.
     index_bits = np.int32((1 << int(np.ceil(np.log2(atoms + 1)))) - 1)
     size_bits = np.int32(0x7FFFFFFF ^ index_bits)
-    indices = np.arange(atoms).astype(np.int32)
+    indices = _aligned(padded, np.zeros(1, np.int32))
+    indices[:atoms] = np.arange(atoms)
     for sample in range(len(codes)):
-        z, correlation = codes[sample], correlations[sample]
-        for j in range(atoms):
-            slope[j] = slopes[sample, j]
+        _copy(codes[sample], z)
+        _copy(slopes[sample], slope)
+        _copy(correlations[sample], correlation)
         _clear_strays(gram, z, slope, lower, upper)
+        support.is_member[:] = False
         support.size[0], active = 0, 0
-        for j in range(atoms):
-            support.is_member[j] = False
+        for j in range(padded):
             active += z[j] != 0
         k, move, updates, check_below = 0, real(0), 0, np.inf
         solved_at, before_solving = 0, np.inf
@@ -85,7 +107,7 @@ def descend(
             if places[k] < 0:
                 _add_row(gram, k)
             best, row = np.int32(0), rows[places[k]]
-            for j in range(atoms):
+            for j in range(padded):
                 value = slope[j] - move * row[j]
                 slope[j] = value
                 size = float_bits(np.float32(value - min(max(value + z[j], lower[j]), upper[j])))
@@ -125,7 +147,14 @@ def descend(
             active += int(new != 0) - int(z[k] != 0)
             move, z[k] = new - z[k], new
             updates += 1
+        _copy(z[:atoms], codes[sample])
         report[sample, 0], report[sample, 1], report[sample, 2] = -(-updates // atoms), objective, max(gap, 0)
+
+
+@inner_kernel
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    for j in range(len(source)):
+        target[j] = source[j]
 
 
 @inner_kernel
@@ -200,11 +229,12 @@ def _objective_and_gap(
 def _clear_strays(gram: Gram, z: np.ndarray, slope: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> bool:
     """Zero the codes that should be zero, and say if there were any. The greedy choice overlooks small ones."""
     found = False
-    for k in range(len(z)):
+    for k in range(len(z)):  # This loop vectorises, and there are seldom any.
+        found |= (z[k] != 0) & (lower[k] <= slope[k] + z[k]) & (slope[k] + z[k] <= upper[k])
+    for k in range(len(z) if found else 0):
         code = z[k]
         if code != 0 and lower[k] <= slope[k] + code <= upper[k]:
             _set_code(gram, z, slope, k, 0.0)
-            found = True
     return found
 
 

@@ -255,11 +255,11 @@ class Rebuild:
 
     @functools.cached_property
     def _shapes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(array.shape for array in self._originals)
+        return tuple(map(operator.attrgetter("shape"), self._originals))
 
     @functools.cached_property
     def _dtypes(self) -> tuple[np.dtype, ...]:
-        return tuple(array.dtype for array in self._originals)
+        return tuple(map(operator.attrgetter("dtype"), self._originals))
 
     @functools.cached_property
     def _starts(self) -> list[int]:
@@ -271,7 +271,10 @@ class Rebuild:
 
     @functools.cached_property
     def _is_spread(self) -> bool:
-        return len(set().union(*(home.device_set for home in self._homes if home))) > 1
+        are_traced = any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, self._originals)))
+        homes = self._homes if are_traced else map(operator.attrgetter("sharding"), self._originals)
+        distinct = {id(home): home for home in homes}  # Arrays mostly share one object, which is slow to hash.
+        return len(set().union(*(home.device_set for home in distinct.values() if home))) > 1
 
     @functools.cached_property
     def _placement(self) -> jax.Device | None:

@@ -29,7 +29,8 @@ def join_arrays(arrays: Sequence[AnyArray]) -> jax.Array:
 def join_on_host(arrays: Sequence[jax.Array], placement: jax.Device | None) -> jax.Array:
     """`join_arrays` for arrays on a CPU, which NumPy can read where they lie."""
     views = list(map(np.asarray, arrays))
-    dtype = jnp.result_type(*{view.dtype for view in views})
+    dtypes = {view.dtype for view in views}
+    dtype = dtypes.pop() if len(dtypes) == 1 else jnp.result_type(*dtypes)
     vector = host_buffer((sum([view.size for view in views]),), dtype)
     return jax.device_put(np.concatenate(views, axis=None, out=vector, casting="unsafe"), placement)
 

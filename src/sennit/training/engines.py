@@ -28,10 +28,8 @@ Part = TypeVar("Part")
 Buffers = list[jax.Array]
 Run = Callable[..., tuple[Buffers, StepOutput]]
 
-# For a model this small, the CPU gains nothing by starting one step before the last has ended.
-_FEW_BUFFERS, _FEW_VALUES = 65, 20_000
-# XLA compiles a whole loop of steps on fewer values as one function, which a native call would prevent.
-_LEAST_FUSED = 0
+# Waiting for a step brings its error at once, but can double its time. A toy model is worth that.
+_FEW_VALUES = 600
 
 
 class Engine:
@@ -54,12 +52,12 @@ class Engine:
         leaves = jax.tree.leaves(state)
         self._on_cpu = all(map(is_on_cpu, leaves))
         self._is_on_one_cpu = self._on_cpu and not self._spans_devices and _are_whole(leaves)
-        self._fuses = self._is_on_one_cpu and sum(a.size for a in arrays) >= _LEAST_FUSED and runs_llvm(ONE_CPU)
+        self._fuses = self._is_on_one_cpu and runs_llvm(ONE_CPU)
         self._structure = jax.tree.structure(state)
         self.specs: TrainState = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state)
         self.carry = leaves
         self._state_buffers = len(self.carry)
-        self.waits = self._on_cpu and len(leaves) <= _FEW_BUFFERS and sum(a.size for a in leaves) <= _FEW_VALUES
+        self.waits = self._on_cpu and sum(a.size for a in leaves) <= _FEW_VALUES
         # A step that is waited for has done with its NumPy batch before the caller can change that.
         self._ready_types = {type(leaves[0]), np.ndarray} if self.waits else {type(leaves[0])}
         self._step = jax.jit(self._in_context(step))

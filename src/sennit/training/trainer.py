@@ -111,9 +111,8 @@ class Trainer(Generic[Model]):
 
         Raises:
             NonFiniteError: If the loss, update or new weights are not finite, unless the optimiser skips the step, as
-                `optax.apply_if_finite` does. On a GPU, or if the model and the optimiser's state have over about 60
-                arrays or 200,000 values, the step may not wait for its result, so the error comes from the next use of
-                the trainer.
+                `optax.apply_if_finite` does. On a GPU, or if the model and the optimiser's state have over 600 values,
+                the step does not wait for its result, so the error comes from the next use of the trainer.
         """
         if self._fault or not self._is_engine_chosen:
             self._prepare(batch)

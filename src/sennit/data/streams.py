@@ -64,6 +64,10 @@ class Stream(abc.ABC):
     def read(self, passages: Sequence[Passage], capacity: int | None = None) -> list[jax.Array]:
         """For each layer, the float32 rows of these passages end to end, and then zeros up to `capacity` rows."""
 
+    def read_roughly(self, passages: Sequence[Passage], capacity: int) -> list[jax.Array]:
+        """`read`, for training, where an error far below an autoencoder's own is a fair price for speed."""
+        return self.read(passages, capacity)
+
     @abc.abstractmethod
     def token_texts(self, tokens: Iterable[int]) -> list[str]:
         """The text of each of these tokens."""

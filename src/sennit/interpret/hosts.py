@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sennit.core.arrays import device_name
+from sennit.interpret.products import through_onednn
 
 
 def torch_and_transformers() -> tuple[ModuleType, ModuleType]:
@@ -90,7 +91,7 @@ class Host:
         in_training = [module for module in self.model.modules() if module.training]
         self.model.eval()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), through_onednn(torch, self.model):
                 yield
         except torch.OutOfMemoryError as error:
             raise ValueError(f"{self.name} has run out of memory. Lower `context=`. {error}") from None

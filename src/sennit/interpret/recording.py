@@ -19,6 +19,7 @@ from sennit.data.streams import Passage, Picture, Stream
 from sennit.data.texts import Texts, in_pieces, is_text
 from sennit.interpret.hosts import Host, to_jax, torch_and_transformers
 from sennit.interpret.inputs import Inputs, PictureInputs, TextInputs
+from sennit.interpret.products import in_bfloat16
 from sennit.interpret.sites import Site
 from sennit.interpret.splicing import host_losses
 from sennit.unsup.fit.datasets import first_and_count
@@ -88,9 +89,13 @@ class Activations(Stream):
                 raise DataError(f"{self.host.name} gives activations that are not finite at layer {site.layer}.")
         return list(map(to_jax, rows))
 
+    def read_roughly(self, passages: Sequence[Passage], capacity: int) -> list[jax.Array]:
+        with in_bfloat16(torch_and_transformers()[0], self.host.model):
+            return self.read(passages, capacity)
+
     def batches_for_logits(self, passages: Sequence[Passage]) -> Iterator[dict[str, Any]]:
         """The host's arguments, in smaller batches, since a token has far more logits than activations."""
-        for places in self._batches(passages, share=0.25):
+        for places in self._batches(passages, share=0.5):
             yield self.inputs.arguments([passages[place] for place in places])
 
     def _batches(self, passages: Sequence[Passage], share: float = 1) -> Iterator[list[int]]:

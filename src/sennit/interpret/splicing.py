@@ -32,19 +32,19 @@ def host_losses(
     sums: dict[str, float] = collections.defaultdict(float)
     count = 0
     for arguments in batches:
-        has_next = arguments["attention_mask"][:, 1:].bool()
-        following = arguments["input_ids"][:, 1:][has_next]
-        count += len(following)
+        tokens, mask = arguments["input_ids"], arguments["attention_mask"].bool()
+        following, has_next = tokens.roll(-1, 1)[..., None], torch.nn.functional.pad(mask[:, 1:], (0, 1))
+        count += int(has_next.sum())
         for name, edit in edits.items():
             with host.running(), site.hooked(edit) if edit else contextlib.nullcontext():
-                logits = host.model(**arguments).logits[:, :-1][has_next]
-            predicted = torch.log_softmax(logits.float(), -1)
-            sums[f"ce_{name}"] -= predicted.gather(1, following[:, None]).double().sum().item()
+                predicted = torch.log_softmax(host.model(**arguments).logits.float(), -1)
+            sums[f"ce_{name}"] -= predicted.gather(-1, following)[has_next].double().sum().item()
             if name == "own":
                 own = predicted
             elif name == "spliced":
-                # A token that is ruled out on both sides would add NaN.
-                sums["kl"] += (own - predicted).mul_(own.exp()).nan_to_num_(0).sum(1).double().sum().item()
+                # In place, since these are large. A token that is ruled out on both sides would add NaN.
+                terms = predicted.sub_(own).mul_(own.exp_()).nan_to_num_(0)
+                sums["kl"] -= terms.sum(-1)[has_next].double().sum().item()
     return {name: total / count for name, total in sums.items()} if count else {}
 
 

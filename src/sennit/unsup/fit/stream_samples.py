@@ -87,12 +87,12 @@ class Buffer:
             for passages in in_groups((each for each in shuffled if each.number not in skipped), capacity):
                 yield sorted(passages, key=lambda passage: passage.number)
 
-    def rows(self, passages: list[Passage], capacity: int | None = None) -> list[jax.Array]:
-        """`Stream.read`, which is not done again for the passages of the last call."""
+    def rows(self, passages: list[Passage], capacity: int) -> list[jax.Array]:
+        """`Stream.read_roughly`, which is not done again for the passages of the last call."""
         numbers = [passage.number for passage in passages]
         if self._contents is None or self._contents[0] != numbers:
             self._contents = None
-            self._contents = numbers, self.stream.read(passages, capacity)
+            self._contents = numbers, self.stream.read_roughly(passages, capacity)
         return self._contents[1]
 
     @functools.cached_property

@@ -47,6 +47,7 @@ def _by_top_k(scores: Array, count: int) -> Array:
     return jax.lax.top_k(jnp.where(jnp.isnan(scores), jnp.abs(scores), scores), count)[1]
 
 
+@functools.partial(jax.jit, static_argnames="count")  # So that it is traced once for each shape.
 def _by_groups(scores: Array, count: int) -> Array:
     """On a GPU, `top_k` would sort all the scores. The largest lie in the groups with the largest maxima."""
     rows, length = scores.shape

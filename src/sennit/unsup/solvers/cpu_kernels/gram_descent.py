@@ -77,8 +77,8 @@ def descend(
 ) -> None:
     """Minimise ½ zᵀ gram z − zᵀ correlation + ½ energy + Σ highest |z| for each row of `codes`, in place.
 
-    `lowest` is −`highest`, or hugely negative where codes may not be. `slopes` is correlations − codes gram. Each row of
-    `report` gets the iterations, the objective and the gap; an iteration is as many updates as there are atoms.
+    `lowest` is −`highest`, or hugely negative where codes may not be. `slopes` is correlations − codes gram. Each row
+    of `report` gets the iterations, the objective and the gap; an iteration is as many updates as there are atoms.
     """
     rows, places = gram.rows, gram.places
     atoms, real = len(gram.atoms), codes.dtype.type

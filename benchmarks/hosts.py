@@ -17,7 +17,7 @@ import sennit as sn
 from benchmarks.scale import measure, run_python
 
 HOST, LAYER, UNITS, K = "distilbert/distilgpt2", 3, 3072, 32
-RATES = {"sparsify": (0.001, 0.003, 0.01), "SAELens": (0.001, 0.003, 0.01)}
+RATES = {"sparsify": (0.001, 0.003, 0.01), "SAELens": (0.001, 0.003, 0.01), "SAELens-bf16": (0.003,)}
 HELD_OUT_CHARACTERS = 36_000
 FIGURES = ("ce_own", "ce_spliced", "kl", "variance_explained")
 

@@ -3,6 +3,7 @@
 python benchmarks/peer_runners.py PEER TEXT OUT HOST LAYER UNITS K RATE
 """
 
+import functools
 import os
 import sys
 from pathlib import Path
@@ -45,7 +46,9 @@ def with_sparsify(text: Path, out: Path, host: str, layer: int, units: int, k: i
     sparsify.Trainer(config, data, transformers.AutoModel.from_pretrained(host)).fit()
 
 
-def with_saelens(text: Path, out: Path, host: str, layer: int, units: int, k: int, rate: float) -> None:
+def with_saelens(
+    text: Path, out: Path, host: str, layer: int, units: int, k: int, rate: float, bfloat16: bool = False
+) -> None:
     import sae_lens
     import transformers
 
@@ -62,6 +65,7 @@ def with_saelens(text: Path, out: Path, host: str, layer: int, units: int, k: in
         train_batch_size_tokens=BATCH,
         store_batch_size_prompts=BATCH // CONTEXT,
         n_batches_for_norm_estimate=2,
+        autocast_lm=bfloat16,
         lr=rate,
         lr_decay_steps=len(data) * CONTEXT // BATCH // 5,
         logger=sae_lens.LoggingConfig(log_to_wandb=False),
@@ -73,5 +77,9 @@ def with_saelens(text: Path, out: Path, host: str, layer: int, units: int, k: in
 
 if __name__ == "__main__":
     peer, text, out, host, layer, units, k, rate = sys.argv[1:]
-    run = {"sparsify": with_sparsify, "SAELens": with_saelens}[peer]
+    run = {
+        "sparsify": with_sparsify,
+        "SAELens": with_saelens,
+        "SAELens-bf16": functools.partial(with_saelens, bfloat16=True),
+    }[peer]
     run(Path(text), Path(out), host, int(layer), int(units), int(k), float(rate))

@@ -95,7 +95,7 @@ class Activations(Stream):
 
     def batches_for_logits(self, passages: Sequence[Passage]) -> Iterator[dict[str, Any]]:
         """The host's arguments, in smaller batches, since a token has far more logits than activations."""
-        for places in self._batches(passages, share=0.5):
+        for places in self._batches(passages, share=0.25):
             yield self.inputs.arguments([passages[place] for place in places])
 
     def _batches(self, passages: Sequence[Passage], share: float = 1) -> Iterator[list[int]]:

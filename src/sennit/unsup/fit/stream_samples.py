@@ -25,6 +25,7 @@ _STRETCH_ROWS = 1 << 22
 _LEAST_BUFFER_ROWS, _BATCHES_IN_A_BUFFER = 1 << 14, 16
 _FEWEST_ROWS, _FEWEST_PASSAGES = 500, 2
 _MOST_VALIDATION_ROWS = 1 << 14
+_MOST_SPLICED_ROWS = 2500
 _PICTURES_CHECKED = 16
 _BATCH_SIZE = 512
 # The host costs far more than a step, so by default each of its rows is used more than once.
@@ -221,6 +222,8 @@ class _Batches:
     def host_figures(self, model: Any) -> dict[str, float]:
         layer = self._judge or self._layer
         passages = layer.buffer.beginning if self._judge else layer.buffer.held_out
+        if not self._judge:  # A token's logits cost ten times as much as training on it.
+            passages = passages[:: math.ceil(sum(passage.length for passage in passages) / _MOST_SPLICED_ROWS)]
         return layer.buffer.stream.figures(layer.index, model, passages)
 
     def state(self) -> int:

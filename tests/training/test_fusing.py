@@ -18,6 +18,13 @@ def coupled(updates, _):
     return updates | {"a": updates["a"] + updates["b"], "b": updates["b"] * updates["scalar"]}
 
 
+def squashed(update, _):
+    """Each round uses the last one twice."""
+    for _ in range(30):
+        update = update / (1 + abs(update) / 30)
+    return update
+
+
 OPTIMIZERS = {
     "adam": lambda: optax.adam(0.05),
     "masked decay": lambda: optax.adamw(0.05, weight_decay=1.0, mask={name: name == "a" for name in SHAPES}),
@@ -30,6 +37,7 @@ OPTIMIZERS = {
     "signs": lambda: optax.lion(0.05),
     "running maximum": lambda: optax.amsgrad(0.05),
     "clipped": lambda: optax.chain(optax.clip(0.5), optax.rmsprop(0.05)),
+    "iterated": lambda: optax.chain(optax.stateless_with_tree_map(squashed), optax.sgd(0.1)),
     "adagrad": lambda: optax.adagrad(0.05),
     "rectified": lambda: optax.radam(0.05),
     "skipping": lambda: optax.chain(optax.zero_nans(), optax.adabelief(0.05)),

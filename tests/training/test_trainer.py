@@ -265,6 +265,5 @@ def test_a_finite_update_whose_sum_with_the_weight_overflows_is_a_fault(size, dt
     trainer.step(top / 3)
     trainer.step(-top / 3)
     with pytest.raises(sn.NonFiniteError, match="update is not.*step 3") as caught:
-        trainer.step(-top / 3)
-        trainer.finish()
+        trainer.step(-top / 3), trainer.finish()
     np.testing.assert_allclose(caught.value.model["w"].astype(jnp.float32), top, rtol=0.01)

@@ -104,7 +104,7 @@ class Engine:
         return not (self._on_cpu and "conv_general_dilated" in names)
 
     def _state(self, carry: Buffers) -> TrainState:
-        return self._structure.unflatten(carry[: self._state_buffers])  # type: ignore[no-any-return]
+        return jax.tree.unflatten(self._structure, carry[: self._state_buffers])
 
     def _home_of(self, arrays: list[jax.Array]) -> jax.Device | None:
         return next(filter(None, map(committed_device, arrays)), None)

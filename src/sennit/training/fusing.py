@@ -116,7 +116,8 @@ def _is_elementwise(equation: JaxprEqn) -> bool:
     name = equation.primitive.name
     if name not in (*OPERATIONS, *_CONVERSIONS, "square", "integer_pow", "rsqrt", "is_finite"):
         return False
-    *types, result = (atom.aval for atom in (*equation.invars, *equation.outvars))
+    all_types: list[Any] = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+    *types, result = all_types
     if result.size < 2 or any(each.size != 1 and each.shape != result.shape for each in types):
         return False
     dtypes = [each.dtype for each in types]
@@ -167,6 +168,7 @@ class _Plan:
     def _loop(self, values: dict[tuple[str, int], Any]) -> Loop:
         steps: dict[Step, int] = {}
         inputs: dict[int, int] = {}
+        known: dict[int, int] = {}
 
         def step(operation: str, *operands: float) -> int:
             return steps.setdefault(Step(operation, operands), len(steps))
@@ -179,6 +181,11 @@ class _Plan:
             return step("constant", float(np.float32(np.asarray(value).item())))
 
         def place(value: Any) -> int:
+            if id(value) not in known:
+                known[id(value)] = first_place(value)
+            return known[id(value)]
+
+        def first_place(value: Any) -> int:
             if not isinstance(value, _Pending) or value.array is not None:
                 array = value.array if isinstance(value, _Pending) else value
                 return (
@@ -216,7 +223,11 @@ class _Plan:
 
 def _arrays_under(value: Any) -> set[int]:
     """The ids of the arrays that a value is computed from."""
-    if isinstance(value, _Pending) and value.array is None:
-        return set().union(*map(_arrays_under, value.operands))
-    array = value.array if isinstance(value, _Pending) else value
-    return {id(array)} if np.size(array) > 1 else set()
+    found, seen, waiting = set(), set(), [value]
+    while waiting:
+        if not isinstance(value := waiting.pop(), _Pending):
+            found |= {id(value)} if np.size(value) > 1 else set()
+        elif value not in seen:
+            seen.add(value)
+            waiting += value.operands if value.array is None else [value.array]
+    return found

@@ -240,7 +240,7 @@ class Step:
             values, moments, gradients = arrays[:count], arrays[count:-count], arrays[-count:]
             updates, optimizer = self.optimizer.update(
                 self.trained.tree(gradients),
-                structure.unflatten(moments),
+                jax.tree.unflatten(structure, moments),
                 self.trained.tree(values),
                 value=loss,
                 value_fn=lambda tree: self._evaluate(state, self.trained.values(tree), batch)[0].loss,
@@ -255,7 +255,7 @@ class Step:
         else:
             results, sums = optimize(*arguments)
             saved, is_finite = Saved(None, {}), are_all_finite(sums)
-        return results[:count], structure.unflatten(results[count:]), saved, is_finite
+        return results[:count], jax.tree.unflatten(structure, results[count:]), saved, is_finite
 
 
 def _changes_to_a_mutable_tree(layout: Layout, arrays: Arrays, after: Flat) -> Writes:

@@ -319,7 +319,7 @@ class Trainer(Generic[Model]):
         return NonFiniteError(message, self._steps + 1, self.model)
 
 
-def _poll(result: jax.Array) -> None:
+def _poll(result: Any) -> None:
     """Going to sleep and being woken would take as long as a small step does."""
     if not result.is_ready() and count_cores() > 1:
         end = time.perf_counter() + _SECONDS_OF_POLLING

@@ -10,7 +10,8 @@ from numba.core import cgutils, codegen, config, types
 
 from sennit.cpu.simd import intrinsic
 
-_FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+_CHOSEN = getattr(config, "CPU_FEATURES", None)  # By NUMBA_CPU_FEATURES.
+_FEATURES = (codegen.get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(",")
 _HAS_WIDE_REGISTERS = "+avx512bw" in _FEATURES
 _LANES = 16 if _HAS_WIDE_REGISTERS else 8
 # As many sums as leave a few registers free: AVX-512 has 32, and AVX2 has 16.

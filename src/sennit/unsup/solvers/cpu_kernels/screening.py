@@ -88,12 +88,12 @@ def _screen_rows(
 ) -> None:
     count, words, n_code = MOST_ROWS // ROWS, -(-x.shape[1] // 2), len(filters)
     memory = np.zeros(count * words * ROWS + 16, np.int32)
-    start = -np.intp(memory.ctypes.data) % 64 // 4
-    panels = memory[start : start + count * words * ROWS].reshape(count, words, ROWS)
+    skipped = -np.intp(memory.ctypes.data) % 64 // 4
+    panels = memory[skipped : skipped + count * words * ROWS].reshape(count, words, ROWS)
     of_rows = np.zeros((count, 3, ROWS), np.float32)
     contenders = np.empty(int(_MOST_CONTENDERS * n_code * ROWS) + ROWS, np.int64)
     for start in range(first, last, count * ROWS):
-        tops = np.arange(start, min(last, start + count * ROWS), ROWS)
+        tops = range(start, min(last, start + count * ROWS), ROWS)
         for panel, top in enumerate(tops):
             _round_panel(x[top : min(last, top + ROWS)], panels[panel], of_rows[panel])
         _bound(panels[: len(tops)], of_rows, rounded.words, rounded.facts, keys)
@@ -143,7 +143,7 @@ def _round(values: np.ndarray, whole: np.ndarray) -> tuple[float, float, float]:
         whole[column], error = np.int32(number), error + miss * miss
     for column in range(len(values), len(whole)):
         whole[column] = 0
-    return step, 1.001 * np.sqrt(error), 1.001 * np.sqrt(square)
+    return float(step), 1.001 * np.sqrt(error), 1.001 * np.sqrt(square)
 
 
 @kernel_for_nan

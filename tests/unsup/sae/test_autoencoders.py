@@ -204,3 +204,17 @@ def test_half_precision_survives_saving(name, tmp_path):
 def test_errors_name_the_fault(attempt, message):
     with pytest.raises(ValueError, match=message):
         attempt()
+
+
+@pytest.mark.parametrize("center", [False, True])
+def test_whole_numbers_have_the_gradient_of_their_floats_on_the_sparse_path(center):
+    model = sn.unsup.SparseAutoEncoder(sn.Dense(8, 32), sn.Dense(32, 8), sparsifier=sn.unsup.TopK(3), center=center)
+    x = jnp.arange(32).reshape(4, 8)
+    found, expected = (sn.destructure(sn.gradient(lambda m, x: m.loss(x), model, rows))[0] for rows in (x, 1.0 * x))
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_centring_on_a_bias_of_another_width_is_refused_on_the_sparse_path():
+    model = sn.unsup.SparseAutoEncoder(sn.Dense(8, 32), sn.Dense(32, 1), sparsifier=sn.unsup.TopK(3), center=True)
+    with pytest.raises(ValueError, match="needs 1 features"):
+        model(jnp.ones((4, 8)))

@@ -269,6 +269,8 @@ class AutoEncoder(Module):
             return None
         if not is_plain_dense(self.encoder, may_rectify=True) or x.shape[-1] != self.encoder.weight.shape[0]:
             return None
+        if self.center and x.shape[-1] != len(self.decoder.bias):  # The dense path says what is wrong.
+            return None
         x = on_device_of(x if self.row_scaling is None else self.row_scaling(x), self.encoder.weight)
         centre = on_device_of(self.decoder.bias.value, x) if self.center else None
         return self.sparsifier.select(DenseScores(self.encoder, x, centre))

@@ -149,7 +149,7 @@ class DenseScores(Scores):
     def __init__(self, encoder: Dense, x: Array, centre: Array | None = None) -> None:
         n_in, n_code = encoder.weight.shape
         self._code_shape = (*x.shape[:-1], n_code)
-        self._input = x.reshape(-1, n_in), centre
+        self._input = x.reshape(-1, n_in).astype(jnp.result_type(x, encoder.weight.dtype)), centre
         self._x = self._input[0] if centre is None else self._input[0] - centre[None]
         self._tables = encoder.weight.T.value, None if encoder.bias is None else encoder.bias.value
         self._is_rectified = encoder.activation is not None

@@ -36,9 +36,9 @@ def folder(tmp_path_factory):
 @pytest.mark.slow
 def test_the_figure_is_that_of_the_ordinary_rows_of_the_validation_file(folder):
     metrics, model = json.loads((folder / "run/metrics.json").read_text()), sn.load(folder / "run/model.safetensors")
-    assert [metrics[name] for name in ("training_samples", "held_out_samples", "outliers")] == [1500, 300, 120]
-    ordinary, mean = np.float32(HELD_OUT[:, 1:]).reshape(-1, 16), ACTIVATIONS[:100, 1:].mean((0, 1))
-    explained = 1 - np.square(model(ordinary) - ordinary).sum() / np.square(ordinary - mean).sum()
+    assert [metrics[name] for name in ("training_samples", "held_out_samples", "outliers")] == [1600, 300, 120]
+    ordinary = np.float32(HELD_OUT[:, 1:]).reshape(-1, 16)
+    explained = 1 - np.square(model(ordinary) - ordinary).sum() / np.square(ordinary - ordinary.mean(0)).sum()
     assert explained > 0.7
     assert metrics["variance_explained"] == pytest.approx(float(explained), abs=1e-3)
 
@@ -58,7 +58,7 @@ def test_the_sparse_codes_are_the_dense_ones(sennit, folder, tmp_path):
 @pytest.mark.slow
 def test_a_resumed_run_remembers_its_rows_and_its_validation(sennit, folder, matrix_run):
     status, printed = sennit("train", "--out", folder / "run", "--resume")
-    assert (status, "on 1,500 samples" in printed) == (0, True)
+    assert (status, "on 1,600 samples" in printed) == (0, True)
     printed = sennit("train", "--out", matrix_run, "--resume", "--validation", folder / "held-out.npy")[1]
     assert "it was run without --validation" in printed
 

@@ -257,7 +257,7 @@ def test_a_finished_run_stands_while_it_is_lengthened(sennit, matrix_run, tmp_pa
     out = shutil.copytree(matrix_run, tmp_path / "run")
     before = {path: path.read_bytes() for path in out.iterdir()}
     with monkeypatch.context() as patch:
-        patch.setattr(fitting, "write_results", lambda *_: sys.exit(143))
+        patch.setattr(fitting, "write_results", lambda *_, **__: sys.exit(143))
         assert sennit("train", "--out", out, "--resume", "--steps", 1510)[0] == 143
     assert before == {path: path.read_bytes() for path in before}
     assert "from step 1510" in sennit("train", "--out", out, "--resume")[1]
@@ -266,7 +266,7 @@ def test_a_finished_run_stands_while_it_is_lengthened(sennit, matrix_run, tmp_pa
 
 @pytest.mark.slow
 def test_an_unfinished_run_stands_for_its_checkpoint(sennit, matrix, tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "write_results", lambda *_: sys.exit(143))
+    monkeypatch.setattr(fitting, "write_results", lambda *_, **__: sys.exit(143))
     assert sennit("train", matrix, "--out", tmp_path, "--atoms", 4, "--steps", 25)[0] == 143
     assert "A checkpoint at step 25" in sennit("inspect", tmp_path)[1]
 

@@ -98,14 +98,14 @@ def test_a_crash_among_the_last_moves_is_made_good_by_the_next_command(sennit, m
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--overwrite",), ("--resume",)])
 def test_a_second_command_on_a_folder_is_refused(sennit, matrix, tmp_path, monkeypatch, flags):
-    second, run_training = [], fitting.train
+    second, run_training = [], fitting.under_way
 
     def meanwhile(*arguments, **options):
         second.extend(sennit("train", matrix, "--out", tmp_path / "link", *flags))
         return run_training(*arguments, **options)
 
     (tmp_path / "link").symlink_to("run")
-    monkeypatch.setattr(fitting, "train", meanwhile)
+    monkeypatch.setattr(fitting, "under_way", meanwhile)
     assert sennit("train", matrix, "--out", tmp_path / "run", *NEW)[0] == 0
     assert (second[0], "Another command is writing" in second[1]) == (1, True)
     assert atoms_in(tmp_path / "run") == {4}

@@ -105,7 +105,7 @@ def test_a_penalty_takes_the_place_of_l1(tmp_path):
 def test_without_preprocessing_the_mean_does_not_count_as_variance_explained():
     x = 1 + planted_rows(300) / planted_rows(300).std()
     run = fit(x, "topk", k=4, preprocess=False, validation=x[:50], keep_outliers=True, **QUICK)
-    expected = 1 - np.square(run.model(x[:50]) - x[:50]).sum() / np.square(x[:50] - x.mean(0)).sum()
+    expected = 1 - np.square(run.model(x[:50]) - x[:50]).sum() / np.square(x[:50] - x[:50].mean(0)).sum()
     assert run.metrics["variance_explained"] == pytest.approx(float(expected), abs=1e-3)
 
 

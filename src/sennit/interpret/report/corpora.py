@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from sennit.data.errors import DataError
 from sennit.data.padding import padding_in
@@ -200,6 +199,8 @@ def _text(excerpt: Excerpt, around: np.ndarray, rows: np.ndarray, context: int) 
 
 
 def _thumbnail(picture: Picture, length: int) -> JsonObject:
+    from PIL import Image  # It would slow every import of Sennit.
+
     image, file = Image.fromarray(picture.pixels), io.BytesIO()
     image.thumbnail(_THUMBNAIL)
     image.save(file, "JPEG", quality=80, optimize=True)

@@ -28,3 +28,8 @@ def kernel_for_nan(function: Function) -> Function:
 def inner_kernel(function: Function) -> Function:
     """For a function that allocates nothing. Counting references to its arrays would cost more than its arithmetic."""
     return kernel(function, _nrt=False)
+
+
+def inlined_kernel(function: Function) -> Function:
+    """An `inner_kernel` that is called so often that passing its arrays, seven words each, would count."""
+    return kernel(function, _nrt=False, forceinline=True)

@@ -1,69 +1,97 @@
-"""Vectors of eight floats for Numba, which by itself does not vectorise loops as short as a filter's row."""
+"""Vectors of floats for Numba, which by itself does not vectorise loops as short as a filter's row."""
 
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import models, register_model
 
-from sennit.cpu.compiling import inner_kernel
+from sennit.cpu.compiling import inlined_kernel, inner_kernel, kernel
 
 LANES = 8
+# A block fills two of AVX-512's registers, or four of AVX2's.
+BLOCK = 32
 
 # Numba's annotations count the typing context among an intrinsic's arguments. Its types and LLVM's values have none.
 intrinsic: Any = numba.extending.intrinsic
 
 
 class Vector(types.Type):
-    """Numba's type for `LANES` floats in one register."""
+    """Numba's type for floats in registers."""
 
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(f"Vector({dtype})")
+    def __init__(self, dtype: Any, lanes: int = LANES) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), LANES))
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.lanes))
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+def _address(context: Any, builder: Any, vector: Vector, array_type: Any, array: Any, index: Any) -> Any:
     element = builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
-    return builder.bitcast(element, context.get_value_type(Vector(array_type.dtype)).as_pointer())
+    return builder.bitcast(element, context.get_value_type(vector).as_pointer())
+
+
+def _loading(array: Any, lanes: int) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, signature.return_type, array, *args), align=4)
+
+    return Vector(array.dtype, lanes)(array, types.intp), emit
+
+
+def copies(builder: Any, value: Any, lanes: int) -> Any:
+    """For an intrinsic: a vector with one of LLVM's values in every lane."""
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, cgutils.int32_t(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, lanes)(None))
 
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
-    """Eight values from a flat position of a contiguous array. Bounds are not checked."""
+    """`LANES` values from a flat position of a contiguous array. Bounds are not checked."""
+    return _loading(array, LANES)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, array, *args), align=4)
 
-    return Vector(array.dtype)(array, types.intp), emit
+@intrinsic
+def load_block(_: Any, array: Any, index: Any) -> Any:
+    """`load` for `BLOCK` values."""
+    return _loading(array, BLOCK)
 
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
-    """The inverse of `load`."""
+    """The inverse of `load` or `load_block`."""
+    kind = Vector(array.dtype, vector.lanes)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.store(args[2], _address(context, builder, array, *args[:2]), align=4)
+        builder.store(args[2], _address(context, builder, kind, array, *args[:2]), align=4)
 
-    return types.void(array, types.intp, Vector(array.dtype)), emit
+    return types.void(array, types.intp, kind), emit
 
 
 @intrinsic
 def splat(_: Any, like: Any, value: Any) -> Any:
-    """Eight copies of `value`, in the dtype of the array `like`."""
+    """`LANES` copies of `value`, in the dtype of the array `like`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        empty = context.get_value_type(signature.return_type)(ir.Undefined)
-        first = builder.insert_element(empty, args[1], cgutils.int32_t(0))
-        return builder.shuffle_vector(first, empty, ir.VectorType(cgutils.int32_t, LANES)([0] * LANES))
+        return copies(builder, args[1], LANES)
 
     return Vector(like.dtype)(like, like.dtype), emit
+
+
+@intrinsic
+def add_scaled(_: Any, total: Any, factor: Any, vector: Any) -> Any:
+    """total + factor × vector, for one number as the factor."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        product = builder.fmul(copies(builder, args[1], total.lanes), args[2], flags=["contract"])
+        return builder.fadd(product, args[0], flags=["contract"])
+
+    return total(total, total.dtype, total), emit
 
 
 @intrinsic
@@ -82,6 +110,26 @@ def multiply(_: Any, a: Any, b: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.fmul(*args)
+
+    return a(a, b), emit
+
+
+@intrinsic
+def maximum(_: Any, a: Any, b: Any) -> Any:
+    """The greater in each lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", args[1], args[0]), args[1], args[0])
+
+    return a(a, b), emit
+
+
+@intrinsic
+def minimum(_: Any, a: Any, b: Any) -> Any:
+    """The lesser in each lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", args[1], args[0]), args[1], args[0])
 
     return a(a, b), emit
 
@@ -118,6 +166,21 @@ def trailing_zeros(_: Any, value: Any) -> Any:
         return builder.cttz(args[0], cgutils.false_bit)
 
     return types.intp(types.intp), emit
+
+
+@kernel
+def aligned_zeros(count: int, dtype: Any) -> np.ndarray:
+    """Zeros that start on a line of the cache."""
+    memory = np.zeros(count + 16, dtype)
+    start = -np.intp(memory.ctypes.data) % 64 // memory.itemsize
+    return memory[start : start + count]
+
+
+@inlined_kernel
+def copy(source: np.ndarray, target: np.ndarray) -> None:
+    """Into the start of `target`. Numba's assignment to a slice does not vectorise."""
+    for index in range(len(source)):
+        target[index] = source[index]
 
 
 @inner_kernel

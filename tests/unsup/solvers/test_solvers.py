@@ -174,7 +174,7 @@ def test_coordinate_descent_is_optimal_for_any_shape(kind, sizes, seed, nonnegat
 @pytest.mark.parametrize("start", ["cold", "sparse", "dense"])
 @pytest.mark.parametrize("nonnegative", [False, True])
 def test_many_atoms_with_room_for_few_rows_of_their_gram_matrix(monkeypatch, start, nonnegative):
-    from sennit.unsup.solvers.cpu_kernels import gram_descent as gram
+    from sennit.unsup.solvers.cpu_kernels import gram
 
     x, atoms, init = normal(0, 24, 8), normal(1, 600, 8) * normal(2, 600, 1), normal(3, 24, 600) / 10
     atoms[0], atoms[1] = 0, atoms[2]
@@ -192,7 +192,7 @@ def test_a_dictionary_whose_gram_matrix_would_take_a_terabyte():
 
 @pytest.mark.slow
 def test_the_gradient_for_very_many_atoms_does_without_their_gram_matrix(monkeypatch):
-    from sennit.unsup.solvers.cpu_kernels import gram_descent as gram
+    from sennit.unsup.solvers.cpu_kernels import gram
 
     monkeypatch.setattr(gram, "whole_gram", None)
     x, atoms = normal(0, 1, 16), normal(1, 9000, 16)

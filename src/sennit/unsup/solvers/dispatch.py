@@ -100,9 +100,9 @@ def solve(
     else:
         require_sound(problem, start)
         if uses_kernel:
-            codes, info = at_home(solve_descent(problem, start, plan.tol, plan.max_iter), problem)
-        else:
-            codes, info = _solve_in_chunks(plan, problem, start, devices)
+            found = solve_descent(problem, start, plan.tol, plan.max_iter)
+            return warn_unless(found[1].converged.all(), _shortfall(problem, plan), at_home(found, problem))
+        codes, info = _solve_in_chunks(plan, problem, start, devices)
     return warn_unless(info.converged.all(), _shortfall(problem, plan), (codes, info)) if warns else (codes, info)
 
 

@@ -121,7 +121,8 @@ def _atom_weights(problem: Problem, real: type[np.floating]) -> np.ndarray:
 
 def _on_gram(problem: Problem, start: np.ndarray | None, settings: _Settings) -> np.ndarray:
     """The codes are scaled so that the Gram matrix, with β added to its diagonal, has ones there."""
-    from sennit.unsup.solvers.cpu_kernels.gram_descent import descend, empty_gram, whole_gram
+    from sennit.unsup.solvers.cpu_kernels.gram import empty_gram, whole_gram
+    from sennit.unsup.solvers.cpu_kernels.gram_descent import Task, solve_samples
     from sennit.unsup.solvers.cpu_kernels.support_solve import empty_support
 
     real, tol, max_iter, report = settings
@@ -134,7 +135,8 @@ def _on_gram(problem: Problem, start: np.ndarray | None, settings: _Settings) ->
     atoms /= scales[:, None]
     shared_gram = None if _needs_few_rows(problem, start) else whole_gram(atoms)
     upper = _atom_weights(problem, real) / scales
-    lower = np.full_like(upper, -np.finfo(real).max) if problem.penalty.nonnegative else -upper
+    lower = np.full_like(upper, -np.finfo(real).max / 4) if problem.penalty.nonnegative else -upper
+    task = Task(lower, upper, lam / scales, tol, max_iter)
     all_codes = host_buffer(problem.code_shape, real)
 
     def times_gram(codes: np.ndarray) -> np.ndarray:
@@ -151,8 +153,7 @@ def _on_gram(problem: Problem, start: np.ndarray | None, settings: _Settings) ->
             correlations += anchor * (beta / scales)
             energies += beta * np.einsum("nk,nk->n", anchor, anchor)
         if start is None:
-            codes[:] = 0
-            slopes = correlations
+            slopes = correlations[:0]
         else:
             codes[:] = start[part] * (scales / lam)
             # The kernel only updates its slopes, so the rounding errors of a wild start would never leave them.
@@ -161,8 +162,7 @@ def _on_gram(problem: Problem, start: np.ndarray | None, settings: _Settings) ->
             codes[:, is_zero] = 0
             slopes = correlations - times_gram(codes)
         gram, support = shared_gram or empty_gram(atoms), empty_support(len(atoms))
-        descend(gram, support, lower, upper, tol, max_iter, correlations, slopes, energies, codes, report[part])
-        codes *= lam / scales
+        solve_samples(gram, support, task, correlations, slopes, energies, codes, report[part])
 
     share_out(solve, len(all_codes), ROWS_AT_ONCE)
     return all_codes

@@ -1,160 +1,139 @@
-"""Greedy coordinate descent on the Gram matrix for the dense lasso, with exact solves where that is slow."""
+"""The dense lasso on the Gram matrix.
+
+A short list of atoms solves most samples. Greedy coordinate descent finishes the others, with exact solves where it
+is slow.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from sennit.core.arrays import host_buffer
 from sennit.cpu.compiling import inner_kernel, kernel
-from sennit.cpu.simd import float_bits
-from sennit.unsup.solvers import convergence
+from sennit.cpu.simd import aligned_zeros, copy, float_bits
+from sennit.unsup.solvers.cpu_kernels.gram import Gram, Point, objective_and_gap, place_of
+from sennit.unsup.solvers.cpu_kernels.shortlist import empty_shortlist, improve
 from sennit.unsup.solvers.cpu_kernels.support_solve import MOST_ATOMS, Support, add, minimise, remove, times_inverse
-
-duality_gap = inner_kernel(convergence.duality_gap)
 
 # Going past each coordinate's minimum halves the number of updates on learned dictionaries.
 _RELAXATION = 1.5
-# How much of a Gram matrix that is computed row by row each thread keeps.
-_KEPT_VALUES = 1 << 23
-# Rows are padded with zeros to whole vectors. Ragged ends and loads across two lines of the cache cost a third.
-_PADDING = 32
 
 
-class Gram(NamedTuple):
-    """The products of `atoms`, with ones on the diagonal. Row `k` is `rows[places[k]]`, or not yet known if that is −1.
+class Task(NamedTuple):
+    """For each sample, to minimise ½ zᵀ gram z − zᵀ correlation + ½ energy + Σ upper |z|, and return z × `units`.
 
-    `used` holds the number of rows taken. A `Gram` that lacks rows is written to, so threads cannot share it.
+    `lower` is −`upper`, or hugely negative where codes may not be. An iteration is as many updates as there are atoms.
     """
 
-    atoms: np.ndarray
-    rows: np.ndarray
-    places: np.ndarray
-    used: np.ndarray
-
-
-def whole_gram(atoms: np.ndarray) -> Gram:
-    """Every row at once, which threads can share."""
-    rows = _blank_rows(len(atoms), atoms)
-    np.matmul(atoms, atoms.T, out=rows[:, : len(atoms)])
-    np.fill_diagonal(rows, 1)
-    return Gram(atoms, rows, np.arange(len(atoms)), np.array([len(atoms)]))
-
-
-def empty_gram(atoms: np.ndarray) -> Gram:
-    """A solution has no more active atoms than features, so one sample's rows fit several times over."""
-    count, features = atoms.shape
-    room = min(count, max(4 * features, _KEPT_VALUES // count))
-    return Gram(atoms, _blank_rows(room, atoms), np.full(count, -1), np.array([0]))
-
-
-def _blank_rows(count: int, atoms: np.ndarray) -> np.ndarray:
-    rows = host_buffer((count, -(-len(atoms) // _PADDING) * _PADDING), atoms.dtype)
-    rows[:, len(atoms) :] = 0
-    return rows
+    lower: np.ndarray
+    upper: np.ndarray
+    units: np.ndarray
+    tol: float
+    max_iter: int
 
 
 @kernel
-def _aligned(count: int, like: np.ndarray) -> np.ndarray:
-    """Zeros that start on a line of the cache."""
-    memory = np.zeros(count + 16, like.dtype)
-    start = -np.intp(memory.ctypes.data) % 64 // memory.itemsize
-    return memory[start : start + count]
-
-
-@kernel
-def descend(
+def solve_samples(
     gram: Gram,
     support: Support,
-    lowest: np.ndarray,
-    highest: np.ndarray,
-    tol: float,
-    max_iter: int,
+    task: Task,
     correlations: np.ndarray,
     slopes: np.ndarray,
     energies: np.ndarray,
     codes: np.ndarray,
     report: np.ndarray,
 ) -> None:
-    """Minimise ½ zᵀ gram z − zᵀ correlation + ½ energy + Σ highest |z| for each row of `codes`, in place.
+    """Fill in `codes`, and in each row of `report` the iterations, the objective and the gap.
 
-    `lowest` is −`highest`, or hugely negative where codes may not be. `slopes` is correlations − codes gram. Each row
-    of `report` gets the iterations, the objective and the gap; an iteration is as many updates as there are atoms.
+    To start from `codes`, give their `slopes`: correlations − codes gram. With no rows of those, the start is zero.
     """
-    rows, places = gram.rows, gram.places
-    atoms, real = len(gram.atoms), codes.dtype.type
-    padded = rows.shape[1]
-    z, slope, correlation = _aligned(padded, codes), _aligned(padded, codes), _aligned(padded, codes)
-    lower, upper = _aligned(padded, codes), _aligned(padded, codes)
-    lower[:atoms], upper[:atoms], upper[atoms:] = lowest, highest, 1
-    # The index rides in the low bits of each size, so that one integer maximum, which vectorises, finds both.
-    index_bits = np.int32((1 << int(np.ceil(np.log2(atoms + 1)))) - 1)
-    size_bits = np.int32(0x7FFFFFFF ^ index_bits)
-    indices = _aligned(padded, np.zeros(1, np.int32))
-    indices[:atoms] = np.arange(atoms)
+    atoms, padded, real = len(gram.atoms), gram.rows.shape[1], codes.dtype.type
+    z, slope, correlation = aligned_zeros(padded, real), aligned_zeros(padded, real), aligned_zeros(padded, real)
+    lower, upper, indices = aligned_zeros(padded, real), aligned_zeros(padded, real), aligned_zeros(padded, np.int32)
+    lower[:atoms], upper[:atoms], indices[:atoms] = task.lower, task.upper, np.arange(atoms)
+    lower[atoms:], upper[atoms:] = -1, 1
+    is_cold, most = not len(slopes), task.max_iter * atoms
+    point, short = Point(z, slope, correlation, lower, upper), empty_shortlist(gram.rows, task.upper)
+    is_whole = gram.used[0] == atoms
     for sample in range(len(codes)):
-        _copy(codes[sample], z)
-        _copy(slopes[sample], slope)
-        _copy(correlations[sample], correlation)
-        _clear_strays(gram, z, slope, lower, upper)
-        support.is_member[:] = False
-        support.size[0], active = 0, 0
-        for j in range(padded):
-            active += z[j] != 0
-        k, move, updates, check_below = 0, real(0), 0, np.inf
-        solved_at, before_solving = 0, np.inf
-        while True:
-            # One pass applies the last move to every slope, and finds the code that would move furthest next.
-            if places[k] < 0:
-                _add_row(gram, k)
-            best, row = np.int32(0), rows[places[k]]
-            for j in range(padded):
-                value = slope[j] - move * row[j]
-                slope[j] = value
-                size = float_bits(np.float32(value - min(max(value + z[j], lower[j]), upper[j])))
-                best = max(best, np.int32((size & size_bits) | indices[j]))
-            k = best & index_bits  # type: ignore[assignment]
-            free = slope[k] + z[k]
-            new = free - min(max(free, lower[k]), upper[k])
-            move = new - z[k]
-
-            is_last = updates >= max_iter * atoms or move == 0
-            if is_last or abs(move) <= check_below:
-                objective, gap = _objective_and_gap(z, slope, correlation, energies[sample], lower, upper)
-                if is_last:
-                    break
-                if gap > tol * (objective - gap):
-                    # The gap shrinks in proportion to the moves, which says when it is worth taking again.
-                    check_below = abs(move) * min(0.8, max(1.2 * tol * objective / gap, 0.01))
-                elif _clear_strays(gram, z, slope, lower, upper):
-                    move, check_below, updates = real(0), np.inf, updates + 1
-                    continue
-                else:
-                    break
-
-            # A solve waits until the updates have cost as much, so it never wastes more than half of the time.
-            if updates - solved_at > _cost_of_solving(active, support.size[0], atoms):
-                objective, _ = _objective_and_gap(z, slope, correlation, energies[sample], lower, upper)
-                if objective < before_solving:
-                    _solve_on_support(gram, support, z, slope, lower, upper)
-                    solved_at, before_solving, active = updates, objective, support.size[0]
-                    move, check_below, updates = real(0), np.inf, updates + 1
-                    continue
-                solved_at = max_iter * atoms  # Rounding has spoilt the last one.
-
-            relaxed = z[k] + real(_RELAXATION) * move
-            if relaxed * new > 0 and z[k] != 0:
-                new = relaxed
-            active += int(new != 0) - int(z[k] != 0)
-            move, z[k] = new - z[k], new
-            updates += 1
-        _copy(z[:atoms], codes[sample])
+        copy(correlations[sample], correlation)
+        updates, objective, gap = 0, 0.0, 1.0
+        if is_cold:
+            z.fill(0)
+            copy(correlation, slope)
+        else:
+            copy(codes[sample], z)
+            copy(slopes[sample], slope)
+        if is_whole:
+            updates, objective, gap = improve(gram.rows, short, point, indices, energies[sample], task.tol, most)
+        if gap > task.tol * (objective - gap) or _clear_strays(gram, z, slope, lower, upper):
+            updates, objective, gap = _descend(gram, support, point, indices, energies[sample], task.tol, updates, most)
+        result, units = codes[sample], task.units
+        for j in range(atoms):
+            result[j] = z[j] * units[j]
         report[sample, 0], report[sample, 1], report[sample, 2] = -(-updates // atoms), objective, max(gap, 0)
 
 
 @inner_kernel
-def _copy(source: np.ndarray, target: np.ndarray) -> None:
-    for j in range(len(source)):
-        target[j] = source[j]
+def _descend(
+    gram: Gram, support: Support, point: Point, indices: np.ndarray, energy: float, tol: float, updates: int, most: int
+) -> tuple[int, float, float]:
+    """Improve one sample's codes. Returns the count of updates, which goes on from `updates`, the objective and gap."""
+    z, slope, _, lower, upper = point
+    atoms, real = len(gram.atoms), z.dtype.type
+    # The index rides in the low bits of each size, so that one integer maximum, which vectorises, finds both.
+    index_bits = np.int32((1 << int(np.ceil(np.log2(atoms + 1)))) - 1)
+    size_bits = np.int32(0x7FFFFFFF ^ index_bits)
+    _clear_strays(gram, z, slope, lower, upper)
+    support.is_member.fill(False)
+    support.size[0], active = 0, 0
+    for j in range(len(z)):
+        active += z[j] != 0
+    k, move, check_below = 0, real(0), np.inf
+    solved_at, before_solving = updates, np.inf
+    while True:
+        # One pass applies the last move to every slope, and finds the code that would move furthest next.
+        best, row = np.int32(0), gram.rows[place_of(gram, k)]
+        for j in range(len(z)):
+            value = slope[j] - move * row[j]
+            slope[j] = value
+            size = float_bits(np.float32(value - min(max(value + z[j], lower[j]), upper[j])))
+            best = max(best, np.int32((size & size_bits) | indices[j]))
+        k = best & index_bits  # type: ignore[assignment]
+        free = slope[k] + z[k]
+        new = free - min(max(free, lower[k]), upper[k])
+        move = new - z[k]
+
+        is_last = updates >= most or move == 0
+        if is_last or abs(move) <= check_below:
+            objective, gap = objective_and_gap(point, energy)
+            if is_last:
+                break
+            if gap > tol * (objective - gap):
+                # The gap shrinks in proportion to the moves, which says when it is worth taking again.
+                check_below = abs(move) * min(0.8, max(1.2 * tol * objective / gap, 0.01))
+            elif _clear_strays(gram, z, slope, lower, upper):
+                move, check_below, updates = real(0), np.inf, updates + 1
+                continue
+            else:
+                break
+
+        # A solve waits until the updates have cost as much, so it never wastes more than half of the time.
+        if updates - solved_at > _cost_of_solving(active, support.size[0], atoms):
+            objective = objective_and_gap(point, energy)[0]
+            if objective < before_solving:
+                _solve_on_support(gram, support, z, slope, lower, upper)
+                solved_at, before_solving, active = updates, objective, support.size[0]
+                move, check_below, updates = real(0), np.inf, updates + 1
+                continue
+            solved_at = most  # Rounding has spoilt the last one.
+
+        relaxed = z[k] + real(_RELAXATION) * move
+        if relaxed * new > 0 and z[k] != 0:
+            new = relaxed
+        active += int(new != 0) - int(z[k] != 0)
+        move, z[k] = new - z[k], new
+        updates += 1
+    return updates, objective, gap
 
 
 @inner_kernel
@@ -176,7 +155,7 @@ def _solve_on_support(
             remove(support, place)
     for k in range(len(z)):
         if z[k] != 0 and not support.is_member[k]:
-            add(support, k, gram.rows[_place(gram, k)])
+            add(support, k, gram.rows[place_of(gram, k)])
     for place in range(support.size[0]):
         k = support.atoms[place]
         support.codes[place], support.column[place] = z[k], slope[k] - (upper[k] if z[k] > 0 else lower[k])
@@ -191,38 +170,11 @@ def _solve_on_support(
 
 @inner_kernel
 def _set_code(gram: Gram, z: np.ndarray, slope: np.ndarray, k: int, code: float) -> None:
-    row, old = gram.rows[_place(gram, k)], z[k]
+    row, old = gram.rows[place_of(gram, k)], z[k]
     z[k] = code
     move = z[k] - old
     for j in range(len(z)):
         slope[j] -= move * row[j]
-
-
-@inner_kernel
-def _place(gram: Gram, k: int) -> int:
-    """Where row `k` is, which is computed if need be."""
-    if gram.places[k] < 0:
-        _add_row(gram, k)
-    return gram.places[k]
-
-
-@inner_kernel
-def _objective_and_gap(
-    z: np.ndarray, slope: np.ndarray, correlation: np.ndarray, energy: float, lower: np.ndarray, upper: np.ndarray
-) -> tuple[float, float]:
-    """From the slopes alone, since the residual is never formed."""
-    penalty = along_slope = explained = z.dtype.type(0)
-    for j in range(len(z)):
-        penalty += upper[j] * abs(z[j])
-        along_slope += z[j] * slope[j]
-        explained += z[j] * correlation[j]
-    excess = np.int32(0)
-    for j in range(len(z)):
-        beyond = slope[j] - min(max(slope[j], lower[j]), upper[j])
-        excess = max(excess, float_bits(np.float32(abs(beyond) / upper[j])))
-    scale = 1 / (1 + np.float64(np.int32(excess).view(np.float32)))
-    residual = max(energy - explained - along_slope, 0) / 2
-    return residual + penalty, duality_gap(residual, penalty, along_slope, scale, 0.0)
 
 
 @inner_kernel
@@ -236,20 +188,3 @@ def _clear_strays(gram: Gram, z: np.ndarray, slope: np.ndarray, lower: np.ndarra
         if code != 0 and lower[k] <= slope[k] + code <= upper[k]:
             _set_code(gram, z, slope, k, 0.0)
     return found
-
-
-@inner_kernel
-def _add_row(gram: Gram, k: int) -> None:
-    """Compute row `k`. If there is no room for it, forget all the others."""
-    atoms, rows, places, used = gram
-    if used[0] == len(rows):
-        places.fill(-1)
-        used[0] = 0
-    row, atom = rows[used[0]], atoms[k]
-    for j in range(len(atoms)):
-        product = atoms.dtype.type(0)
-        for f in range(len(atom)):
-            product += atoms[j, f] * atom[f]
-        row[j] = product
-    row[k], places[k] = 1, used[0]
-    used[0] += 1

@@ -6,7 +6,7 @@ Floats are compared by keys: integers that sort as they do.
 import numpy as np
 
 from sennit.cpu.compiling import inner_kernel, kernel, kernel_for_nan
-from sennit.cpu.simd import trailing_zeros
+from sennit.cpu.simd import aligned_zeros, copy, trailing_zeros
 from sennit.unsup.solvers.cpu_kernels.product_tile import ROWS, UNITS, marks_above, multiply_tile
 
 # A block of rows stays in the second-level cache while all the filters pass by.
@@ -48,7 +48,7 @@ def find_largest(scores: np.ndarray, offsets: np.ndarray, places: np.ndarray, fi
                     found[total], found_keys[total] = place, key_of(bits[place])
                     total += found_keys[total] >= bound
         _thin(found_keys[:total], found, count)
-        _copy(found[:count], places[row])
+        copy(found[:count], places[row])
 
 
 @inner_kernel
@@ -86,7 +86,7 @@ def _multiply(panels: np.ndarray, filters: np.ndarray, bias: np.ndarray, keys: n
     stride = -(-4 * UNITS // len(panels))
     for first in range(0, n_code, UNITS):
         for unit in range(min(UNITS, n_code - first)):
-            _copy(filters[first + unit], tile[unit])
+            copy(filters[first + unit], tile[unit])
             offsets[unit] = bias[first + unit]
         next_tile = np.intp(filters.ctypes.data) + 4 * width * (first + UNITS)
         for panel in range(len(panels)):
@@ -138,19 +138,11 @@ def _raise_peaks(peaks: np.ndarray, keys: np.ndarray) -> None:
 def _transposed(x: np.ndarray) -> np.ndarray:
     """The rows as panels `(count, width, ROWS)`, which start on a line of the cache."""
     count, width = -(-len(x) // ROWS), x.shape[1]
-    memory = np.zeros(count * width * ROWS + 16, np.float32)
-    start = -np.intp(memory.ctypes.data) % 64 // 4
-    panels = memory[start : start + count * width * ROWS].reshape(count, width, ROWS)
+    panels = aligned_zeros(count * width * ROWS, np.float32).reshape(count, width, ROWS)
     for row in range(len(x)):
         for column in range(width):
             panels[row // ROWS, column, row % ROWS] = x[row, column]
     return panels
-
-
-@inner_kernel
-def _copy(source: np.ndarray, target: np.ndarray) -> None:
-    for index in range(len(source)):
-        target[index] = source[index]
 
 
 @inner_kernel

@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, codegen, config, types
 
-from sennit.cpu.simd import intrinsic
+from sennit.cpu.simd import copies, intrinsic
 
 _CHOSEN = getattr(config, "CPU_FEATURES", None)  # By NUMBA_CPU_FEATURES.
 _FEATURES = (codegen.get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(",")
@@ -170,8 +170,7 @@ def _declare(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: list[
 
 
 def _splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    first = builder.insert_element(ir.VectorType(value.type, _LANES)(ir.Undefined), value, _INT(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT, _LANES)(None))
+    return copies(builder, value, _LANES)
 
 
 def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:

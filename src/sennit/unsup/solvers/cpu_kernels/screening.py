@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sennit.cpu.compiling import inner_kernel, kernel_for_nan
-from sennit.cpu.simd import float_bits, trailing_zeros
+from sennit.cpu.simd import aligned_zeros, float_bits, trailing_zeros
 from sennit.cpu.threads import borrowed, share_out, share_range
 from sennit.unsup.solvers.cpu_kernels.largest import MOST_ROWS, bits_of, find_largest_scores, key_of, select
 from sennit.unsup.solvers.cpu_kernels.product_tile import (
@@ -87,9 +87,7 @@ def _screen_rows(
     last: int,
 ) -> None:
     count, words, n_code = MOST_ROWS // ROWS, -(-x.shape[1] // 2), len(filters)
-    memory = np.zeros(count * words * ROWS + 16, np.int32)
-    skipped = -np.intp(memory.ctypes.data) % 64 // 4
-    panels = memory[skipped : skipped + count * words * ROWS].reshape(count, words, ROWS)
+    panels = aligned_zeros(count * words * ROWS, np.int32).reshape(count, words, ROWS)
     of_rows = np.zeros((count, 3, ROWS), np.float32)
     contenders = np.empty(int(_MOST_CONTENDERS * n_code * ROWS) + ROWS, np.int64)
     for start in range(first, last, count * ROWS):

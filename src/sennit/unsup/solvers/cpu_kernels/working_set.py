@@ -18,7 +18,7 @@ from sennit.unsup.solvers.cpu_kernels.conv_windows import (
     paint,
     subtract,
 )
-from sennit.unsup.solvers.cpu_kernels.gram_descent import duality_gap
+from sennit.unsup.solvers.cpu_kernels.gram import duality_gap
 
 _RELAXATION = 1.6
 _MOST_SWEEPS = 30

@@ -17,7 +17,7 @@ from sennit.core.arrays import as_jax_array, concrete, first_device, is_array, i
 from sennit.core.cell import Cell
 from sennit.core.layout import Layout, Site, descend
 from sennit.core.maps import Merge, merged_values
-from sennit.core.packing import join_arrays, join_on_host, real_if, splitter
+from sennit.core.packing import join_arrays, real_if, splitter
 from sennit.core.param import value_of
 from sennit.core.paths import Where
 from sennit.core.surgery import find
@@ -47,7 +47,7 @@ def destructure(tree: PyTree, where: Where = None) -> tuple[jax.Array, "Rebuild"
     """
     flat = flatten(tree)
     rebuild = Rebuild(flat.lent_layout(), flat.arrays, flat.layout.trainable(where))
-    return rebuild._join(list(rebuild._originals)), rebuild
+    return rebuild._join(list(rebuild._originals), rebuild._is_spread), rebuild
 
 
 class Rebuild:
@@ -125,7 +125,7 @@ class Rebuild:
             if value.shape != shape:
                 raise ValueError(f"{self._layout.paths[index]} should have shape {shape}, but has {value.shape}.")
             arrays.append(apply_view(value, invert(view)))
-        return self._join(arrays)
+        return self._join(arrays, self._placement is not None or _lie_apart(arrays + self._originals))
 
     def get(self, vector: Any, path: str) -> PyTree:
         """Read one part of a vector, without rebuilding the rest.
@@ -240,16 +240,13 @@ class Rebuild:
             raise TypeError("The vector is complex, but every parameter is real.")
         return vector
 
-    def _join(self, arrays: list[Any]) -> jax.Array:
+    def _join(self, arrays: list[Any], must_move: bool) -> jax.Array:
         for number, view in self._viewed:
             arrays[number] = apply_view(arrays[number], view)
         if not arrays:
             return jnp.zeros(0, self.dtype)
         first = concrete(self._originals[0])
-        are_traced = any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, arrays)))
-        if first is not None and not are_traced and first_device(first).platform == "cpu":
-            return join_on_host(arrays, self._placement)
-        if first is not None and (self._is_spread or self._placement):
+        if first is not None and must_move:
             arrays = jax.device_put(arrays, first_device(first))
         return join_arrays(arrays)
 
@@ -271,10 +268,7 @@ class Rebuild:
 
     @functools.cached_property
     def _is_spread(self) -> bool:
-        are_traced = any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, self._originals)))
-        homes = self._homes if are_traced else map(operator.attrgetter("sharding"), self._originals)
-        distinct = {id(home): home for home in homes}  # Arrays mostly share one object, which is slow to hash.
-        return len(set().union(*(home.device_set for home in distinct.values() if home))) > 1
+        return _lie_apart(self._originals)
 
     @functools.cached_property
     def _placement(self) -> jax.Device | None:
@@ -288,3 +282,12 @@ class Rebuild:
         for number, view in self._viewed:
             shapes[number] = view_shape(shapes[number], view)
         return splitter(tuple(shapes), self._dtypes, self._placement)
+
+
+def _lie_apart(arrays: list[Any]) -> bool:
+    """Whether they are on several devices, as far as that is known."""
+    if jax.default_backend() == "cpu" and jax.device_count() == 1:
+        return False
+    homes = [known.sharding for known in map(concrete, arrays) if known is not None]
+    distinct = {id(home): home for home in homes}  # Arrays mostly share one object, which is slow to hash.
+    return len(set().union(*(home.device_set for home in distinct.values()))) > 1

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sennit.core.arrays import AnyArray, SameArray, host_buffer, is_traced
+from sennit.core.arrays import AnyArray, SameArray, is_traced
 
 Shapes = tuple[tuple[int, ...], ...]
 Dtypes = tuple[np.dtype, ...]
@@ -24,15 +24,6 @@ def real_if(values: SameArray, dtype: np.dtype) -> SameArray:
 def join_arrays(arrays: Sequence[AnyArray]) -> jax.Array:
     dtype = jnp.result_type(*{array.dtype for array in arrays})  # By dtype, since a weak type would be narrowed.
     return jnp.concatenate([array.ravel().astype(dtype) for array in arrays])
-
-
-def join_on_host(arrays: Sequence[jax.Array], placement: jax.Device | None) -> jax.Array:
-    """`join_arrays` for arrays on a CPU, which NumPy can read where they lie."""
-    views = list(map(np.asarray, arrays))
-    dtypes = {view.dtype for view in views}
-    dtype = dtypes.pop() if len(dtypes) == 1 else jnp.result_type(*dtypes)
-    vector = host_buffer((sum([view.size for view in views]),), dtype)
-    return jax.device_put(np.concatenate(views, axis=None, out=vector, casting="unsafe"), placement)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -1,4 +1,4 @@
-"""On a CPU, an optimiser's elementwise arithmetic is one native routine. That must never change its result."""
+"""On a CPU, the arithmetic that ends a step is one native routine. That must never change its result."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import pytest
 import sennit as sn
 from tests.models import assert_same, normal
 
-SHAPES = {"a": (3, 4), "b": (3, 4), "bias": (4,), "scalar": (), "empty": (0, 2), "large": (370, 370)}
+SHAPES = {"a": (3, 4), "b": (3, 4), "bias": (4,), "scalar": (), "empty": (0, 2), "large": (370, 370), "wide": (5, 45)}
 LABELS = {name: "slow" if name in ("a", "bias") else "fast" for name in SHAPES}
 
 
@@ -18,11 +18,20 @@ def coupled(updates, _):
     return updates | {"a": updates["a"] + updates["b"], "b": updates["b"] * updates["scalar"]}
 
 
-def squashed(update, _):
+def squashed(update, _, rounds=30):
     """Each round uses the last one twice."""
-    for _ in range(30):
+    for _ in range(rounds):
         update = update / (1 + abs(update) / 30)
     return update
+
+
+def by_rows(update, _):
+    """Sums of rows that depend on one another, and in a square array one that is spread along the other axis."""
+    if update.ndim != 2:
+        return update
+    centred = update - update.mean(1, keepdims=True)
+    scaled = centred / (1 + jnp.linalg.norm(centred, axis=1, keepdims=True))
+    return scaled + update.mean(1)[None] if update.shape[0] == update.shape[1] else scaled
 
 
 OPTIMIZERS = {
@@ -38,6 +47,9 @@ OPTIMIZERS = {
     "running maximum": lambda: optax.amsgrad(0.05),
     "clipped": lambda: optax.chain(optax.clip(0.5), optax.rmsprop(0.05)),
     "iterated": lambda: optax.chain(optax.stateless_with_tree_map(squashed), optax.sgd(0.1)),
+    "long chain": lambda: optax.chain(optax.stateless_with_tree_map(lambda u, p: squashed(u, p, 400)), optax.sgd(0.1)),
+    "factored": lambda: optax.adafactor(0.05, min_dim_size_to_factor=2),
+    "by rows": lambda: optax.chain(optax.scale_by_adam(), optax.stateless_with_tree_map(by_rows), optax.sgd(0.1)),
     "adagrad": lambda: optax.adagrad(0.05),
     "rectified": lambda: optax.radam(0.05),
     "skipping": lambda: optax.chain(optax.zero_nans(), optax.adabelief(0.05)),
@@ -49,7 +61,7 @@ def loss(model):
     return sum(jnp.sum(jnp.cos((1 + number) * array)) for number, array in enumerate(jax.tree.leaves(model)))
 
 
-QUICK = ("adam", "global clip", "coupled")
+QUICK = ("adam", "global clip", "coupled", "by rows")
 
 
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in OPTIMIZERS])
@@ -93,3 +105,47 @@ def test_one_bad_gradient_keeps_every_array(spoilt):
     with pytest.raises(sn.NonFiniteError):
         trainer.step()
     np.testing.assert_array_equal(np.hstack(jax.tree.leaves(trainer.model)), np.hstack(jax.tree.leaves(model)))
+
+
+class UnitRows(sn.Module):
+    """Its gains have one value for each row, and it uses its weight twice."""
+
+    def __init__(self, weight, gains):
+        self.weight, self.gains = sn.Param(weight), sn.Param(gains)
+
+    def after_step(self):
+        self.weight.value = unit_rows(self.weight.value)
+
+
+def unit_rows(matrix):
+    return matrix / jnp.linalg.norm(matrix, axis=1, keepdims=True)
+
+
+def tied_loss(weight, gains, x):
+    return jnp.mean((jnp.tanh(x @ (gains[:, None] * weight).T) @ weight - x) ** 2)
+
+
+@pytest.mark.parametrize("shape", [(33, 33), pytest.param((2, 32), marks=pytest.mark.slow), (1300, 1000)])
+def test_a_constraint_on_rows_equals_the_same_in_plain_optax(shape):
+    arrays, x, optimizer = (normal(*shape), normal(shape[0], seed=1)), normal(4, shape[1], seed=2), optax.sgd(0.1, 0.9)
+    trainer = sn.Trainer(lambda m, x: tied_loss(m.weight.value, m.gains.value, x), UnitRows(*arrays), optimizer)
+
+    @jax.jit
+    def by_hand(arrays, state):
+        updates, state = optimizer.update(jax.grad(tied_loss, (0, 1))(*arrays, x), state)
+        weight, gains = optax.apply_updates(arrays, updates)
+        return (unit_rows(weight), gains), state
+
+    state = optimizer.init(arrays)
+    for _ in range(2):
+        trainer.step(x)
+        arrays, state = by_hand(arrays, state)
+    assert_same((trainer.model.weight.value, trainer.model.gains.value), arrays, rtol=1e-3, atol=1e-5)
+
+
+def test_a_constraint_that_gives_nan_keeps_the_old_rows():
+    weight = jnp.full((3, 40), 2.0).at[1].set(1.0)
+    trainer = sn.Trainer(lambda m: m.weight.value.sum(), UnitRows(weight, jnp.ones(3)), optax.sgd(1.0))
+    with pytest.raises(sn.NonFiniteError, match="update"):
+        trainer.step()
+    np.testing.assert_array_equal(trainer.model.weight.value, weight)

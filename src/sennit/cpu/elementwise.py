@@ -1,4 +1,4 @@
-"""Elementwise arithmetic on many float32 arrays, as one routine that passes over each of them once, in place.
+"""Elementwise arithmetic and sums of rows on many float32 arrays, as one routine that reads each once, in place.
 
 XLA starts a loop for each result, and so reads an operand again for every result that needs it.
 """
@@ -6,7 +6,7 @@ XLA starts a loop for each result, and so reads an operand again for every resul
 import itertools
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -35,12 +35,14 @@ OPERATIONS = {
     "min": "call F @llvm.minimum.V(F {0}, F {1})",
     "select_n": "select B {0}, F {2}, F {1}",
 }
+_LEAVES = ("array", "row", "scalar", "constant")
 
 
 class Step(NamedTuple):
-    """One value of a loop: one of the `OPERATIONS` on earlier values, which are given by their places.
+    """One value of a loop: one of the `OPERATIONS`, or "row_sum", on earlier values, which are given by their places.
 
-    Or else "array" or "scalar" with the number of one that is passed in, or "constant" with a float.
+    Or else "array", "row" or "scalar" with the number of one that is passed in, or "constant" with a float. A "row"
+    array has one value for each row.
     """
 
     operation: str
@@ -51,7 +53,8 @@ class Loop(NamedTuple):
     """Arithmetic on arrays of one size.
 
     Attributes:
-        steps: The values, in order. "array" counts among `inputs`.
+        width: The length of a row, or `size` if no step is about rows.
+        steps: The values, in order. "array" and "row" count among `inputs`.
         inputs: The numbers of the call's arrays that it reads.
         outputs: For each of the call's results that it writes, the number of that, and the place of its value.
         checked: The places of the values that must be finite.
@@ -59,6 +62,7 @@ class Loop(NamedTuple):
     """
 
     size: int
+    width: int
     steps: tuple[Step, ...]
     inputs: tuple[int, ...]
     outputs: tuple[tuple[int, int], ...]
@@ -72,8 +76,7 @@ class Saved(NamedTuple):
     values: Array | None
     starts: dict[int, int]
 
-    def old(self, number: int, shape: tuple[int, ...]) -> Array:
-        """The old value of one array."""
+    def _old(self, number: int, shape: tuple[int, ...]) -> Array:
         assert self.values is not None
         return self.values[self.starts[number] : self.starts[number] + math.prod(shape)].reshape(shape)
 
@@ -93,7 +96,7 @@ class Saved(NamedTuple):
         routine = ffi.compile_tasks("\n".join([*lines, "br label %end", "end:", "ret void", "}"]), 1, 1)
         if routine is None:
             return {
-                number: jax.lax.select(is_good, array, self.old(number, array.shape)) for number, array in new.items()
+                number: jax.lax.select(is_good, array, self._old(number, array.shape)) for number, array in new.items()
             }
         types = [jax.ShapeDtypeStruct(array.shape, np.float32) for array in new.values()]
         call = jax.ffi.ffi_call(routine, types, input_output_aliases={place: place for place in range(len(new))})
@@ -107,12 +110,12 @@ def run_loops(
     shapes: Sequence[tuple[int, ...]],
     reuse: Mapping[int, int],
 ) -> tuple[list[Array], Saved, Array] | None:
-    """The results, which have these `shapes`; what was saved; and whether all that is checked is finite.
+    """The results, which have these `shapes`; what was saved; and an array that is finite if all that is checked is.
 
     `reuse` says which array's memory may hold which result. None means that there is no room for another routine.
     """
     lanes = ffi.registers(np.dtype(np.float32)).lanes  # type: ignore[union-attr]
-    threads, tasks = _shared_out([loop.size for loop in loops], lanes)
+    threads, tasks = _shared_out(loops, lanes)
     sizes = {number: math.ceil(loop.size / lanes) * lanes for loop in loops for number, _ in loop.saved}
     *starts, room = itertools.accumulate(sizes.values(), initial=0)
     start_of = dict(zip(sizes, starts))
@@ -146,88 +149,150 @@ def run_loops(
         return None
     types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in (*shapes, (room,), (len(tasks),))]
     *results, saved, sums = jax.ffi.ffi_call(routine, types, input_output_aliases=dict(reuse))(*arrays, scalars)
-    return results, Saved(saved, start_of), (sums == 0).all()
+    return results, Saved(saved, start_of), sums
 
 
-def _shared_out(sizes: Sequence[int], lanes: int) -> tuple[int, list[list[tuple[int, int, int]]]]:
+def _shared_out(loops: Sequence[Loop], lanes: int) -> tuple[int, list[list[tuple[int, int, int]]]]:
     """The number of threads, and each task's parts: a loop, and its first and last place."""
+    sizes = [loop.size for loop in loops]
     threads = max(1, min(count_cores(), sum(sizes) // _VALUES_PER_THREAD))
     share = math.ceil(sum(sizes) / (1 if threads == 1 else _TASKS_PER_THREAD * threads))
     tasks: list[list[tuple[int, int, int]]] = [[]]
     room = share
     for which, size in enumerate(sizes):
-        first = 0
+        first, piece = 0, lanes if loops[which].width == size else loops[which].width
         while first < size:
             if room <= 0:
                 tasks.append([])
                 room = share
-            last = min(size, first + math.ceil(room / lanes) * lanes)
+            last = min(size, first + math.ceil(room / piece) * piece)
             tasks[-1].append((which, first, last))
             room, first = room - (last - first), last
     return threads, tasks
 
 
 def _function(loop: Loop, lanes: int, *, bypasses_cache: bool) -> str:
-    """Whole vectors, and then one value at a time. It returns 0 if all that it checks is finite, or else NaN."""
+    """Each row, once for each level of its sums and once to write. It returns 0 if all that is checked is finite."""
     pointers = [f"ptr %in{n}" for n in range(len(loop.inputs))] + [f"ptr %out{n}" for n in range(len(loop.outputs))]
     pointers += [f"ptr %saved{n}" for n in range(len(loop.saved))]
-    lines = [f"define internal float @LOOP(i64 %first, i64 %last, ptr %scalars, {', '.join(pointers)}) {{"]
-    lines += [
-        "br label %wide.start",
-        *_stretch(loop, "wide", lanes, "%first", bypasses_cache),
-        "br label %narrow.start",
-    ]
-    lines += [*_stretch(loop, "narrow", 1, "%wide.at", False), "%total = fadd float %wide.total, %narrow.total"]
-    return "\n".join([*lines, "ret float %total", "}"])
+    levels: list[int] = []
+    for operation, operands in loop.steps:
+        before = [] if operation in _LEAVES else [levels[int(place)] for place in operands]
+        levels.append(max(before, default=0) + (operation == "row_sum"))
+    passes: list[str] = []
+    for level in range(1, max(levels) + 2):
+        is_last, name = level > max(levels), f"pass{level}"
+        sums = [at for at, step in enumerate(loop.steps) if step.operation == "row_sum" and levels[at] == level]
+        bypasses = bypasses_cache and (loop.width % 4 == 0 or loop.width == loop.size)
+        passes += _stretch(loop, f"{name}.wide", lanes, "%row.at", sums, writes=is_last, bypasses_cache=bypasses)
+        passes += _stretch(loop, f"{name}.narrow", 1, f"%{name}.wide.at", sums, writes=is_last, bypasses_cache=False)
+        for total in ["check"] if is_last else sums:
+            passes.append(f"%sum.{total} = fadd float %{name}.wide.sum.{total}, %{name}.narrow.sum.{total}")
+    return "\n".join([
+        f"define internal float @LOOP(i64 %first, i64 %last, ptr %scalars, {', '.join(pointers)}) {{",
+        "entry:",
+        "br label %row.start",
+        "row.start:",
+        "%row.at = phi i64 [%first, %entry], [%row.end, %row.done]",
+        "%before = phi float [0.0, %entry], [%total, %row.done]",
+        f"%row = udiv i64 %row.at, {loop.width}",
+        f"%row.next = add i64 %row.at, {loop.width}",
+        "%row.end = call i64 @llvm.smin.i64(i64 %row.next, i64 %last)",
+        *passes,
+        "br label %row.done",
+        "row.done:",
+        "%total = fadd float %before, %sum.check",
+        "%is.over = icmp eq i64 %row.end, %last",
+        "br i1 %is.over, label %end, label %row.start",
+        "end:",
+        "ret float %total",
+        "}",
+    ])  # fmt: skip
 
 
-def _stretch(loop: Loop, name: str, lanes: int, first: str, bypasses_cache: bool) -> list[str]:
+def _stretch(
+    loop: Loop, name: str, lanes: int, first: str, sums: list[int], *, writes: bool, bypasses_cache: bool
+) -> list[str]:
+    """As much of a row as fills vectors of `lanes`. It takes the `sums`, or else `writes` and checks."""
     floats, flags, at = f"<{lanes} x float>", f"<{lanes} x i1>", f"%{name}.at"
-    start, body = [f"{name}.start:"], [f"{name}.body:"]
+    start, body = [f"br label %{name}.start", f"{name}.start:"], [f"{name}.body:"]
     temporaries = (f"%{name}.t{number}" for number in itertools.count())
 
     def emit(lines: list[str], expression: str) -> str:
         lines.append(f"{(result := next(temporaries))} = {expression}")
         return result
 
-    values: list[str] = []
-    for operation, operands in loop.steps:
+    def spread(scalar: str) -> str:
+        one = emit(start, f"insertelement <1 x float> poison, float {scalar}, i32 0")
+        return emit(start, f"shufflevector <1 x float> {one}, <1 x float> poison, <{lanes} x i32> zeroinitializer")
+
+    def loaded(lines: list[str], kind: str, array: str, index: object) -> str:
+        return emit(lines, f"load {kind}, ptr {emit(lines, f'getelementptr float, ptr {array}, i64 {index}')}, align 4")
+
+    summed = {place: int(loop.steps[place].operands[0]) for place in sums}
+    wanted = [*loop.checked, *(place for _, place in loop.outputs + loop.saved)] if writes else summed.values()
+    values: dict[float, str] = {}
+    varying: set[float] = set()
+    for place in _needed(loop.steps, wanted):
+        operation, operands = loop.steps[place]
         if operation == "array":
-            address = emit(body, f"getelementptr float, ptr %in{operands[0]}, i64 {at}")
-            values.append(emit(body, f"load {floats}, ptr {address}, align 4"))
+            values[place] = loaded(body, floats, f"%in{operands[0]}", at)
+            varying.add(place)
         elif operation == "constant":
-            values.append(f"<{', '.join(['float 0x' + struct.pack('>d', operands[0]).hex()] * lanes)}>")
+            values[place] = f"<{', '.join(['float 0x' + struct.pack('>d', operands[0]).hex()] * lanes)}>"
         elif operation == "scalar":
-            address = emit(start, f"getelementptr float, ptr %scalars, i64 {operands[0]}")
-            one = emit(start, f"load <1 x float>, ptr {address}, align 4")
-            values.append(
-                emit(start, f"shufflevector <1 x float> {one}, <1 x float> poison, <{lanes} x i32> zeroinitializer")
-            )
+            values[place] = spread(loaded(start, "float", "%scalars", operands[0]))
+        elif operation == "row":
+            values[place] = spread(loaded(start, "float", f"%in{operands[0]}", "%row"))
+        elif operation == "row_sum":
+            values[place] = spread(f"%sum.{place}")
+        elif operation == "div" and operands[0] in varying and operands[1] not in varying:
+            # Divisions are what bounds Adam's speed. XLA also takes the inverse of a divisor that does not change.
+            inverse = emit(start, f"fdiv {floats} {spread('1.0')}, {values[operands[1]]}")
+            values[place] = emit(body, f"fmul {floats} {values[operands[0]]}, {inverse}")
+            varying.add(place)
         else:
+            varying |= {place} if varying.intersection(operands) else set()
             form = OPERATIONS[operation].replace("F", floats).replace("B", flags).replace("V", f"v{lanes}f32")
-            values.append(emit(body, form.format(*(values[int(place)] for place in operands))))
-    for number, (_, place) in enumerate(loop.outputs):
-        address = emit(body, f"getelementptr float, ptr %out{number}, i64 {at}")
-        body.append(f"store {floats} {values[place]}, ptr {address}, align 4")
-    for number, (_, place) in enumerate(loop.saved):
-        address = emit(body, f"getelementptr float, ptr %saved{number}, i64 {at}")
+            values[place] = emit(body if place in varying else start, form.format(*map(values.get, operands)))
+
+    terms: dict[object, list[str]] = {total: [values[place]] for total, place in summed.items()}
+    if writes:
+        terms["check"] = [emit(body, f"fsub {floats} {values[place]}, {values[place]}") for place in loop.checked]
         # XLA promises its buffers only this alignment.
-        manner = "align 16, !nontemporal !{i32 1}" if bypasses_cache else "align 4"
-        body.append(f"store {floats} {values[place]}, ptr {address}, {manner}")
-    check = f"%{name}.check"
-    for place in loop.checked:
-        check = emit(body, f"fadd {floats} {check}, {emit(body, f'fsub {floats} {values[place]}, {values[place]}')}")
+        manners = {"out": "align 4", "saved": "align 16, !nontemporal !{i32 1}" if bypasses_cache else "align 4"}
+        for kind, stored in {"out": loop.outputs, "saved": loop.saved}.items():
+            for number, (_, place) in enumerate(stored):
+                address = emit(body, f"getelementptr float, ptr %{kind}{number}, i64 {at}")
+                body.append(f"store {floats} {values[place]}, ptr {address}, {manners[kind]}")
+    phis, ends = [], []
+    for total, vectors in terms.items():
+        so_far = latest = f"%{name}.lanes.{total}"
+        for vector in vectors:
+            latest = emit(body, f"fadd {floats} {latest}, {vector}")
+        phis.append(f"{so_far} = phi {floats} [zeroinitializer, %{name}.start], [{latest}, %{name}.body]")
+        reduction = f"call reassoc float @llvm.vector.reduce.fadd.v{lanes}f32(float 0.0, {floats} {so_far})"
+        ends.append(f"%{name}.sum.{total} = {reduction}")
     return [
         *start,
         f"br label %{name}.test",
         f"{name}.test:",
         f"{at} = phi i64 [{first}, %{name}.start], [%{name}.next, %{name}.body]",
-        f"%{name}.check = phi {floats} [zeroinitializer, %{name}.start], [{check}, %{name}.body]",
+        *phis,
         f"%{name}.next = add i64 {at}, {lanes}",
-        f"%{name}.fits = icmp sle i64 %{name}.next, %last",
+        f"%{name}.fits = icmp sle i64 %{name}.next, %row.end",
         f"br i1 %{name}.fits, label %{name}.body, label %{name}.end",
         *body,
         f"br label %{name}.test",
         f"{name}.end:",
-        f"%{name}.total = call reassoc float @llvm.vector.reduce.fadd.v{lanes}f32(float 0.0, {floats} %{name}.check)",
+        *ends,
     ]
+
+
+def _needed(steps: Sequence[Step], wanted: Iterable[int]) -> list[int]:
+    """The places of these values and of what they are computed from, in order. A row's sum is known by then."""
+    places = set(wanted)
+    for place in reversed(range(len(steps))):
+        if place in places and steps[place].operation in OPERATIONS:
+            places.update(map(int, steps[place].operands))
+    return sorted(places)

@@ -19,7 +19,7 @@ from sennit.core.traversal import Flat, flatten, unflatten
 from sennit.core.types import PyTree
 from sennit.cpu.elementwise import Saved
 from sennit.training.curvature import Curvature
-from sennit.training.fusing import run_fused
+from sennit.training.fusing import Updated, run_fused
 from sennit.training.guard import are_all_finite, sum_to_check, unless_infinite
 from sennit.training.loss import CheckedLoss, Loss, StepOutput, typed_key
 from sennit.training.optimizers import Optimizer, Trainables
@@ -38,7 +38,7 @@ class Fault(enum.IntEnum):
 class TrainState(NamedTuple):
     """All that changes from one step to the next.
 
-    A new field is declared here, started in `Step.start` and advanced in `Step._update`. It may be any tree of arrays,
+    A new field is declared here, started in `Step.start` and advanced in `Step.__call__`. It may be any tree of arrays,
     or None in a run that has no use for it. Engines, `Trainer.state` and checkpoints handle every field alike, and one
     that a checkpoint does not hold goes on from its starting value.
 
@@ -95,22 +95,31 @@ class Step:
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), state)._replace(arrays=arrays)
 
     def __call__(self, state: TrainState, *batch: PyTree, fuses: bool = False) -> tuple[TrainState, StepOutput]:
-        """With `fuses`, which is for one CPU, the optimiser's elementwise arithmetic is native code."""
+        """With `fuses`, which is for one CPU, the elementwise arithmetic at its end is native code."""
+        values, (moments, structure) = self.values(state.arrays), jax.tree.flatten(state.optimizer)
+        count = len(values)
 
-        def objective(values: Arrays) -> tuple[jax.Array, tuple[StepOutput, Writes]]:
-            output, writes = self._evaluate(state, values, batch)
-            if not (is_differentiated(output.loss) or self._statistics(writes)):
-                raise ValueError(
-                    "The loss has no gradient with respect to any trainable parameter of its first argument, so "
-                    "nothing would be trained. Use that argument, as in `lambda m, x: m(x).sum()`, not a model from "
-                    "outside; and look for argmax, a comparison or stop_gradient on the way to the loss's value."
-                )
-            return output.loss, (output, writes)
+        def update(*arrays: jax.Array) -> Updated:
+            optimizer = jax.tree.unflatten(structure, arrays[count:])
+            return self._updated(state._replace(optimizer=optimizer), list(arrays[:count]), batch)
 
-        gradients, (output, writes) = jax.grad(objective, has_aux=True)(self.values(state.arrays))
-        if self.optimizer.needs_each_example(state.optimizer):
-            gradients = self._gradients_by_example(state, batch, writes)
-        return self._update(state, gradients, output, writes, batch, fuses)
+        updated, saved = run_fused(update, values + moments, count) if fuses else (update(*values, *moments), None)
+        output, writes = updated.others
+        is_loss_bad = ~jnp.isfinite(output.loss) & (not self.optimizer.skips_bad_steps(state.optimizer))
+        fault = jnp.where(are_all_finite(updated.checked), jnp.int32(Fault.NONE), jnp.int32(Fault.UPDATE_NOT_FINITE))
+        fault = jnp.where(is_loss_bad, jnp.int32(Fault.LOSS_NOT_FINITE), fault)
+        fault = jnp.where(state.fault == Fault.NONE.value, fault, state.fault)
+        is_good = fault == Fault.NONE.value
+        arrays = substituted(
+            self.with_values(state.arrays, updated.results[:count]), list(writes), list(writes.values())
+        )
+        new_state = state._replace(
+            arrays=self._chosen(is_good, arrays, state.arrays, saved),
+            optimizer=jax.tree.unflatten(structure, updated.results[count:]),
+            step=state.step + is_good.astype(jnp.int32),
+            fault=fault,
+        )
+        return _with_dtypes_of(new_state, state), output._replace(loss=jnp.where(is_good, output.loss, jnp.nan))
 
     def key_from(self, data: jax.Array) -> jax.Array:
         """The key whose data a `TrainState` holds."""
@@ -123,39 +132,41 @@ class Step:
         indices = self.trained.indices
         return substituted(arrays, indices, [value.astype(arrays[i].dtype) for i, value in zip(indices, values)])
 
-    def _update(
-        self,
-        state: TrainState,
-        gradients: Arrays,
-        output: StepOutput,
-        writes: Writes,
-        batch: Sequence[PyTree],
-        fuses: bool,
-    ) -> tuple[TrainState, StepOutput]:
-        if self.optimizer.skips_bad_steps(state.optimizer):
-            is_loss_bad = jnp.bool_(False)
-            writes = self._unless_spoilt(writes, state.arrays, output.loss)
-        else:
-            is_loss_bad = ~jnp.isfinite(output.loss)
-        values, optimizer, saved, is_finite = self._optimized(state, gradients, output.loss, batch, fuses)
-        stepped = self.with_values(state.arrays, values)
-        arrays = substituted(stepped, list(writes), list(writes.values()))
-        constraints = constraint_writes(self._layout, arrays, set(self.trained.indices))
-        arrays = substituted(arrays, list(constraints), list(constraints.values()))
-        rewritten = [arrays[slot] for slot in self.trained.indices if arrays[slot] is not stepped[slot]]
-        is_update_bad = ~(is_finite & are_all_finite(rewritten))
+    def _updated(self, state: TrainState, values: Arrays, batch: Sequence[PyTree]) -> Updated:
+        """The new values and optimiser's state; the loss's output; and what is written to the other arrays."""
 
-        fault = jnp.where(is_update_bad, jnp.int32(Fault.UPDATE_NOT_FINITE), jnp.int32(Fault.NONE))
-        fault = jnp.where(is_loss_bad, jnp.int32(Fault.LOSS_NOT_FINITE), fault)
-        fault = jnp.where(state.fault == Fault.NONE.value, fault, state.fault)
-        is_good = fault == Fault.NONE.value
-        new_state = state._replace(
-            arrays=self._chosen(is_good, arrays, stepped, state.arrays, saved),
-            optimizer=optimizer,
-            step=state.step + is_good.astype(jnp.int32),
-            fault=fault,
+        def objective(values: Arrays) -> tuple[jax.Array, tuple[StepOutput, Writes]]:
+            output, writes = self._evaluate(state, values, batch)
+            if not (is_differentiated(output.loss) or self._statistics(writes)):
+                raise ValueError(
+                    "The loss has no gradient with respect to any trainable parameter of its first argument, so "
+                    "nothing would be trained. Use that argument, as in `lambda m, x: m(x).sum()`, not a model from "
+                    "outside; and look for argmax, a comparison or stop_gradient on the way to the loss's value."
+                )
+            return output.loss, (output, writes)
+
+        gradients, (output, writes) = jax.grad(objective, has_aux=True)(values)
+        if self.optimizer.needs_each_example(state.optimizer):
+            gradients = self._gradients_by_example(state, batch, writes)
+        if self.optimizer.skips_bad_steps(state.optimizer):
+            writes = self._unless_spoilt(writes, state.arrays, output.loss)
+        updates, optimizer = self.optimizer.update(
+            self.trained.tree(gradients),
+            state.optimizer,
+            self.trained.tree(values),
+            value=output.loss,
+            value_fn=lambda tree: self._evaluate(state, self.trained.values(tree), batch)[0].loss,
+            **self._for_curvature(state.arrays, batch),
         )
-        return _with_dtypes_of(new_state, state), output._replace(loss=jnp.where(is_good, output.loss, jnp.nan))
+        checked = list(map(sum_to_check, values, self.trained.values(updates)))
+        values = list(map(unless_infinite, values, checked))
+        arrays = substituted(self.with_values(state.arrays, values), list(writes), list(writes.values()))
+        writes = writes | constraint_writes(self._layout, arrays, set(self.trained.indices))
+        for number, slot in enumerate(self.trained.indices):
+            if slot in writes:
+                values[number] = widened(writes.pop(slot))
+                checked.append(values[number])
+        return Updated([*values, *jax.tree.leaves(optimizer)], checked, (output, writes))
 
     def _evaluate(self, state: TrainState, values: Arrays, batch: Sequence[PyTree]) -> tuple[StepOutput, Writes]:
         key = None if state.key is None else jax.random.fold_in(self.key_from(state.key), state.step)
@@ -216,46 +227,21 @@ class Step:
             for index, new in writes.items()
         }
 
-    def _chosen(self, is_good: jax.Array, new: Arrays, stepped: Arrays, old: Arrays, saved: Saved) -> Arrays:
+    def _chosen(self, is_good: jax.Array, new: Arrays, old: Arrays, saved: Saved | None) -> Arrays:
         """The `new` arrays if the step is good, or else the `old` ones, of which some are now only in `saved`."""
-        numbers = {slot: number for number, slot in enumerate(self.trained.indices) if number in saved.starts}
-        numbers = {slot: number for slot, number in numbers.items() if old[slot].dtype == jnp.float32}
-        in_place = saved.unless(is_good, {numbers[slot]: new[slot] for slot in numbers if new[slot] is stepped[slot]})
+        slots, restored = self.trained.indices, {}
+        if saved is not None:
+            in_place = {
+                number: new[slots[number]] for number in saved.starts if old[slots[number]].dtype == jnp.float32
+            }
+            restored = {slots[number]: array for number, array in saved.unless(is_good, in_place).items()}
 
         def chosen(slot: int, new: jax.Array, old: jax.Array) -> jax.Array:
-            if numbers.get(slot) in in_place:
-                return in_place[numbers[slot]]
-            before = saved.old(numbers[slot], old.shape) if slot in numbers else old
-            return old if new is old else jax.lax.select(is_good, new, before)
+            if slot in restored:
+                return restored[slot]
+            return old if new is old else jax.lax.select(is_good, new, old)
 
         return list(map(chosen, range(len(new)), new, old))
-
-    def _optimized(
-        self, state: TrainState, gradients: Arrays, loss: jax.Array, batch: Sequence[PyTree], fuses: bool
-    ) -> tuple[Arrays, optax.OptState, Saved, jax.Array]:
-        """The new values and optimiser's state; the old values, if they were overwritten; and whether all is finite."""
-        count, (moments, structure) = len(gradients), jax.tree.flatten(state.optimizer)
-
-        def optimize(*arrays: jax.Array) -> tuple[Arrays, Arrays]:
-            values, moments, gradients = arrays[:count], arrays[count:-count], arrays[-count:]
-            updates, optimizer = self.optimizer.update(
-                self.trained.tree(gradients),
-                jax.tree.unflatten(structure, moments),
-                self.trained.tree(values),
-                value=loss,
-                value_fn=lambda tree: self._evaluate(state, self.trained.values(tree), batch)[0].loss,
-                **self._for_curvature(state.arrays, batch),
-            )
-            sums = list(map(sum_to_check, values, self.trained.values(updates)))
-            return [*map(unless_infinite, values, sums), *jax.tree.leaves(optimizer)], sums
-
-        arguments = [*self.values(state.arrays), *moments, *gradients]
-        if fuses:
-            results, saved, is_finite = run_fused(optimize, arguments, count)
-        else:
-            results, sums = optimize(*arguments)
-            saved, is_finite = Saved(None, {}), are_all_finite(sums)
-        return results[:count], jax.tree.unflatten(structure, results[count:]), saved, is_finite
 
 
 def _changes_to_a_mutable_tree(layout: Layout, arrays: Arrays, after: Flat) -> Writes:

@@ -31,6 +31,8 @@ def atom_norms(layer: Linear) -> jax.Array:
     weight = layer.weight
     if weight.pattern:
         squares = jax.ops.segment_sum(weight.stored.astype(float) ** 2, _owners(layer), atom_count(layer))
+    elif weight.ndim == 2:  # A training step can fuse a plain sum of rows with its update.
+        squares = jnp.square(jnp.abs(widened(weight.value))).sum(1)
     else:
         *_, n_in, n_out = weight.shape
         groups = _groups(layer)

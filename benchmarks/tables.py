@@ -14,7 +14,6 @@ from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer, KNNImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import RepeatedStratifiedKFold, cross_val_score
-from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import sennit as sn
@@ -84,13 +83,13 @@ def speed() -> None:
 def accuracy(features: np.ndarray, labels: np.ndarray) -> float:
     """Of logistic regression, cross-validated. One scale serves all features, so that weak ones stay weak."""
     features = np.asarray(features, float)
-    folds = RepeatedStratifiedKFold(n_splits=5, n_repeats=2, random_state=0)
+    folds = RepeatedStratifiedKFold(n_splits=5, n_repeats=10, random_state=0)
     scaled = features / np.sqrt(features.var(axis=0).mean())
     return cross_val_score(LogisticRegression(max_iter=2000), scaled, labels, cv=folds).mean()
 
 
 def codes() -> None:
-    print(f"\n`fit` with no options\n  {'':16}{'explained':>10}{'accuracy':>10}{'on PCA':>10}")
+    print(f"\n`fit` with no options\n  {'':16}{'explained':>10}{'accuracy':>10}{'on PCA':>10}{'on all':>10}")
     for name in TABLES:
         x, labels = getattr(datasets, f"load_{name}")(return_X_y=True)
         with tempfile.TemporaryDirectory() as folder:
@@ -100,8 +99,9 @@ def codes() -> None:
             run = sn.unsup.fit(path)
         figures = [run.metrics["variance_explained"]]
         if name != "diabetes":  # Its target is no class.
-            components = make_pipeline(StandardScaler(), PCA(0.95)).fit_transform(x)
-            figures += [accuracy(run.model.encode(x), labels), accuracy(components, labels)]
+            columns = StandardScaler().fit_transform(x)
+            inputs = run.model.encode(x), PCA(0.95).fit_transform(columns), columns
+            figures += [accuracy(features, labels) for features in inputs]
         print(f"  {name:16}" + "".join(f"{figure:>10.1%}" for figure in figures), flush=True)
 
 

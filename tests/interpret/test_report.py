@@ -150,11 +150,11 @@ def test_only_the_start_of_a_long_text_is_read_and_that_is_said(report, caplog):
     stream = text()
     with caplog.at_level(logging.INFO, "sennit"):
         figures = report(data=stream, max_tokens=FIRSTS[20] + 1)["figures"]
-        assert (figures["rows"] + figures["outliers"], stream.passages_read) == (FIRSTS[20] + 1, set(range(21)))
-        assert f"only the first {FIRSTS[20] + 1:,} tokens of book.txt" in caplog.text
+        assert (figures["rows"] + figures["outliers"], stream.passages_read) == (FIRSTS[20], set(range(20)))
+        assert f"Only the first {FIRSTS[20]:,} tokens of book.txt" in caplog.text
         caplog.clear()
         report(max_tokens=len(ROWS))
-        assert "only the first" not in caplog.text
+        assert "Only the first" not in caplog.text
 
 
 def test_each_picture_of_an_example_is_stored_once_and_small(report):
@@ -176,7 +176,6 @@ def test_each_picture_of_an_example_is_stored_once_and_small(report):
         ({"data": ListedStream([np.ones((3, 5))])}, "book.txt has a width of 5, but the autoencoder takes 4"),
         ({"data": ListedStream([np.ones((0, 4))])}, "book.txt has no tokens"),
         ({"data": ListedStream([ROWS[:2], *np.split(ORDINARY, [50])]), "examples": 1 << 21}, "A page holds at most"),
-        ({"data": ListedStream([np.vstack([ROWS[:1], ORDINARY[:50]])]), "max_tokens": 1}, "Every token .* an outlier"),
         ({"tokens": "tokens.txt"}, "`tokens=` is for arrays"),
         ({"examples": 0}, "`examples=` must be at least 1"),
         ({"max_tokens": 0}, "`max_tokens=` must be at least 1"),

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sennit.data.errors import DataError, reading
-from sennit.data.hookpoints import Hookpoint
+from sennit.data.hookpoints import Hookpoint, folder_of_layer
 from sennit.data.readers.arrays import open_npy
 from sennit.data.streams import Passage, Picture, Stream, in_groups
 from sennit.files.writing import growing_npy, new_folder, write_json
@@ -42,7 +42,7 @@ def write_capture(stream: Stream, out: Path, passages: Iterable[Passage], progre
     adders: dict[Path, Callable[[np.ndarray], None]] = {}
     total, positions, grid = 0, stream.hookpoints[0].context or 0, None
     with new_folder(out) as root, contextlib.ExitStack() as files:
-        folders = [root / name.replace(":", "-") for name in layers] if len(layers) > 1 else [root]
+        folders = [folder_of_layer(root, name) for name in layers] if len(layers) > 1 else [root]
 
         def add(path: Path, array: np.ndarray) -> None:
             if path not in adders:

@@ -1,5 +1,6 @@
 """`Hookpoint`: the place in another library's model from which activations come."""
 
+from pathlib import Path
 from typing import Any
 
 from sennit.core.module import Module
@@ -47,3 +48,8 @@ class Hookpoint(Module):
         """
         names = ("host", "layer", "module", "root", "context", "prepend_bos", "centered")
         return {name: getattr(self, name) for name in names}
+
+
+def folder_of_layer(out: Path, layer: str) -> Path:
+    """Where the run or the capture of one among several layers lies."""
+    return out / layer.replace(":", "-")

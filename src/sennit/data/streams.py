@@ -1,7 +1,9 @@
 """`Stream`: a model's activations, which are made or read a few sequences at a time."""
 
 import abc
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +11,10 @@ import jax
 import numpy as np
 
 from sennit.data.hookpoints import Hookpoint
+
+_SECONDS_BETWEEN_LINES = 10
+
+_log = logging.getLogger("sennit")
 
 
 class Passage(NamedTuple):
@@ -97,3 +103,27 @@ def in_groups(passages: Iterable[Passage], rows: int) -> Iterator[list[Passage]]
         total += passage.length
     if group:
         yield group
+
+
+def beginning(stream: Stream, most: int | None) -> Iterator[Passage]:
+    """The whole passages within a stream's first `most` tokens, and at least one."""
+    total = 0
+    for passage in stream.passages():
+        if most is not None and total and total + passage.length > most:
+            _log.info(f"Only the first {total:,} tokens of {stream.name} are used. For more, raise `max_tokens=`.")
+            return
+        total += passage.length
+        yield passage
+
+
+def lines_of_progress(noun: str = "token", total: int | None = None) -> Callable[[int], None]:
+    """A function that says, now and then, how far a job has come."""
+    last = time.monotonic()
+
+    def show(done: int) -> None:
+        nonlocal last
+        if time.monotonic() - last > _SECONDS_BETWEEN_LINES:
+            last = time.monotonic()
+            _log.info(f"{noun} {done:,}" + (f"/{total:,}" if total else ""))
+
+    return show

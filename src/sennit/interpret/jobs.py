@@ -1,15 +1,13 @@
 """The jobs that run a host over a whole text: training on its activations, and saving them."""
 
-import logging
 import os
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from sennit.data.captures import write_capture
-from sennit.data.hookpoints import Hookpoint
-from sennit.data.streams import Passage, Stream
+from sennit.data.hookpoints import Hookpoint, folder_of_layer
+from sennit.data.streams import beginning, lines_of_progress
 from sennit.files.run_settings import read_settings
 from sennit.interpret.hosts import Host
 from sennit.interpret.opening import is_for_a_host
@@ -18,10 +16,6 @@ from sennit.unsup.fit import runs
 from sennit.unsup.fit.fitting import fit
 from sennit.unsup.fit.saved_models import open_model
 from sennit.unsup.fit.settings import IN_MEMORY
-
-_SECONDS_BETWEEN_LINES = 10
-
-_log = logging.getLogger("sennit")
 
 
 def train(
@@ -74,7 +68,7 @@ def train(
         if name in chosen
     }
     if out and len(layers) == 1 and len(saved.get("layer", ())) > 1:
-        options["out"] = runs.folder_of_layer(out, streams["data"].sites[0].layer)
+        options["out"] = folder_of_layer(out, streams["data"].sites[0].layer)
     return fit(**options | streams)
 
 
@@ -94,7 +88,7 @@ def capture(
         text: Likewise.
         layer: Likewise. Several get a folder each inside `out`.
         out: A new or empty folder, which is written whole or not at all. `fit` and `features` take it as data.
-        max_tokens: Stop after this many tokens.
+        max_tokens: Take the whole sequences within this many tokens, and at least one.
         **options: `context`, `tokenizer`, `device` and `trust_remote_code`, as for `activations`.
 
     Returns:
@@ -102,30 +96,6 @@ def capture(
     """
     stream = activations(host, text, layer, **options)
     return write_capture(stream, Path(out), beginning(stream, max_tokens), lines_of_progress())
-
-
-def beginning(stream: Stream, most: int | None) -> Iterator[Passage]:
-    """The whole passages within a stream's first `most` tokens, and at least one."""
-    total = 0
-    for passage in stream.passages():
-        if most is not None and total and total + passage.length > most:
-            _log.info(f"Only the first {total:,} tokens of {stream.name} are used. For more, raise `max_tokens=`.")
-            return
-        total += passage.length
-        yield passage
-
-
-def lines_of_progress() -> Callable[[int], None]:
-    """A function that says, now and then, how far a job has come."""
-    last = time.monotonic()
-
-    def show(done: int) -> None:
-        nonlocal last
-        if time.monotonic() - last > _SECONDS_BETWEEN_LINES:
-            last = time.monotonic()
-            _log.info(f"token {done:,}")
-
-    return show
 
 
 def _recorded(out: Path) -> dict[str, Any]:

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sennit.data.streams import in_groups
-from sennit.interpret.jobs import lines_of_progress
+from sennit.data.streams import in_groups, lines_of_progress
 from sennit.interpret.opening import open_autoencoder, stream_for
 from sennit.interpret.report.corpora import StreamCorpus
 from sennit.interpret.report.statistics import gather_statistics
@@ -32,7 +31,7 @@ def evaluate(
         host: By default, the one that the run records.
         layer: Likewise.
         context: Likewise.
-        max_tokens: The most tokens to take from the start of the text.
+        max_tokens: Take the whole sequences within this many tokens of the text's start, and at least one.
         **loading: `tokenizer`, `device` and `trust_remote_code`, as for `activations`.
 
     Returns:

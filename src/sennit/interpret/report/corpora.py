@@ -4,7 +4,6 @@ import abc
 import base64
 import io
 import itertools
-import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 from sennit.data.errors import DataError
 from sennit.data.padding import padding_in
 from sennit.data.rows import Rows
-from sennit.data.streams import Passage, Picture, Stream, in_groups
+from sennit.data.streams import Passage, Picture, Stream, beginning, in_groups
 from sennit.data.tokens import Excerpt, read_excerpt, require_tokens_for
 from sennit.files.container import JsonObject
 from sennit.unsup.fit.datasets import name_of
@@ -106,31 +105,24 @@ class ArrayCorpus(Corpus):
 
 
 class StreamCorpus(Corpus):
-    """The first `most` tokens of a stream of one layer."""
+    """The `beginning` of a stream of one layer."""
 
     noun = "token"
 
     def __init__(self, stream: Stream, most: int) -> None:
         self._stream, self.name = stream, stream.name
-        self._count = total = 0
-        for passage in stream.passages():
-            total += passage.length
-            if total - passage.length < most:
-                self._count += 1
-                self.has_text = passage.tokens is not None
-            if total > most:
-                news = f"Reading only the first {most:,} tokens of {self.name}. For more, raise `max_tokens=`."
-                logging.getLogger("sennit").info(news)
-                break
-        if not total:
+        self._count = self.length = 0
+        for passage in beginning(stream, most):
+            self._count, self.length = self._count + 1, self.length + passage.length
+            self.has_text = passage.tokens is not None
+        if not self.length:
             raise DataError(f"{self.name} has no tokens.")
-        self.length = min(total, most)
         self.pictures = 0 if self.has_text else self._count
 
     def blocks(self, size: int) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
         done = 0
         for group in in_groups(self.passages(), _ROWS_A_READ):
-            rows = self._read(group)[: self.length - done]
+            rows = self._read(group)
             for first in range(0, len(rows), size):
                 block = rows[first : first + size]
                 yield done + first + np.arange(len(block)), [block]

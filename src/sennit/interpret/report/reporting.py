@@ -72,7 +72,8 @@ def features(
         examples: The number of top examples of each unit. Up to 8 from lower percentiles follow them.
         context: The number of tokens to show on each side of an example.
         keep_outliers: Whether to count rows that are far from all the rest.
-        max_tokens: The most rows to read, from the start. By default 1,000,000, but all the rows of arrays.
+        max_tokens: The most rows to read, from the start, and of a text whole sequences. By default 1,000,000, but
+            all the rows of arrays.
         host: The model that gives the activations, if not the run's own.
         layer: Its layer, if not the run's own.
         trust_remote_code: Whether to run code that comes with the host.

@@ -1,13 +1,12 @@
 """One pass over any number of rows, to find how well a model explains them and what each unit responds to."""
 
-import logging
-import time
 from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from sennit.data.errors import DataError
+from sennit.data.streams import lines_of_progress
 from sennit.interpret.report.corpora import Corpus
 from sennit.unsup.fit.encoding import Coder
 from sennit.unsup.fit.metrics import rows_at_once
@@ -22,7 +21,6 @@ PERCENTILES = (75, 75, 50, 50, 25, 25, 5, 5)
 
 _SAMPLE_SIZE = 128
 _BINS = 32
-_SECONDS_BETWEEN_LINES = 10
 
 
 class Leaders:
@@ -204,7 +202,7 @@ def gather_statistics(pipeline: Pipeline, corpus: Corpus, *, examples: int, keep
     n_code, n_out = pipeline.model.decoder.weight.shape
     statistics, coder = Statistics(n_code, n_out, examples), Coder(pipeline)
     scale = column_scale(pipeline)
-    last_line = time.monotonic()
+    show = lines_of_progress(corpus.noun, corpus.length)
     for numbers, sides in corpus.blocks(rows_at_once(max(n_code, n_out, *pipeline.preprocess.sample_shape))):
         is_outlier = np.zeros(len(numbers), bool)
         for fence, side in zip(fences, sides):
@@ -216,11 +214,7 @@ def gather_statistics(pipeline: Pipeline, corpus: Corpus, *, examples: int, keep
                 row = numbers[kept[np.argwhere(~np.isfinite(output))[0, 0]]]
                 raise DataError(f"{corpus.name}: sample {row} has values too large for the model.")
             statistics.add(numbers[kept], codes, output / scale, sides[-1][kept] / scale)
-        if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            logging.getLogger("sennit").info(f"{corpus.noun} {numbers[-1] + 1:,}/{corpus.length:,}")
-    if statistics.outliers == corpus.length - corpus.padding:
-        raise DataError(f"Every {corpus.noun} of {corpus.name} that was read is an outlier. Raise `max_tokens=`.")
+        show(numbers[-1] + 1)
     return statistics
 
 

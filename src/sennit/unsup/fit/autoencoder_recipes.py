@@ -42,6 +42,8 @@ _AVERAGING_POWER = 8
 class TiedRecipe(Recipe):
     """A ReLU autoencoder with one matrix, and an L1 penalty weighted by the filters' norms."""
 
+    sparsifier = sparsifiers.Penalized
+
     def build(self, settings: Settings, preprocess: Preprocessor, dataset: Dataset) -> SparseAutoEncoder:
         def model_for(x: jax.Array) -> SparseAutoEncoder:
             weight = Dense(dataset.features, settings.atoms, key=jax.random.key(settings.seed)).weight.value
@@ -68,7 +70,7 @@ class SparsifierRecipe(Recipe):
     def __init__(
         self, sparsifier: Callable[..., Any], lam: float = 0, table_lam: float = 0, *, takes_k: bool = False
     ) -> None:
-        self._sparsifier = sparsifier
+        self.sparsifier = sparsifier
         self.defaults = {**Recipe.defaults, "lam": float(lam), "rate": 0.01}
         self.table_lam = float(table_lam)
         self.needs_penalty = bool(lam)
@@ -104,7 +106,7 @@ class SparsifierRecipe(Recipe):
             model = sparse_autoencoder(
                 dataset.features,
                 settings.atoms,
-                self._sparsifier(
+                self.sparsifier(
                     **({"k": settings.k} if settings.k else {}), lam=settings.lam, penalty=settings.penalty
                 ),
                 n_out=dataset.target.features if dataset.target else None,
@@ -149,7 +151,7 @@ class GatedRecipe(SparsifierRecipe):
         return replace(replace(model, "encoder.bias", Param(-shrinkage)), "sparsifier.shift", Param(shrinkage))
 
 
-AUTOENCODERS: dict[str, Recipe] = {
+AUTOENCODERS: dict[str, TiedRecipe | SparsifierRecipe] = {
     "tied": TiedRecipe(),
     "topk": SparsifierRecipe(sparsifiers.TopK),
     "batch-topk": SparsifierRecipe(sparsifiers.BatchTopK),

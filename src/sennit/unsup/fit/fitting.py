@@ -15,6 +15,7 @@ import numpy as np
 from sennit.core.random import resume_stream, stream_position
 from sennit.core.surgery import replace
 from sennit.core.traversal import flatten, unflatten
+from sennit.data.hookpoints import folder_of_layer
 from sennit.devices import cluster
 from sennit.devices.meshes import DeviceRow, making_on
 from sennit.devices.placement import to
@@ -172,7 +173,7 @@ def _by_layer(options: dict[str, Any], out: Path | None) -> dict[str, tuple[dict
     for layer in layers:
         name = str(layer.hookpoint.layer) if len(layers) > 1 else ""
         streams = {"data": layer, **({"validation": validation[layer.index]} if validation else {})}
-        parts[name] = {**options, **layer.options(), **streams}, out and runs.folder_of_layer(out, name)
+        parts[name] = {**options, **layer.options(), **streams}, out and folder_of_layer(out, name)
     return parts
 
 

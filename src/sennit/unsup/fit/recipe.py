@@ -23,7 +23,7 @@ from sennit.unsup.fit.scaling import fit_preprocessor
 from sennit.unsup.fit.settings import Options, Settings
 from sennit.unsup.fit.usage import usual_peaks
 from sennit.unsup.sae.autoencoders import AutoEncoder, SparseAutoEncoder
-from sennit.unsup.sae.calibration import calibrated
+from sennit.unsup.sae.calibration import calibrated, has_cutoff_to_set
 from sennit.unsup.sae.sparse_codes import Bfloat16Dense, is_plain_dense
 
 _MOST_TABLE_ATOMS = 4096
@@ -128,10 +128,11 @@ class Recipe(abc.ABC):
         if (units := dataset.outlier_units) is not None:
             shift = np.subtract(dataset.origin or 0, pipeline.preprocess.origin or 0).astype(np.float32)
             pipeline = with_outlier_units(pipeline, units._replace(centre=units.centre + shift), rows)
-        # A model fits the rows that it has seen with fewer units than new ones.
-        unseen = dataset.held_out if len(dataset.held_out) >= _ROWS_TO_CALIBRATE else dataset.fitting
-        (x,) = prepared(pipeline, dataset, unseen[:: math.ceil(len(unseen) / rows_in_memory(dataset.sample_shape))])
-        pipeline = replace(pipeline, "model", calibrated(pipeline.model, x))
+        if has_cutoff_to_set(pipeline.model):
+            # A model fits the rows that it has seen with fewer units than new ones.
+            unseen = dataset.held_out if len(dataset.held_out) >= _ROWS_TO_CALIBRATE else dataset.fitting
+            (x,) = prepared(pipeline, dataset, unseen[:: math.ceil(len(unseen) / rows_in_memory(dataset.sample_shape))])
+            pipeline = replace(pipeline, "model", calibrated(pipeline.model, x))
         if settings.rows:
             pipeline = replace(pipeline, "peaks", State(usual_peaks(pipeline, rows), full_precision=True))
         return pipeline

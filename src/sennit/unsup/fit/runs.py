@@ -45,11 +45,6 @@ def model_file(path: Path) -> Path:
     return path / MODEL
 
 
-def folder_of_layer(out: Path, layer: str) -> Path:
-    """Where the run of one among several layers lies."""
-    return out / layer.replace(":", "-")
-
-
 def latest_settings(out: Path) -> Path | None:
     """The settings of the run that resuming `out` would most likely go on with, if there is one."""
     return next((file for file in (out / _NEXT / SETTINGS, out / SETTINGS) if file.is_file()), None)

@@ -16,7 +16,7 @@ from sennit.core.traversal import flatten
 from sennit.data.errors import DataError
 from sennit.training.trainer import Trainer
 from sennit.unsup.coding.atoms import unit_atoms
-from sennit.unsup.fit.autoencoder_recipes import keep_average
+from sennit.unsup.fit.autoencoder_recipes import AUTOENCODERS, keep_average
 from sennit.unsup.fit.datasets import Dataset, Sampler
 from sennit.unsup.fit.metrics import prepared
 from sennit.unsup.fit.pipeline import Pipeline, TranscoderPipeline
@@ -24,18 +24,10 @@ from sennit.unsup.fit.preprocessor import Preprocessor
 from sennit.unsup.fit.recipe import Recipe, Training
 from sennit.unsup.fit.saved_models import open_model
 from sennit.unsup.fit.settings import Options, Settings
-from sennit.unsup.sae import sparsifiers
 from sennit.unsup.sae.autoencoders import SparseAutoEncoder
 from sennit.unsup.sae.terms import DeadUnits, can_revive
 
-_NAMES = {
-    sparsifiers.TopK: "topk",
-    sparsifiers.BatchTopK: "batch-topk",
-    sparsifiers.JumpReLU: "jumprelu",
-    sparsifiers.Gated: "gated",
-    sparsifiers.ReLU: "relu",
-    sparsifiers.Penalized: "tied",
-}
+_NAMES = {recipe.sparsifier: name for name, recipe in AUTOENCODERS.items()}
 _RATE = 0.01
 _STEPS_TO_WARM_UP = 100
 _STEPS_TO_HALVE_THE_RATE = 2000
@@ -71,11 +63,11 @@ class StartedRecipe(Recipe):
                 raise ValueError(f"{self._source} has `{name}={value}`, not {given[name]}. Leave that option out.")
         k = getattr(model.sparsifier, "k", None)
         self.defaults = {**Recipe.defaults, "rate": _RATE, "lam": model.lam, **({"k": k} if k else {})}
-        if k and given.get("lam", model.lam) != model.lam and self.settings["model"] in ("jumprelu", "gated"):
+        if k and given.get("lam", model.lam) != model.lam and AUTOENCODERS[self.settings["model"]].needs_penalty:
             raise ValueError(f"{self._source} finds its own `lam=`. Its sparsity is set by `k=`.")
         if "k" in given and not k:
             raise ValueError(f"{self._source} has no `k=` to change. Its sparsity is set by `lam=`.")
-        self.needs_penalty = self.settings["model"] not in ("topk", "batch-topk")
+        self.needs_penalty = AUTOENCODERS[self.settings["model"]].needs_penalty or self.settings["model"] == "tied"
         if self.needs_penalty and not given.get("lam", model.lam):
             raise ValueError(f"{self._source} does not say what penalty made it sparse. Give it with `lam=`.")
         self.code_copies = 8 if self.needs_penalty else 4

@@ -80,6 +80,12 @@ class _HasCutoff(Protocol):
     def with_cutoff(self, cutoff: float) -> Self: ...
 
 
+def has_cutoff_to_set(model: Module) -> bool:
+    """Whether `calibrated` has anything to do."""
+    rule = getattr(model, "sparsifier", None)
+    return isinstance(rule, _HasCutoff) and rule.k is not None
+
+
 def calibrated(model: AnyAutoEncoder, rows: ArrayInput) -> AnyAutoEncoder:
     """Set the cutoff of a `BatchTopK`, or of a `JumpReLU` or `Gated` that has a `k`, so that these rows use k units.
 
@@ -99,9 +105,9 @@ def calibrated(model: AnyAutoEncoder, rows: ArrayInput) -> AnyAutoEncoder:
         300
     """
     parts: Any = model
-    rule = getattr(model, "sparsifier", None)
-    if not isinstance(rule, _HasCutoff) or rule.k is None:
+    if not has_cutoff_to_set(model):
         return model
+    rule = parts.sparsifier
     samples = rows if isinstance(rows, np.ndarray) else as_array(rows)
     if parts.encoder.weight.ndim == 2:
         samples = samples.reshape(-1, samples.shape[-1])

@@ -172,3 +172,13 @@ def test_random_models_round_trip_and_match_finite_differences(plan, dtypes, fre
         # A step that float16 holds exactly at these sizes.
         differences = [(loss(vector + h, np) - loss(vector - h, np)) * 128 for h in np.eye(vector.size) / 256]
         np.testing.assert_allclose(jax.grad(loss)(vector, jnp), differences, atol=0.03)
+
+
+def test_flatten_has_done_with_a_numpy_gradient_when_it_returns():
+    gradient = np.empty(1 << 18, np.float32)
+    _, rebuild = sn.destructure([jnp.ones(len(gradient))])
+    for _ in range(20):
+        gradient[:] = 1
+        vector = rebuild.flatten([gradient])
+        gradient[::-1] = 2
+        assert vector.max() == 1

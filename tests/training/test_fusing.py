@@ -149,3 +149,29 @@ def test_a_constraint_that_gives_nan_keeps_the_old_rows():
     with pytest.raises(sn.NonFiniteError, match="update"):
         trainer.step()
     np.testing.assert_array_equal(trainer.model.weight.value, weight)
+
+
+def test_a_constraint_that_fills_a_parameter_with_one_number():
+    class Level(sn.Module):
+        def __init__(self):
+            self.values = sn.Param(jnp.arange(4.0))
+
+        def after_step(self):
+            self.values.value = jnp.full_like(self.values.value, self.values.value.mean())
+
+    trainer = sn.Trainer(lambda m: m.values.value.sum(), Level(), optax.sgd(0.5))
+    trainer.step()
+    np.testing.assert_array_equal(trainer.model.values.value, np.ones(4))
+
+
+def test_a_sum_over_empty_rows():
+    trainer = sn.Trainer(lambda a, x: (a[:, None] * x).sum() + (a**2).sum(), jnp.ones(4), optax.sgd(0.25))
+    trainer.step(jnp.ones((4, 0)))
+    np.testing.assert_array_equal(trainer.model, np.full(4, 0.5))
+
+
+def test_the_two_zeros_are_told_apart():
+    against_the_sign = optax.stateless(lambda u, _: jnp.clip(1 / jnp.where(u > 0, -0.0, 0.0), -1, 1))
+    trainer = sn.Trainer(lambda a: (a**2).sum(), jnp.array([3.0, -3.0]), against_the_sign)
+    trainer.step()
+    np.testing.assert_array_equal(trainer.model, [2, -2])

@@ -121,6 +121,8 @@ class Rebuild:
         for number, (index, value) in enumerate(zip(self._indices, values)):
             view = self._layout.view(index)
             shape = view_shape(self._shapes[number], view)
+            if isinstance(value, np.ndarray):
+                value = snapshot(value)  # JAX may read it later, when the caller has written to it again.
             value = jnp.zeros(shape, self._dtypes[number]) if value is None else jnp.asarray(value)
             if value.shape != shape:
                 raise ValueError(f"{self._layout.paths[index]} should have shape {shape}, but has {value.shape}.")

@@ -41,8 +41,8 @@ _LEAVES = ("array", "row", "scalar", "constant")
 class Step(NamedTuple):
     """One value of a loop: one of the `OPERATIONS`, or "row_sum", on earlier values, which are given by their places.
 
-    Or else "array", "row" or "scalar" with the number of one that is passed in, or "constant" with a float. A "row"
-    array has one value for each row.
+    Or else "array", "row" or "scalar" with the number of one that is passed in; a "row" array has a value for each row.
+    Or "constant" with a float and its sign, which tells 0 from −0.
     """
 
     operation: str
@@ -189,7 +189,7 @@ def _function(loop: Loop, lanes: int, *, bypasses_cache: bool) -> str:
         for total in ["check"] if is_last else sums:
             passes.append(f"%sum.{total} = fadd float %{name}.wide.sum.{total}, %{name}.narrow.sum.{total}")
     return "\n".join([
-        f"define internal float @LOOP(i64 %first, i64 %last, ptr %scalars, {', '.join(pointers)}) {{",
+        f"define internal float @LOOP(i64 %first, i64 %last, {', '.join(['ptr %scalars', *pointers])}) {{",
         "entry:",
         "br label %row.start",
         "row.start:",
@@ -239,7 +239,7 @@ def _stretch(
             values[place] = loaded(body, floats, f"%in{operands[0]}", at)
             varying.add(place)
         elif operation == "constant":
-            values[place] = f"<{', '.join(['float 0x' + struct.pack('>d', operands[0]).hex()] * lanes)}>"
+            values[place] = f"<{', '.join(['float 0x' + struct.pack('>d', math.copysign(*operands)).hex()] * lanes)}>"
         elif operation == "scalar":
             values[place] = spread(loaded(start, "float", "%scalars", operands[0]))
         elif operation == "row":

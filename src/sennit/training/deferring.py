@@ -51,7 +51,7 @@ class Evaluator:
 
     def __init__(self, template: Jaxpr) -> None:
         self._template = template
-        # XLA never makes these parts of a gradient, if it is left to add them to the others.
+        # The results of scatters and pads. XLA never makes them in full, if it is left to add them to a gradient.
         self._mostly_zeros: dict[int, Array] = {}
 
     def run(self, traced: ClosedJaxpr, arguments: Sequence[Any]) -> list[Any]:
@@ -64,7 +64,7 @@ class Evaluator:
             operands = list(map(read, equation.invars))
             if _is_plain_function(equation):
                 results = self.run(equation.params["jaxpr"], operands)
-            elif _can_wait(equation) and not self._adds_few(equation, operands):
+            elif _can_wait(equation) and not self._adds_mostly_zeros(equation, operands):
                 results = [
                     Pending(equation, operands, 1 + max(each.depth if is_pending(each) else 0 for each in operands))
                 ]
@@ -85,7 +85,7 @@ class Evaluator:
             (value.array,) = self._as_written(value.equation, value.operands)
         return value.array
 
-    def _adds_few(self, equation: JaxprEqn, operands: list[Any]) -> bool:
+    def _adds_mostly_zeros(self, equation: JaxprEqn, operands: list[Any]) -> bool:
         return equation.primitive.name == "add_any" and any(id(operand) in self._mostly_zeros for operand in operands)
 
     def _as_written(self, equation: JaxprEqn, operands: list[Any]) -> list[Array]:
@@ -97,7 +97,7 @@ class Evaluator:
 
 
 def _is_plain_function(equation: JaxprEqn) -> bool:
-    """Whether it is a `jit` that does nothing to arrays but what can wait."""
+    """Whether it is a `jit` whose every operation can wait, or is on scalars alone."""
     return equation.primitive.name == "jit" and all(
         _can_wait(inner) or _is_plain_function(inner) or all(each.size == 1 for each in _types(inner))
         for inner in equation.params["jaxpr"].eqns
@@ -128,12 +128,16 @@ def _lines_up(equation: JaxprEqn, operand: tuple[int, ...], result: tuple[int, .
     """Whether each entry of the result comes from the same place in the operand, or from the same row."""
     name, rows = equation.primitive.name, result[0]
     if name == "reduce_sum":
-        return len(operand) == 2 and equation.params["axes"] == (1,) and not 1 < operand[1] < _LEAST_WIDTH
+        return len(operand) == 2 and equation.params["axes"] == (1,) and _suits_a_row(operand[1])
     if name == "reshape":
         return {operand, result} == {(rows,), (rows, 1)}
     if np.prod(operand) == 1:
         return True
     if tuple(equation.params.get("broadcast_dimensions", range(len(operand)))) != tuple(range(len(operand))):
         return False
-    has_rows = len(result) == 2 and not 1 < result[1] < _LEAST_WIDTH
+    has_rows = len(result) == 2 and _suits_a_row(result[1])
     return operand == result or (has_rows and operand in ((rows,), (rows, 1)))
+
+
+def _suits_a_row(width: int) -> bool:
+    return width == 1 or width >= _LEAST_WIDTH

@@ -57,9 +57,10 @@ def run_fused(update: Callable[..., Updated], arguments: Sequence[Array], kept: 
             plan.reuse([arguments[n] for n in fused]),
         )
         if found := run_loops(plan.loops, arrays, plan.scalars(), list(map(shape_of, outputs)), reuse):
-            by_number, saved = dict(zip(fused, found[0])), found[1]
+            computed, saved, verdicts = found
+            by_number = dict(zip(fused, computed))
             results = [by_number.get(number, result) for number, result in enumerate(results)]
-            checked = [found[2], *(value for value in checked if not _is_fusable(value))]
+            checked = [verdicts, *(value for value in checked if not _is_fusable(value))]
     return Updated(list(map(evaluator.array, results)), list(map(evaluator.array, checked)), others), saved
 
 
@@ -116,13 +117,16 @@ class _Plan:
         def step(operation: str, *operands: float) -> int:
             return steps.setdefault(Step(operation, operands), len(steps))
 
+        def constant(value: float) -> int:
+            return step("constant", value, math.copysign(1, value))
+
         def leaf(value: Any) -> int:
             if np.size(value) > 1:
                 kind = "array" if np.size(value) == math.prod(shape) else "row"
                 return step(kind, inputs.setdefault(self._number(self.arrays, value), len(inputs)))
             if isinstance(value, jax.core.Tracer):
                 return step("scalar", self._number(self._scalars, value))
-            return step("constant", float(np.float32(np.asarray(value).item())))
+            return constant(float(np.float32(np.asarray(value).item())))
 
         def place(value: Any) -> int:
             if id(value) not in known:
@@ -132,11 +136,7 @@ class _Plan:
         def first_place(value: Any) -> int:
             if not is_pending(value):
                 array = value.array if isinstance(value, Pending) else value
-                return (
-                    step("ne", leaf(array), step("constant", 0.0))
-                    if jnp.result_type(array).kind == "b"
-                    else leaf(array)
-                )
+                return step("ne", leaf(array), constant(0.0)) if jnp.result_type(array).kind == "b" else leaf(array)
             name, operands = value.equation.primitive.name, list(map(place, value.operands))
             if value.sums_rows:
                 return step("row_sum", *operands)
@@ -145,9 +145,9 @@ class _Plan:
             if name in ("square", "integer_pow"):
                 return step("mul", operands[0], operands[0])
             if name == "rsqrt":
-                return step("div", step("constant", 1.0), step("sqrt", *operands))
+                return step("div", constant(1.0), step("sqrt", *operands))
             if name == "is_finite":
-                return step("lt", step("abs", *operands), step("constant", np.inf))
+                return step("lt", step("abs", *operands), constant(np.inf))
             return step(name.removesuffix("_any"), *operands)
 
         places = {key: place(value) for key, value in values.items()}

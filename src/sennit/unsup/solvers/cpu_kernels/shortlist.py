@@ -27,8 +27,9 @@ _TO_STAY = 0.97
 _MOST_SWEEPS = 300
 # The gap is not worth taking before the excess, or the moves, are within these multiples of tol times the unit.
 _NEAR_EXCESS, _NEAR_MOVES = 30, 2
-# The rows of `Shortlist.values`, after those of a `Point`. Each of the last two is followed by its slopes.
-_RATES, _SCRATCH, _EARLIER_CODES, _ROWS = 5, 6, 7, 11
+# The rows of `Shortlist.values`. From `_EARLIER` on lie the codes and slopes of two and of four sweeps ago, in turn.
+_CODES, _SLOPES, _CORRELATIONS, _LOWER, _UPPER, _RATES, _SCRATCH, _EARLIER = range(8)
+_ROWS = _EARLIER + 4
 
 
 class Shortlist(NamedTuple):
@@ -40,7 +41,7 @@ class Shortlist(NamedTuple):
         values: Rows with a value for each of them.
         places: Whole numbers, one for each at most.
         keys: For each atom of the dictionary, the excess of its slope, with its index in the low bits.
-        lanes: The greatest of those keys in each lane of a block.
+        peaks: The greatest of those keys in each lane of a block.
         unit: The greatest of the upper bounds.
     """
 
@@ -49,7 +50,7 @@ class Shortlist(NamedTuple):
     values: np.ndarray
     places: np.ndarray
     keys: np.ndarray
-    lanes: np.ndarray
+    peaks: np.ndarray
     unit: float
 
 
@@ -108,21 +109,21 @@ def improve(
 def _find_candidates(
     short: Shortlist, size: int, point: Point, indices: np.ndarray, index_bits: np.int32
 ) -> np.float32:
-    """Fill in `lanes` from the atoms that are not on the list. Returns the greatest excess, or 0."""
-    keys, lanes, slope, lower, upper = short.keys, short.lanes, point.slope, point.lower, point.upper
+    """Fill in `peaks` from the atoms that are not on the list. Returns the greatest excess, or 0."""
+    keys, peaks, slope, lower, upper = short.keys, short.peaks, point.slope, point.lower, point.upper
     bits, size_bits = keys.view(np.int32), np.int32(~index_bits)
     for k in range(len(keys)):
         excess = max(slope[k] - upper[k], lower[k] - slope[k])
         bits[k] = np.int32(float_bits(np.float32(excess)) & size_bits) | indices[k]
     for place in range(size):
         keys[short.atoms[place]] = 0
-    peaks = load_block(keys, 0)
+    greatest = load_block(keys, 0)
     for start in range(BLOCK, len(keys), BLOCK):
-        peaks = simd.maximum(peaks, load_block(keys, start))
-    store(lanes, 0, peaks)
+        greatest = simd.maximum(greatest, load_block(keys, start))
+    store(peaks, 0, greatest)
     peak = np.int32(0)
-    for lane in range(len(lanes)):
-        peak = max(peak, float_bits(lanes[lane]))
+    for lane in range(len(peaks)):
+        peak = max(peak, float_bits(peaks[lane]))
     return np.int32(peak).view(np.float32)
 
 
@@ -131,20 +132,20 @@ def _exchange(
     rows: np.ndarray, short: Shortlist, size: int, point: Point, least: np.float32, index_bits: np.int32
 ) -> int:
     """Put the candidates above `least` in the places of unused atoms. Returns the new size, or −1 for lack of room."""
-    atoms, free, lanes = short.atoms, short.places, short.lanes
+    atoms, free, peaks = short.atoms, short.places, short.peaks
     leaving, joining = 0, 0
     for place in range(size):
         k, free[leaving] = atoms[place], place
         leaving += (point.z[k] == 0) & (abs(point.slope[k]) < np.float32(_TO_STAY) * point.upper[k])
     for lane in range(BLOCK):
-        lanes[joining] = lanes[lane]
-        joining += lanes[lane] > least
+        peaks[joining] = peaks[lane]
+        joining += peaks[lane] > least
     if size + joining - leaving > len(atoms):
         return -1
     for number in range(joining):
         place = free[number] if number < leaving else size
         size = max(size, place + 1)
-        _join(rows, short, float_bits(lanes[number]) & index_bits, place, size)
+        _join(rows, short, float_bits(peaks[number]) & index_bits, place, size)
     for number in range(leaving - 1, joining - 1, -1):
         size -= 1
         if free[number] < size:
@@ -166,18 +167,24 @@ def _take_round(
 ) -> tuple[int, float]:
     """Sweep until the codes move by `enough`, or solve the list's own problem. Returns the sweeps and the last move."""
     values, width = short.values, -(-size // BLOCK) * BLOCK
-    own = Point(values[0, :size], values[1, :size], values[2, :size], values[3, :size], values[4, :size])
+    own = Point(
+        values[_CODES, :size],
+        values[_SLOPES, :size],
+        values[_CORRELATIONS, :size],
+        values[_LOWER, :size],
+        values[_UPPER, :size],
+    )
     for place in range(size):
         k = short.atoms[place]
         own.z[place], own.slope[place], own.correlation[place] = point.z[k], point.slope[k], point.correlation[k]
         own.lower[place], own.upper[place] = point.lower[k], point.upper[k]
     for place in range(size, width):
-        values[0, place], values[1, place] = 0, 0
+        values[_CODES, place], values[_SLOPES, place] = 0, 0
     _set_rates(short, size)
     sweeps = 0
     while True:
         if sweeps % 2 == 0:
-            _extrapolate(values, width, _EARLIER_CODES + sweeps % 4, sweeps >= 4)
+            _extrapolate(values, width, _EARLIER + sweeps % 4, sweeps >= 4)
         moved, sweeps = _sweep(short, size, width), sweeps + 1
         if moved <= enough or sweeps == allowed:
             return sweeps, moved
@@ -206,7 +213,14 @@ def _set_rates(short: Shortlist, size: int) -> None:
 def _sweep(short: Shortlist, size: int, width: int) -> float:
     """Update each code once. Returns the root mean square of the moves."""
     gram, values = short.gram, short.values
-    z, slope, lower, upper, rates, falls = values[0], values[1], values[3], values[4], values[_RATES], values[_SCRATCH]
+    z, slope, lower, upper, rates, falls = (
+        values[_CODES],
+        values[_SLOPES],
+        values[_LOWER],
+        values[_UPPER],
+        values[_RATES],
+        values[_SCRATCH],
+    )
     squares = simd.splat(z, 0)
     for first in range(0, size, LANES):
         codes, slopes, rate = load(z, first), load(slope, first), load(rates, first)
@@ -231,7 +245,13 @@ def _sweep(short: Shortlist, size: int, width: int) -> float:
 @inlined_kernel
 def _extrapolate(values: np.ndarray, width: int, earlier: int, is_known: bool) -> None:
     """Search on along the line from the codes in row `earlier`, while no sign changes. Then keep the codes there."""
-    z, slope, upper, old_z, old_slope = values[0], values[1], values[4], values[earlier], values[earlier + 1]
+    z, slope, upper, old_z, old_slope = (
+        values[_CODES],
+        values[_SLOPES],
+        values[_UPPER],
+        values[earlier],
+        values[earlier + 1],
+    )
     real = z.dtype.type
     gain, curvature, shrinking = real(0), real(0), np.int32(0)
     for j in range(width * is_known):
@@ -251,7 +271,7 @@ def _extrapolate(values: np.ndarray, width: int, earlier: int, is_known: bool) -
 @inlined_kernel
 def _refresh(rows: np.ndarray, short: Shortlist, size: int, point: Point) -> None:
     """Take over the list's codes, and compute every atom's slope from them, four rows at a time."""
-    codes, factors, starts, slope, count = short.values[0], short.values[_SCRATCH], short.places, point.slope, 0
+    codes, factors, starts, slope, count = short.values[_CODES], short.values[_SCRATCH], short.places, point.slope, 0
     for place in range(size):
         point.z[short.atoms[place]] = codes[place]
         factors[count], starts[count] = -codes[place], np.intp(short.atoms[place]) * len(slope)

@@ -65,11 +65,11 @@ def share_out(solve: Callable[[slice], None], count: int, most: int) -> None:
     The threads are our own: Numba's `parallel` would abort if two solvers ran at once, and does not survive a fork.
     """
     cores = count_cores()
-    size = max(1, min(most, math.ceil(count / cores)))
+    pieces = min(count, cores * math.ceil(count / (cores * max(1, most))))  # As many for each core.
     with _process.lock:
         if cores not in _process.pools:
             _process.pools[cores] = ThreadPoolExecutor(cores, "sennit")
-    parts = collections.deque(slice(first, first + size) for first in range(0, count, size))
+    parts = collections.deque(slice(count * n // pieces, count * (n + 1) // pieces) for n in range(pieces))
 
     def take_parts() -> None:
         try:
@@ -113,7 +113,7 @@ def share_range(work: Callable[[int, int], None], count: int, values: int) -> No
     if values < 1 << 18:
         work(0, count)
     else:
-        share_out(lambda part: work(part.start, min(part.stop, count)), count, count)
+        share_out(lambda part: work(part.start, part.stop), count, count)
 
 
 @contextlib.contextmanager

@@ -51,7 +51,8 @@ def screen(x: np.ndarray, filters: np.ndarray, bias: np.ndarray, units: np.ndarr
     # An odd number of lines of the cache keeps the filters of a tile from competing for one place in it.
     count, pitch = -(-len(filters) // UNITS) * UNITS, (-(-filters.shape[1] // 32) | 1) * 16
 
-    def screen_part(first: int, last: int) -> None:
+    def screen_part(panels: slice) -> None:
+        first, last = panels.start * ROWS, min(panels.stop * ROWS, len(x))
         with borrowed(count * MOST_ROWS) as keys:
             _screen_rows(x, filters, bias, rounded, keys.reshape(-1, count, ROWS), units, values, first, last)
 
@@ -60,7 +61,7 @@ def screen(x: np.ndarray, filters: np.ndarray, bias: np.ndarray, units: np.ndarr
         share_range(functools.partial(_round_filters, filters, bias, rounded), len(filters), filters.size)
         if rounded.facts[:, 0].min() < 0:
             return False
-        share_out(lambda part: screen_part(part.start, min(part.stop, len(x))), len(x), MOST_ROWS)
+        share_out(screen_part, -(-len(x) // ROWS), MOST_ROWS // ROWS)
     return True
 
 

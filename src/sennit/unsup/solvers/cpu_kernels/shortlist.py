@@ -21,6 +21,8 @@ _RATE, _SAFE_SUM = 1.15, 1.95
 # Shares of the greatest excess of a slope over its bound: an atom joins with the first, and a round ends when the codes
 # move by the second. If they move by as little as the third, the atoms hardly interact, and greedy updates are quicker.
 _TO_JOIN, _TO_END_ROUND, _TO_GIVE_UP = 0.3, 0.06, 1e-4
+# At first, many atoms that are alike have slopes near the greatest, and one of them would do.
+_TO_JOIN_FIRST = 0.8
 # An unused atom stays while its slope is this near its bound.
 _TO_STAY = 0.97
 # So many mean that the atoms are nearly dependent, where exact solves do better.
@@ -91,7 +93,8 @@ def improve(
             objective, gap = objective_and_gap(point, energy)
             if gap <= tol * (objective - gap):
                 return updates, objective, gap
-        size = _exchange(rows, short, size, point, np.float32(_TO_JOIN * excess), index_bits)
+        least = np.float32((_TO_JOIN if size else _TO_JOIN_FIRST) * excess)
+        size = _exchange(rows, short, size, point, least, index_bits)
         cost = max(1, size * size // (2 * len(rows)))
         allowed = min(_MOST_SWEEPS - sweeps, (most - updates) // cost)
         if size <= 0 or allowed <= 0:

@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import ctypes
 import functools
 import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -16,6 +18,9 @@ from threadpoolctl import ThreadpoolController
 from sennit.devices.processes import count_cores
 
 _MOST_SPARE_BYTES = 128 << 20
+_SECONDS_OF_POLLING = 2.5e-4
+# Unlike `os.sched_yield`, this lets go of the GIL, which a step's callbacks need.
+_give_way = ctypes.CDLL(None).sched_yield if os.name == "posix" else None
 
 
 class _Process:
@@ -93,6 +98,14 @@ def _next_of(parts: collections.deque[slice]) -> slice | None:
         return parts.popleft()
     except IndexError:
         return None
+
+
+def wait_briefly(is_done: Callable[[], bool]) -> None:
+    """Poll for a moment, giving way to other threads. Going to sleep and being woken costs as much as a small step."""
+    if _give_way is not None and not is_done():
+        end = time.perf_counter() + _SECONDS_OF_POLLING
+        while not is_done() and time.perf_counter() < end:
+            _give_way()
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic
 
@@ -16,8 +15,8 @@ from sennit.core.paths import Where
 from sennit.core.stateful import with_distinct_streams
 from sennit.core.traversal import flatten, unflatten
 from sennit.core.types import Model, PyTree
+from sennit.cpu.threads import wait_briefly
 from sennit.devices.placement import Device, find_devices
-from sennit.devices.processes import count_cores
 from sennit.training.batches import Batch, as_input
 from sennit.training.curvature import Curvature
 from sennit.training.engines import Engine, MeshEngine, SplitEngine
@@ -27,7 +26,6 @@ from sennit.training.step import Fault, Step, TrainState
 
 Devices = jax.sharding.Mesh | Sequence[Device] | None
 
-_SECONDS_OF_POLLING = 1e-4
 _WHAT_WENT_WRONG = {
     Fault.LOSS_NOT_FINITE: "The loss is not finite",
     Fault.UPDATE_NOT_FINITE: "The loss is finite, but its gradient or the update is not,",
@@ -120,7 +118,6 @@ class Trainer(Generic[Model]):
         engine.carry, output = engine.one(engine.carry, *engine.place(batch))
         self._latest = output
         if engine.waits:
-            _poll(output.loss)
             self._check(output.loss)
         else:
             self._settle()
@@ -296,6 +293,7 @@ class Trainer(Generic[Model]):
             self._check(loss)
 
     def _check(self, loss: jax.Array) -> None:
+        wait_briefly(loss.is_ready)
         if not math.isfinite(np.asarray(loss)):
             self._raise_any_fault()
         self._steps += 1
@@ -317,14 +315,6 @@ class Trainer(Generic[Model]):
             "or lower the learning rate. The last good model is this error's .model."
         )
         return NonFiniteError(message, self._steps + 1, self.model)
-
-
-def _poll(result: Any) -> None:
-    """Going to sleep and being woken would take as long as a small step does."""
-    if not result.is_ready() and count_cores() > 1:
-        end = time.perf_counter() + _SECONDS_OF_POLLING
-        while not result.is_ready() and time.perf_counter() < end:
-            pass
 
 
 def _beside_the_model(state: TrainState) -> dict[str, PyTree]:

@@ -59,6 +59,10 @@ def dictionary_case(size: int, count: int, lam: float) -> dict[str, float]:
     contenders = {}
     for name, learn in learners.items():
         batch, steps = quickest(learn)
+        if not steps:
+            assert name != "Sennit", "Sennit did not reach the goal."
+            print(f"{name} takes no part in the next race, since it did not reach the goal.")
+            continue
         contenders[f"{name}; {steps} × {batch}"] = functools.partial(learn, batch, steps)
     title = (
         f"S8. Learning {count} atoms of {size}×{size}, λ = {lam}, to the held-out objective of two epochs, {goal:.4f}"

@@ -292,7 +292,7 @@ class Trainer(Generic[Model]):
             loss, self._unchecked = self._unchecked, None
             self._check(loss)
 
-    def _check(self, loss: jax.Array) -> None:
+    def _check(self, loss: Any) -> None:
         wait_briefly(loss.is_ready)
         if not math.isfinite(np.asarray(loss)):
             self._raise_any_fault()

@@ -16,6 +16,8 @@ from sennit.unsup.solvers.cpu_kernels.support_solve import MOST_ATOMS, Support, 
 
 # Going past each coordinate's minimum halves the number of updates on learned dictionaries.
 _RELAXATION = 1.5
+# For rough codes, such as a dictionary is learned from, greedy updates alone are quicker.
+_ROUGH_TOL = 0.02
 
 
 class Task(NamedTuple):
@@ -53,7 +55,7 @@ def solve_samples(
     lower[atoms:], upper[atoms:] = -1, 1
     is_cold, most = not len(slopes), task.max_iter * atoms
     point, short = Point(z, slope, correlation, lower, upper), empty_shortlist(gram.rows, task.upper)
-    is_whole = gram.used[0] == atoms
+    uses_list = gram.used[0] == atoms and task.tol < _ROUGH_TOL
     for sample in range(len(codes)):
         copy(correlations[sample], correlation)
         updates, objective, gap = 0, 0.0, 1.0
@@ -63,7 +65,7 @@ def solve_samples(
         else:
             copy(codes[sample], z)
             copy(slopes[sample], slope)
-        if is_whole:
+        if uses_list:
             updates, objective, gap = improve(gram.rows, short, point, indices, energies[sample], task.tol, most)
         if gap > task.tol * (objective - gap) or _clear_strays(gram, z, slope, lower, upper):
             updates, objective, gap = _descend(gram, support, point, indices, energies[sample], task.tol, updates, most)

@@ -185,7 +185,7 @@ def copy(source: np.ndarray, target: np.ndarray) -> None:
 
 @inner_kernel
 def trial_kernel(values: Any) -> Any:
-    """Uses every intrinsic. For 0 to 7 it gives 219: the sum of x² + 2x, and the 23 zeros that end the bits of 1."""
+    """Uses each kind of intrinsic. For 0 to 7 it gives 219: the sum of x² + 2x, and the 23 zeros that end 1.0."""
     x = load(values, 0)
     store(values, 0, fma(x, splat(values, 2), multiply(x, x)))
     return total(load(values, 0)) + trailing_zeros(float_bits(values[1] / values[1]))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sennit.cpu.compiling import inner_kernel, kernel
-from sennit.cpu.simd import aligned_zeros, copy, float_bits
+from sennit.cpu.simd import BLOCK, aligned_zeros, copy, float_bits
 from sennit.unsup.solvers.cpu_kernels.gram import Gram, Point, objective_and_gap, place_of
 from sennit.unsup.solvers.cpu_kernels.shortlist import empty_shortlist, improve
 from sennit.unsup.solvers.cpu_kernels.support_solve import MOST_ATOMS, Support, add, minimise, remove, times_inverse
@@ -55,7 +55,8 @@ def solve_samples(
     lower[atoms:], upper[atoms:] = -1, 1
     is_cold, most = not len(slopes), task.max_iter * atoms
     point, short = Point(z, slope, correlation, lower, upper), empty_shortlist(gram.rows, task.upper)
-    uses_list = gram.used[0] == atoms and task.tol < _ROUGH_TOL
+    # A dictionary of one block is a short list already, and greedy updates end nearer to its solution.
+    uses_list = gram.used[0] == atoms and atoms > BLOCK and task.tol < _ROUGH_TOL
     for sample in range(len(codes)):
         copy(correlations[sample], correlation)
         updates, objective, gap = 0, 0.0, 1.0

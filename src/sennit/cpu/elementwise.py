@@ -73,11 +73,10 @@ class Loop(NamedTuple):
 class Saved(NamedTuple):
     """The old values of some arrays, end to end in one buffer. `starts` says where each lies, by its number."""
 
-    values: Array | None
+    values: Array
     starts: dict[int, int]
 
     def _old(self, number: int, shape: tuple[int, ...]) -> Array:
-        assert self.values is not None
         return self.values[self.starts[number] : self.starts[number] + math.prod(shape)].reshape(shape)
 
     def unless(self, is_good: Array, new: Mapping[int, Array]) -> dict[int, Array]:

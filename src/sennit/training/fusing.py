@@ -26,7 +26,7 @@ class Updated(NamedTuple):
     others: PyTree
 
 
-def run_fused(update: Callable[..., Updated], arguments: Sequence[Array], kept: int) -> tuple[Updated, Saved]:
+def run_fused(update: Callable[..., Updated], arguments: Sequence[Array], kept: int) -> tuple[Updated, Saved | None]:
     """Compute `update(*arguments)` under `jit`, with each result in the memory of its argument.
 
     Args:
@@ -36,7 +36,7 @@ def run_fused(update: Callable[..., Updated], arguments: Sequence[Array], kept: 
 
     Returns:
         What it gives, but in place of any of `checked` something that is finite just if that is; and the old values
-        of any kept arguments that were overwritten.
+        of any kept arguments that were overwritten, or None if XLA did it all.
     """
     traced, shapes = jax.make_jaxpr(update, return_shape=True)(*arguments)
     evaluator = Evaluator(traced.jaxpr)
@@ -48,7 +48,7 @@ def run_fused(update: Callable[..., Updated], arguments: Sequence[Array], kept: 
                 evaluator.array(part)
 
     fused = [number for number, result in enumerate(results) if _is_fusable(result)]
-    saved = Saved(None, {})
+    saved = None
     if fused:
         outputs, old = [results[number] for number in fused], {n: arguments[n] for n in fused if n < kept}
         plan = _Plan(outputs, list(filter(_is_fusable, checked)), old)
